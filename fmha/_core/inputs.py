@@ -1,0 +1,246 @@
+"""The arguments and results of an op's `apply`, as xFormers defines them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fmha._core import validation
+from fmha._core.alibi import lower_slopes
+from fmha._core.geometry import Geometry
+from fmha._core.mask import MaskSpec
+from fmha._core.problem import Problem
+from fmha.attn_bias import AttentionBias, LowerTriangularMaskWithTensorBias, MaskedBias, TileMask
+from fmha.attn_bias._lowering import lower
+
+if TYPE_CHECKING:
+    from fmha._core.ops import AttentionBwOpBase
+
+Bias = torch.Tensor | AttentionBias | None
+ScaleShift = tuple[torch.Tensor, torch.Tensor]  # The coefficient words of FP8 keys and values.
+
+
+@dataclass
+class Inputs:
+    """The arguments of one attention call. Construction checks nothing."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_bias: Bias = None
+    p: float = 0.0
+    scale: float | None = None
+    output_dtype: torch.dtype | None = None
+    is_partial: bool = False
+    softcap: float | None = field(default=None, kw_only=True)
+    alibi_slopes: torch.Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    @property
+    def scale_float(self) -> float:
+        return self.query.shape[-1] ** -0.5 if self.scale is None else float(self.scale)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of storage behind the query, key and value."""
+        return sum(x.untyped_storage().nbytes() for x in (self.query, self.key, self.value))
+
+    def get_qkv_in_bmghk(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Rank-5 views of the query, key and value."""
+        self._check_rank()
+        index = (slice(None), slice(None), *[None] * (5 - self.query.ndim))
+        return self.query[index], self.key[index], self.value[index]
+
+    def normalize_bmhk(self) -> tuple[int, ...]:
+        """Gives rank-3 tensors a head axis, in place. Returns the output's shape before that."""
+        self._check_rank()
+        out_shape = Geometry.of(self.query, self.key, self.value).out_shape
+        if self.query.ndim == 3:
+            self.query, self.key, self.value = (
+                x.unsqueeze(2) for x in (self.query, self.key, self.value)
+            )
+            self.attn_bias = _with_head_axis(self.attn_bias)
+            if self.alibi_slopes is not None:
+                self.alibi_slopes = self.alibi_slopes.reshape(-1, 1)
+        return out_shape
+
+    def get_output_dtype(self) -> torch.dtype:
+        return output_dtype_of(self.query.dtype, self.output_dtype, self.is_partial)
+
+    def validate_inputs(self) -> None:
+        """Raises `ValueError` unless the tensors, the bias and the options fit together."""
+        self._lower_mask()
+
+    def to_problem(self) -> Problem:
+        """Validates the call, and gives the form that an op's `run` takes, without a seed."""
+        mask = self._lower_mask()
+        return self._problem(Geometry.of(self.query, self.key, self.value), mask)
+
+    def _check_rank(self) -> None:
+        if not 3 <= self.query.ndim <= 5:
+            raise ValueError(f"query must have rank 3, 4 or 5, not {list(self.query.shape)}.")
+
+    def _check_arguments(self) -> None:
+        validation.check_tensors(self.query, self.key, self.value)
+        validation.check_options(self.p, self.scale, self.output_dtype)
+        validation.check_softcap(self.softcap)
+
+    def _lower_mask(self) -> MaskSpec:
+        self._check_arguments()
+        mask = lower(self.attn_bias, self.query, self.key)
+        self._lower_slopes(mask)
+        return mask
+
+    def _lower_slopes(self, mask: MaskSpec) -> torch.Tensor | None:
+        slopes = self.alibi_slopes
+        return None if slopes is None else lower_slopes(slopes, self.query, mask.layout)
+
+    def _problem(self, geometry: Geometry, mask: MaskSpec) -> Problem:
+        """Subclasses that carry more tensors, such as quantization scales, add them here."""
+        problem = Problem(
+            q=geometry.lower_query(self.query),
+            k=geometry.lower_key(self.key),
+            v=geometry.lower_key(self.value),
+            mask=geometry.lower_mask(mask),
+            scale=self.scale_float,
+            p=float(self.p),
+            seed=None,
+            out_dtype=kernel_output_dtype(self.query.dtype, self.get_output_dtype()),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            softcap=None if self.softcap is None else float(self.softcap),
+        )
+        return with_slopes(problem, self._lower_slopes(mask))
+
+
+@dataclass
+class InputsFp8(Inputs):
+    """A call on a row-wise FP8 cache: `key` and `value` are its codes, viewed as int32."""
+
+    k_fp8_scale_shift: torch.Tensor | None = None
+    v_fp8_scale_shift: torch.Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        words = (self.k_fp8_scale_shift, self.v_fp8_scale_shift)
+        return super().nbytes + sum(x.untyped_storage().nbytes() for x in words if x is not None)
+
+    def normalize_bmhk(self) -> tuple[int, ...]:
+        if self.query.ndim == 3 and (words := self._scale_shift()):
+            self.k_fp8_scale_shift, self.v_fp8_scale_shift = (x.unsqueeze(2) for x in words)
+        return super().normalize_bmhk()
+
+    def _scale_shift(self) -> ScaleShift | None:
+        words: Any = (self.k_fp8_scale_shift, self.v_fp8_scale_shift)
+        return None if words[0] is None and words[1] is None else words
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if words := self._scale_shift():
+            validation.check_scale_shift(words, self.query, self.key, self.value)
+
+    def _problem(self, geometry: Geometry, mask: MaskSpec) -> Problem:
+        return with_scale_shift(super()._problem(geometry, mask), geometry, self._scale_shift())
+
+
+def with_slopes(problem: Problem, slopes: torch.Tensor | None) -> Problem:
+    """`slopes` come from `lower_slopes`."""
+    if slopes is None:
+        return problem
+    return problem._replace(alibi_slopes=slopes.view(len(slopes), *problem.q.shape[2:4]))
+
+
+def with_scale_shift(problem: Problem, geometry: Geometry, words: ScaleShift | None) -> Problem:
+    if words is None:
+        return problem
+    keys, values = (geometry.lower_key(x.unsqueeze(-1)).squeeze(3) for x in words)
+    return problem._replace(k_scale_shift=keys, v_scale_shift=values)
+
+
+@dataclass
+class Context:
+    """What a forward op leaves for the backward op."""
+
+    lse: torch.Tensor
+    out: torch.Tensor
+    op_bw: type[AttentionBwOpBase] | None = None
+    rng_state: Any = None
+    qkv_share_storage: bool = False
+    grad_lse: torch.Tensor | None = None  # Set before the backward when the LSE was used.
+
+    def get_padded_lse(self, pad_to: int, force_pad_inf: bool = False) -> torch.Tensor:
+        """The LSE, with axis 2 filled with ``+inf`` up to a multiple of `pad_to`.
+
+        With `force_pad_inf`, padding that is already there becomes ``+inf`` too.
+        """
+        length = self.lse.shape[2]
+        kept = min(length, self.out.shape[1]) if force_pad_inf else length
+        fill = length + -length % pad_to - kept
+        if not fill:
+            return self.lse
+        padding = [0, 0] * (self.lse.ndim - 3) + [0, fill]
+        return torch.nn.functional.pad(self.lse[:, :, :kept], padding, value=torch.inf)
+
+
+@dataclass
+class Gradients:
+    """Each is shaped as its input. `db` is set only for a bias tensor that requires grad."""
+
+    dq: torch.Tensor
+    dk: torch.Tensor
+    dv: torch.Tensor
+    db: torch.Tensor | None = None
+
+
+def output_dtype_of(
+    query: torch.dtype, requested: torch.dtype | None, is_partial: bool
+) -> torch.dtype:
+    if requested is not None:
+        return requested
+    return torch.float32 if is_partial and query != torch.float64 else query
+
+
+def kernel_output_dtype(query: torch.dtype, wanted: torch.dtype) -> torch.dtype:
+    """Kernels write the query's dtype or float32; any other is a cast of the wider."""
+    return query if query in (wanted, torch.float64) else torch.float32
+
+
+def lse_dtype(query: torch.dtype) -> torch.dtype:
+    return torch.float64 if query == torch.float64 else torch.float32
+
+
+def bias_tensor(attn_bias: Bias) -> torch.Tensor | None:
+    """The tensor that a bias is or holds: the one to which `Gradients.db` belongs."""
+    if isinstance(attn_bias, MaskedBias):
+        return bias_tensor(attn_bias.base) if attn_bias.bias is None else attn_bias.bias
+    if isinstance(attn_bias, LowerTriangularMaskWithTensorBias):
+        return attn_bias._bias
+    return attn_bias if isinstance(attn_bias, torch.Tensor) else None
+
+
+def with_bias_tensor(attn_bias: Bias, tensor: torch.Tensor) -> Bias:
+    """`attn_bias`, with `tensor` in place of its `bias_tensor`."""
+    if isinstance(attn_bias, MaskedBias):
+        if attn_bias.bias is None:
+            return MaskedBias(attn_bias.mask, base=with_bias_tensor(attn_bias.base, tensor))
+        return MaskedBias(attn_bias.mask, tensor, base=attn_bias.base)
+    if isinstance(attn_bias, LowerTriangularMaskWithTensorBias):
+        return LowerTriangularMaskWithTensorBias(tensor)
+    return tensor
+
+
+def _with_head_axis(part: Any) -> Any:
+    """A bias, or a part of one, that fits rank-3 inputs, for the same inputs in rank 4."""
+    if isinstance(part, MaskedBias):
+        mask, bias, base = map(_with_head_axis, (part.mask, part.bias, part.base))
+        return MaskedBias(mask, bias, base=base)
+    if isinstance(part, TileMask):
+        return part._with_head_axis()
+    tensor = bias_tensor(part)
+    if tensor is None or tensor.ndim != 3:
+        return part
+    return with_bias_tensor(part, tensor.unsqueeze(1))

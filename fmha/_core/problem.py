@@ -1,0 +1,62 @@
+"""A validated call in the single form that backends run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from fmha._core.mask import MaskSpec
+
+
+class Problem(NamedTuple):
+    """``G`` key/value heads, each serving ``H`` query heads; without grouping ``H`` is 1.
+
+    Tensors are views of the caller's, with any strides and alignment: an op copies what it cannot
+    read in place. No size is zero when an op runs, though single sequences may be empty.
+    """
+
+    q: torch.Tensor  # [B, M, G, H, K]
+    k: torch.Tensor  # [B, N, G, K]
+    v: torch.Tensor  # [B, N, G, Kv]
+    mask: MaskSpec
+    scale: float  # Any finite value, zero and negative included.
+    p: float  # Dropout probability, 0 to 1.
+    seed: torch.Tensor | None  # From `dropout.draw_seed`; present when an op runs with p > 0.
+    out_dtype: torch.dtype
+    deterministic: bool
+    # Only an op that declares the feature is given the fields below.
+    softcap: float | None = None  # Scaled scores become softcap * tanh(s / softcap), before a bias.
+    sinks: torch.Tensor | None = None  # [G, H], contiguous float32. They count in the LSE.
+    k_scale_shift: torch.Tensor | None = None  # [B, N, G]: an FP8 cache's coefficient words.
+    v_scale_shift: torch.Tensor | None = None
+    # [S|1, G, H] for S sequences, contiguous float32. After the bias, a score loses
+    # slope * |i + keys - queries - j|, with positions and counts taken within the sequence.
+    alibi_slopes: torch.Tensor | None = None
+    wants_lse: bool = True  # With False, the forward may return any tensor in its place.
+
+
+class BackwardInputs(NamedTuple):
+    """The results of any forward op, and the gradients that arrived for them. Any strides."""
+
+    out: torch.Tensor  # [B, M, G, H, Kv]; the query's dtype or float32.
+    lse: torch.Tensor  # [B, G, H, M]
+    grad_out: torch.Tensor  # Shape and dtype of `out`.
+    grad_lse: torch.Tensor | None
+    needs_bias_grad: bool
+
+
+class ProblemGradients(NamedTuple):
+    """Each has the shape and dtype of its tensor in the `Problem`, in memory of its own."""
+
+    dq: torch.Tensor
+    dk: torch.Tensor
+    dv: torch.Tensor
+    dbias: torch.Tensor | None = None
+
+
+class Resources(NamedTuple):
+    """What an op allocates beyond its results, as `explain` reports it."""
+
+    copies: tuple[str, ...] = ()  # One phrase for each input that is copied, saying why.
+    workspace_bytes: int = 0

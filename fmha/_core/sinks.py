@@ -1,0 +1,54 @@
+"""Attention sinks: for each head, one more score in the softmax, whose value is zero.
+
+A sink only rescales a row, by a factor that follows from its LSE. So any op can serve a call with
+sinks; ops that set ``FUSES_SINKS`` save that pass. To a backward op, sinks are keys that were
+merged in from elsewhere, and their own gradient follows from the results.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+Tensor = torch.Tensor
+
+
+def check_sinks(sinks: object, query: Tensor) -> None:
+    if not isinstance(sinks, Tensor):
+        raise TypeError(f"sinks must be a torch.Tensor or None, not {type(sinks).__name__}.")
+    heads = tuple(query.shape[2:-1])
+    if sinks.shape != heads and sinks.shape != (math.prod(heads),):
+        raise ValueError(
+            f"sinks has shape {list(sinks.shape)}, but a query of {list(query.shape)} needs "
+            f"{list(heads or (1,))}: one score for each head."
+        )
+    if sinks.device != query.device or not sinks.is_floating_point():
+        raise ValueError(
+            f"sinks is {sinks.dtype} on {sinks.device}; it must be floating point and on the "
+            f"query's device, {query.device}."
+        )
+
+
+def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The output in `dtype` and the LSE, from those of the same call without sinks."""
+    scores = sinks.to(lse.dtype).reshape(*lse.shape[1:-1], 1)
+    empty = lse == -torch.inf
+    finite = lse.masked_fill(empty, 0)  # Keeps NaN out of the gradients.
+    kept = torch.sigmoid(finite - scores).movedim(-1, 1).reshape(*out.shape[:-1], 1)
+    total = torch.where(empty, scores, torch.logaddexp(finite, scores))
+    return (out * kept).to(dtype).contiguous(), total
+
+
+def sinks_gradient(
+    sinks: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
+) -> Tensor:
+    """From results that count the sinks: `out` ``[B, M, ..., Kv]`` and `lse` ``[B, ..., M]``."""
+    is_counted = lse != -torch.inf
+    weights = (sinks.to(lse.dtype).reshape(*lse.shape[1:-1], 1) - lse).exp()
+    products = torch.addcmul(lse.new_zeros(1), grad_out, out)  # Widens without a copy of either.
+    dweights = -products.sum(-1).movedim(1, -1).reshape(lse.shape)
+    if grad_lse is not None:
+        dweights = dweights + grad_lse
+    total = torch.where(is_counted, weights * dweights, 0).sum((0, -1))
+    return total.reshape(sinks.shape).to(sinks.dtype)

@@ -1,0 +1,155 @@
+"""Checks on the arguments of a call. Masks are checked where they are lowered.
+
+Dynamo traces these, so they format a message only once a check has failed, and join its parts in
+f-strings: Dynamo cannot add formatted strings.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+
+import torch
+
+_LAYOUTS = {3: "[B, M, K]", 4: "[B, M, H, K]", 5: "[B, M, G, H, K]"}
+_SMALLEST_SOFTCAP = 1e-20  # Kernels divide by it in float32.
+
+
+def check_types(query: object, key: object, value: object) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise ValueError(
+                f"{name} is a nested or sparse tensor; pass a dense one. For sequences of unequal "
+                "length use BlockDiagonalMask.from_tensor_list."
+            )
+
+
+def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    check_types(query, key, value)
+    if query.ndim not in _LAYOUTS or not query.ndim == key.ndim == value.ndim:
+        layouts = ", or all ".join(_LAYOUTS.values())
+        raise ValueError(f"query, key and value must all be {layouts}.{_shapes(query, key, value)}")
+    if not query.device == key.device == value.device:
+        raise ValueError(
+            f"query, key and value must be on one device, but are on {query.device}, "
+            f"{key.device} and {value.device}. Move them with .to(query.device)."
+        )
+    quantized = key.dtype == value.dtype == torch.int32
+    if not (quantized or query.dtype == key.dtype == value.dtype):
+        raise ValueError(
+            f"query, key and value must have one dtype, but have {query.dtype}, {key.dtype} and "
+            f"{value.dtype}. Cast them, or call inside torch.autocast."
+        )
+    if not query.dtype.is_floating_point:
+        raise ValueError(f"query must have a floating-point dtype, not {query.dtype}.")
+    if problem := _shape_problem(query, key, value, quantized):
+        raise ValueError(f"{problem}{_shapes(query, key, value)}")
+
+
+def check_options(p: float, scale: float | None, output_dtype: torch.dtype | None) -> None:
+    if not isinstance(p, (float, int, numbers.Real)):
+        raise TypeError(f"p, the dropout probability, must be a float, not {type(p).__name__}.")
+    if not 0 <= p <= 1:
+        raise ValueError(f"p, the dropout probability, must be from 0 to 1, not {p}.")
+    if scale is not None:
+        if not isinstance(scale, (float, int, numbers.Real)):
+            raise TypeError(
+                f"scale must be a float or None, not {type(scale).__name__}. For a learned scale, "
+                "multiply the query by it and pass scale=1.0."
+            )
+        if not -math.inf < scale < math.inf:
+            raise ValueError(f"scale must be finite, not {scale}.")
+    check_output_dtype(output_dtype)
+
+
+def check_softcap(softcap: object) -> None:
+    if softcap is None:
+        return
+    if not isinstance(softcap, (float, int, numbers.Real)):
+        raise TypeError(f"softcap must be a float or None, not {type(softcap).__name__}.")
+    if not _SMALLEST_SOFTCAP <= float(softcap) <= 1 / _SMALLEST_SOFTCAP:
+        raise ValueError(
+            f"softcap must be from {_SMALLEST_SOFTCAP:g} to {1 / _SMALLEST_SOFTCAP:g}, not "
+            f"{softcap}. For no cap, pass None."
+        )
+
+
+def check_scale_shift(
+    words: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> None:
+    """The coefficient words of an FP8 cache, given tensors that passed `check_tensors`."""
+    if not isinstance(words, (tuple, list)) or len(words) != 2:
+        raise TypeError(
+            f"fp8_scale_shift must be a pair of tensors, the key's and the value's, not "
+            f"{type(words).__name__}."
+        )
+    if key.dtype != torch.int32 or 4 * key.shape[-1] != query.shape[-1]:
+        raise ValueError(
+            f"With fp8_scale_shift, key and value must be int32 with a quarter of the query's head "
+            f"size, {query.shape[-1]}, but are {key.dtype} with {key.shape[-1]}. Use quantize_fp8."
+        )
+    for name, codes, x in (("key", key, words[0]), ("value", value, words[1])):
+        if not isinstance(x, torch.Tensor):
+            raise ValueError(f"The {name}'s fp8_scale_shift is {x!r:.50}; both must be tensors.")
+        if x.dtype != torch.int32 or x.shape != codes.shape[:-1] or x.device != codes.device:
+            raise ValueError(
+                f"The {name}'s fp8_scale_shift is {x.dtype} {list(x.shape)} on {x.device}; it must "
+                f"be torch.int32 {list(codes.shape[:-1])} on {codes.device}, as from quantize_fp8."
+            )
+
+
+def check_output_dtype(output_dtype: object) -> None:
+    if output_dtype is not None and not (
+        isinstance(output_dtype, torch.dtype) and output_dtype.is_floating_point
+    ):
+        raise ValueError(f"output_dtype must be a floating-point dtype, not {output_dtype!r}.")
+
+
+def _shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> str:
+    return (
+        f"\n  query: {list(query.shape)}\n  key:   {list(key.shape)}\n  value: {list(value.shape)}"
+    )
+
+
+def _shape_problem(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, quantized: bool
+) -> str | None:
+    q, k, v = query.shape, key.shape, value.shape
+    if not q[0] == k[0] == v[0]:
+        return "The batch sizes (axis 0) differ. Nothing broadcasts: use .expand()."
+    if k[1] != v[1]:
+        return "key and value must have the same length (axis 1)."
+    if quantized and k[-1] != v[-1]:
+        return "Quantized key and value must have the same last axis."
+    if not quantized and q[-1] != k[-1]:
+        return "query and key must have the same head size (last axis)."
+    if q[-1] == 0:
+        return "The head size (last axis) of query and key must be at least 1."
+    if len(q) == 4 and k[2] != v[2]:
+        return "key and value must have the same number of heads (axis 2)."
+    if len(q) == 4 and q[2] != k[2]:
+        return _unequal_heads(q, k)
+    if len(q) == 5 and not q[2] == k[2] == v[2]:
+        return "The numbers of head groups (axis 2 of [B, M, G, H, K]) differ."
+    if len(q) == 5 and not all(heads == 1 or heads == q[3] for heads in (k[3], v[3])):
+        return f"key and value must have 1 head in a group (axis 3), or the query's {q[3]}."
+    return None
+
+
+def _unequal_heads(q: torch.Size, k: torch.Size) -> str:
+    heads, groups = q[2], k[2]
+    found = f"query has {heads} heads (axis 2 of [B, M, H, K]) but key and value have {groups}."
+    if groups and heads % groups == 0:
+        fix = (
+            "Grouped heads need rank 5, [B, M, G, H, K]. Write this, which copies nothing:\n"
+            f"    query = query.unflatten(2, ({groups}, {heads // groups}))\n"
+            "    key, value = key.unsqueeze(3), value.unsqueeze(3)\n"
+            "    out = memory_efficient_attention(query, key, value, ...).flatten(2, 3)"
+        )
+    else:
+        fix = "Grouped heads need rank 5, and the first must be a multiple of the second."
+    if k[1] and q[1] % k[1] == 0:
+        fix = f"{fix}\nIf your tensors are [B, H, M, K], as for PyTorch's, use .transpose(1, 2)."
+    return f"{found} {fix}"

@@ -1,0 +1,118 @@
+"""The base class of biases, and the helpers that state a visibility rule."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from fmha._core.mask import Band, Layout
+
+Device = torch.device | str | int
+_BiasT = TypeVar("_BiasT", bound="AttentionBias")
+
+
+class AttentionBias:
+    """Says which keys each query sees, without storing a queries-by-keys matrix.
+
+    A subclass that defines `materialize` runs as the dense bias which that method returns.
+    """
+
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
+    ) -> torch.Tensor:
+        """The additive bias of ``shape = (..., queries, keys)``: ``-inf`` where a key is hidden."""
+        if len(shape) < 2:
+            raise ValueError(f"shape is {tuple(shape)}; it must end with (queries, keys)")
+        return self._additive(shape, dtype, device)
+
+    def _additive(self, shape: Sequence[int], dtype: torch.dtype, device: Device) -> torch.Tensor:
+        visible = self._visible(shape[-2], shape[-1], torch.device(device))
+        added = self._tensor()
+        if added is not None and added.dtype == torch.bool:
+            visible, added = visible & added.to(device), None
+        if added is None:
+            added = torch.zeros((), dtype=dtype, device=device)
+        bias = torch.where(visible, added.to(device, dtype), -torch.inf)
+        return bias.expand(*shape[:-1], visible.shape[-1])
+
+    def to(self: _BiasT, device: Device) -> _BiasT:
+        """The same bias with its tensors on `device`."""
+        moved: dict[int, Any] = {}  # By identity, so that fields which shared an object still do.
+        result = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, torch.Tensor | Movable | AttentionBias):
+                if id(value) not in moved:
+                    moved[id(value)] = value.to(device)
+                setattr(result, name, moved[id(value)])
+        return result if moved else self
+
+    # A bias of xFormers' is the product of the three parts below.
+
+    def _band(self) -> Band | None:
+        return None
+
+    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout | None:
+        """Where the sequences lie, checked against the rows that the tensors have."""
+        return None
+
+    def _tensor(self) -> torch.Tensor | None:
+        return None
+
+    def _visible(self, queries: int, keys: int, device: torch.device) -> torch.Tensor:
+        """Bool ``[queries, key rows]``."""
+        raise NotImplementedError(f"{type(self).__name__} must define materialize()")
+
+
+class Movable:
+    """A field of a bias that `AttentionBias.to` carries along."""
+
+    def to(self, device: Device) -> Any:
+        raise NotImplementedError
+
+
+def band_matrix(band: Band | None, queries: int, keys: int, device: torch.device) -> torch.Tensor:
+    """Bool ``[queries, keys]``: what one sequence sees."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if band is None:
+        return visible
+    diagonal = keys - queries if band.bottom_right else 0
+    if band.right is not None:
+        visible = visible.tril(diagonal + band.right)
+    if band.left is not None:
+        visible = visible.triu(diagonal - band.left)
+    return visible
+
+
+# Kernels add a reach to a position in 32 bits. No sequence is long enough to notice this cap,
+# and callers do pass sys.maxsize for "no limit".
+_LONGEST_REACH = 2**30
+
+
+def causal_window(window_size: int, *, bottom_right: bool) -> Band:
+    """The band of a query's own position and the ``window_size - 1`` before it."""
+    return Band(_reach("window_size", window_size, 1) - 1, 0, bottom_right)
+
+
+def two_sided_window(window_left: int, window_right: int) -> Band:
+    return Band(
+        _reach("window_left", window_left, 0), _reach("window_right", window_right, 0), True
+    )
+
+
+def _reach(name: str, value: int, least: int) -> int:
+    if not isinstance(value, int):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise ValueError(f"{name} is {value!r}; it must be an integer") from None
+    if value < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+    return min(value, _LONGEST_REACH)
+
+
+CAUSAL = Band(None, 0, bottom_right=False)
+CAUSAL_FROM_BOTTOM_RIGHT = Band(None, 0, bottom_right=True)

@@ -1,0 +1,135 @@
+"""Turns anything that a caller may pass as ``attn_bias`` into the one mask description."""
+
+from __future__ import annotations
+
+import torch
+
+from fmha._core.mask import MAX_RANGES, MaskSpec, Ranges
+from fmha.attn_bias import _broadcast
+from fmha.attn_bias._base import AttentionBias
+from fmha.attn_bias._batched import _BatchedBias
+from fmha.attn_bias._broadcast import in_rank_five, score_shape, unexpanded
+from fmha.attn_bias._key_ranges import KeyRangeMask, covered
+from fmha.attn_bias._masked import MaskedBias, materialized
+from fmha.attn_bias._tile_mask import TileMask, unpacked
+from fmha.attn_bias._varlen import VarlenBias
+
+_NO_MASK = MaskSpec()
+
+
+def lower(
+    attn_bias: torch.Tensor | AttentionBias | None,
+    query: torch.Tensor,
+    key: torch.Tensor,
+) -> MaskSpec:
+    """The mask for the caller's own `query` and `key` (rank 3, 4 or 5), or a `ValueError`.
+
+    The heads of a rank-4 call become the ``G`` axis of the result's tensors. Those are
+    differentiable views of the caller's.
+    """
+    if attn_bias is None:
+        return _NO_MASK
+    if isinstance(attn_bias, torch.Tensor):
+        return MaskSpec(None, None, *_tensor_parts(attn_bias, query, key))
+    if not isinstance(attn_bias, AttentionBias):
+        raise ValueError(
+            f"attn_bias is {attn_bias!r:.80}; it must be None, a tensor or an instance of "
+            "fmha.AttentionBias"
+        )
+    if type(attn_bias).materialize is not AttentionBias.materialize:
+        # A user's own bias means whatever that method returns.
+        tensor = materialized(attn_bias, score_shape(query, key), query.dtype, query.device)
+        return MaskSpec(None, None, *_tensor_parts(tensor, query, key))
+    if not isinstance(attn_bias, (_BatchedBias, VarlenBias)):
+        return _lower_arbitrary(attn_bias, query, key)
+
+    layout = None
+    if isinstance(attn_bias, VarlenBias):
+        if query.shape[0] != 1:
+            raise ValueError(
+                f"{type(attn_bias).__name__} needs its sequences end to end in a batch of 1, but "
+                f"query is {list(query.shape)}; pass x.flatten(0, 1)[None] for query, key and value"
+            )
+        layout = attn_bias._layout(query.shape[1], key.shape[1], query.device)
+    held = attn_bias._tensor()
+    if held is None:
+        return MaskSpec(layout, attn_bias._band())
+    return MaskSpec(layout, attn_bias._band(), *_tensor_parts(held, query, key))
+
+
+def _lower_arbitrary(attn_bias: AttentionBias, query: torch.Tensor, key: torch.Tensor) -> MaskSpec:
+    if isinstance(attn_bias, (TileMask, KeyRangeMask)):
+        return attn_bias._spec(score_shape(query, key), query.device)
+    if not isinstance(attn_bias, MaskedBias):
+        raise ValueError(
+            f"attn_bias is a {type(attn_bias).__name__}, which defines no materialize(); add that "
+            "method"
+        )
+    attn_bias._check()
+    mask, spec = attn_bias.mask, lower(attn_bias.base, query, key)
+    if isinstance(mask, torch.Tensor):
+        _check_tensor("mask", mask, query, key)
+        dense = in_rank_five(_broadcast.nonzero_entries(mask), query.ndim)
+        spec = _both(spec, MaskSpec(dense=dense), key.shape[1])
+    elif mask is not None:
+        spec = _both(spec, lower(mask, query, key), key.shape[1])
+    if attn_bias.bias is not None:
+        own = MaskSpec(None, None, *_tensor_parts(attn_bias.bias, query, key, "bias"))
+        spec = _both(spec, own, key.shape[1])
+    return spec
+
+
+def _both(base: MaskSpec, own: MaskSpec, keys: int) -> MaskSpec:
+    """`base` with the tensors of `own`. Parts of one kind are merged, which copies them."""
+    bias = own.bias if base.bias is None else base.bias
+    if base.bias is not None and own.bias is not None:
+        wide = torch.promote_types(base.bias.dtype, torch.float32)
+        bias = base.bias.to(wide) + own.bias
+
+    masks = [x.dense for x in (base, own) if x.dense is not None]
+    tiles = [x.tiles for x in (base, own) if x.tiles is not None]
+    ranges = own.ranges if base.ranges is None else base.ranges
+    if base.ranges is not None and own.ranges is not None:
+        if base.ranges.start.shape[4] * own.ranges.start.shape[4] <= MAX_RANGES:
+            ranges = _intersection(base.ranges, own.ranges)
+        else:
+            masks.append(covered(own.ranges, keys))
+    if len(masks) + len(tiles) > 1:
+        masks, tiles = masks + [unpacked(x) for x in tiles], []
+    dense = None
+    for mask in masks:
+        dense = mask if dense is None else dense & mask
+    return MaskSpec(base.layout, base.band, dense, bias, tiles[0] if tiles else None, ranges)
+
+
+def _intersection(a: Ranges, b: Ranges) -> Ranges:
+    start = torch.maximum(a.start[..., :, None], b.start[..., None, :])
+    end = torch.minimum(a.end[..., :, None], b.end[..., None, :])
+    return Ranges(start.flatten(4).contiguous(), end.flatten(4).contiguous())
+
+
+def _tensor_parts(
+    tensor: torch.Tensor, query: torch.Tensor, key: torch.Tensor, name: str = "attn_bias"
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """`MaskSpec.dense` and `MaskSpec.bias`."""
+    _check_tensor(name, tensor, query, key)
+    dtype = tensor.dtype
+    if dtype != torch.bool and not dtype.is_floating_point:
+        raise ValueError(
+            f"{name} is {dtype}; it must be floating point (added to the scores) or "
+            f"bool (True may attend): for a mask of 0 and 1, pass {name}.bool()"
+        )
+    is_copied = dtype not in (torch.bool, torch.float32, query.dtype)
+    # Each entry of a trained bias is owed a gradient, even where it repeats another.
+    if not tensor.requires_grad or (is_copied and not torch.is_grad_enabled()):
+        tensor = unexpanded(tensor)
+    if is_copied:
+        tensor = tensor.to(torch.float64 if query.dtype == torch.float64 else torch.float32)
+    tensor = in_rank_five(tensor, query.ndim)
+    return (tensor, None) if dtype == torch.bool else (None, tensor)
+
+
+def _check_tensor(name: str, tensor: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> None:
+    _broadcast.check_strided(name, tensor)
+    _broadcast.check_device(name, tensor, query.device)
+    _broadcast.check_broadcasts(name, tensor.shape, score_shape(query, key))

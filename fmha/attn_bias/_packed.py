@@ -1,0 +1,191 @@
+"""Biases over sequences whose queries and keys both lie end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from fmha._core.mask import Band, Layout, MaskPart
+from fmha.attn_bias._base import CAUSAL, CAUSAL_FROM_BOTTOM_RIGHT, Device, causal_window
+from fmha.attn_bias._seqinfo import _SeqLenInfo, as_lengths
+from fmha.attn_bias._varlen import VarlenBias, kernel_ready
+
+_MaskT = TypeVar("_MaskT", bound="BlockDiagonalMask")
+
+
+@dataclass(eq=False)
+class BlockDiagonalMask(VarlenBias):
+    """Each query sees all the keys of its own sequence."""
+
+    q_seqinfo: _SeqLenInfo
+    k_seqinfo: _SeqLenInfo
+    _batch_sizes: Sequence[int] | None = None
+
+    @classmethod
+    def from_seqlens(
+        cls: type[_MaskT],
+        q_seqlen: Sequence[int],
+        kv_seqlen: Sequence[int] | None = None,
+        *,
+        device: Device | None = None,
+    ) -> _MaskT:
+        """From the length of each sequence; `kv_seqlen` defaults to `q_seqlen`."""
+        q_lengths = as_lengths("q_seqlen", q_seqlen)
+        k_lengths = q_lengths if kv_seqlen is None else as_lengths("kv_seqlen", kv_seqlen)
+        q_info = _SeqLenInfo.from_seqlens(q_lengths, device=device)
+        if k_lengths == q_lengths:
+            return cls(q_info, q_info)
+        return cls(q_info, _SeqLenInfo.from_seqlens(k_lengths, device=device))
+
+    @classmethod
+    def from_tensor_list(
+        cls: type[_MaskT], tensors: Sequence[torch.Tensor]
+    ) -> tuple[_MaskT, torch.Tensor]:
+        """Packs ``[batch, length, ...]`` tensors into ``[1, total, ...]``, and gives its mask."""
+        packed, lengths = _pack("tensors", tensors)
+        mask = cls.from_seqlens(lengths, device=packed.device)
+        mask._batch_sizes = [x.shape[0] for x in tensors]
+        return mask, packed
+
+    @classmethod
+    def from_tensor_lists_qkv(
+        cls: type[_MaskT],
+        tensors_q: Sequence[torch.Tensor],
+        tensors_k: Sequence[torch.Tensor],
+        tensors_v: Sequence[torch.Tensor] | None = None,
+    ) -> tuple[_MaskT, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """As `from_tensor_list`, for keys and values whose lengths differ from the queries'."""
+        q, q_lengths = _pack("tensors_q", tensors_q)
+        k, k_lengths = _pack("tensors_k", tensors_k)
+        v, v_lengths = (None, k_lengths) if tensors_v is None else _pack("tensors_v", tensors_v)
+        q_batches, k_batches = ([x.shape[0] for x in xs] for xs in (tensors_q, tensors_k))
+        if q_batches != k_batches:
+            raise ValueError(
+                f"tensors_q has batch sizes {q_batches} and tensors_k {k_batches}; they must match"
+            )
+        if v_lengths != k_lengths:
+            raise ValueError(
+                f"tensors_k has lengths {k_lengths} and tensors_v {v_lengths}; they must match"
+            )
+        mask = cls.from_seqlens(q_lengths, k_lengths, device=q.device)
+        mask._batch_sizes = q_batches
+        return mask, q, k, v
+
+    def split_queries(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return self.q_seqinfo.split(tensor, self._batch_sizes)
+
+    def split_kv(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return self.k_seqinfo.split(tensor, self._batch_sizes)
+
+    def split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Undoes `from_tensor_list`."""
+        if self.q_seqinfo.seqstart_py != self.k_seqinfo.seqstart_py:
+            raise ValueError("query and key lengths differ: call split_queries or split_kv")
+        return self.split_queries(tensor)
+
+    def make_causal(self) -> BlockDiagonalCausalMask:
+        return BlockDiagonalCausalMask(self.q_seqinfo, self.k_seqinfo, self._batch_sizes)
+
+    def make_causal_from_bottomright(self) -> BlockDiagonalCausalFromBottomRightMask:
+        return BlockDiagonalCausalFromBottomRightMask(
+            self.q_seqinfo, self.k_seqinfo, self._batch_sizes
+        )
+
+    def make_local_attention(self, window_size: int) -> BlockDiagonalCausalLocalAttentionMask:
+        if isinstance(self, BlockDiagonalCausalFromBottomRightMask):
+            self._warn_rule_changes(
+                "make_local_attention",
+                "aligns the window to the top left; make_local_attention_from_bottomright() "
+                "keeps this mask's alignment",
+            )
+        return BlockDiagonalCausalLocalAttentionMask(
+            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
+        )
+
+    def make_local_attention_from_bottomright(
+        self, window_size: int
+    ) -> BlockDiagonalCausalLocalAttentionFromBottomRightMask:
+        return BlockDiagonalCausalLocalAttentionFromBottomRightMask(
+            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
+        )
+
+    def _unequal_lengths(self) -> Iterator[tuple[int, int, int]]:
+        """Index, queries and keys of each sequence with more queries than keys."""
+        if self.q_seqinfo is not self.k_seqinfo:
+            spans = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True)
+            for index, ((q_start, q_end), (k_start, k_end)) in enumerate(spans):
+                if q_end - q_start > k_end - k_start:
+                    yield index, q_end - q_start, k_end - k_start
+
+    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
+        q_start, max_q = self._query_layout(queries, device)
+        max_k = self._checked_longest(self.k_seqinfo, "key", keys)
+        shared = self.k_seqinfo is self.q_seqinfo
+        k_start = q_start if shared else kernel_ready(self.k_seqinfo.seqstart, device)
+        return Layout(MaskPart.PACKED, q_start, k_start, None, max_q, max_k)
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalMask(BlockDiagonalMask):
+    """Causal within each sequence."""
+
+    def _band(self) -> Band:
+        return CAUSAL
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
+    """Causal within each sequence, whose last query is aligned to its last key."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for index, queries, keys in self._unequal_lengths():
+            raise ValueError(
+                f"sequence {index} has {queries} queries and {keys} keys; aligned to the bottom "
+                "right, it needs at least as many keys as queries"
+            )
+
+    def _band(self) -> Band:
+        return CAUSAL_FROM_BOTTOM_RIGHT
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
+    """Causal within each sequence, limited to the latest `_window_size` keys."""
+
+    _window_size: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for index, queries, keys in self._unequal_lengths():
+            if queries - self._window_size >= keys:
+                raise RuntimeError(
+                    f"sequence {index} has {queries} queries and {keys} keys, so a window of "
+                    f"{self._window_size} leaves its last query no key; widen the window"
+                )
+
+    def _band(self) -> Band:
+        return causal_window(self._window_size, bottom_right=False)
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFromBottomRightMask):
+    """Bottom-right causal within each sequence, limited to the latest `_window_size` keys."""
+
+    _window_size: int = 0
+
+    def _band(self) -> Band:
+        return causal_window(self._window_size, bottom_right=True)
+
+
+def _pack(name: str, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
+    if not tensors or any(x.ndim < 2 or x.shape[2:] != tensors[0].shape[2:] for x in tensors):
+        raise ValueError(
+            f"{name} has shapes {[list(x.shape) for x in tensors]}; it needs one or more "
+            "[batch, length, ...] tensors that agree after the first two axes"
+        )
+    packed = torch.cat([x.flatten(0, 1) for x in tensors]).unsqueeze(0)
+    return packed, [x.shape[1] for x in tensors for _ in range(x.shape[0])]
