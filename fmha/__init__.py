@@ -1,0 +1,141 @@
+"""Memory-efficient attention: one call, many backends."""
+
+import sys as _sys
+
+from fmha import attn_bias, common, dispatch, distributed, flash3, integrations
+from fmha._api import (
+    memory_efficient_attention,
+    memory_efficient_attention_forward,
+    memory_efficient_attention_forward_requires_grad,
+    memory_efficient_attention_partial,
+)
+from fmha._compare import compare
+from fmha._core.inputs import Context, Gradients, Inputs
+from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase
+from fmha._manual import (
+    _memory_efficient_attention_backward,
+    _memory_efficient_attention_forward,
+    _memory_efficient_attention_forward_requires_grad,
+    memory_efficient_attention_backward,
+)
+from fmha._merge import merge_attentions
+from fmha._quantize import dequantize_fp8, dequantize_int4, quantize_fp8, quantize_int4
+from fmha._unbind import get_stack_strides, stack_or_none, unbind
+from fmha._version import __version__
+from fmha.attn_bias import VARLEN_BIASES, AttentionBias, BlockDiagonalMask, LowerTriangularMask
+from fmha.backends import (
+    _absent,
+    ck,
+    ck_decoder,
+    ck_splitk,
+    cudnn,
+    cutlass,
+    cutlass_sm80,
+    decoder,
+    efficient,
+    flash,
+    portable,
+    reference,
+    triton,
+    triton_splitk,
+)
+from fmha.dispatch import (
+    ALL_BW_OPS,
+    ALL_FW_OPS,
+    Decision,
+    _get_use_fa3,
+    _set_use_fa3,
+    disable,
+    explain,
+    force,
+    record,
+    register,
+    unregister,
+)
+from fmha.dispatch._order import BUILT_IN as _BUILT_IN
+from fmha.integrations._sdpa import scaled_dot_product_attention
+
+cutlass_blackwell = _absent.MODULES["cutlass_blackwell"]
+
+# So that `import fmha.cutlass` and `from fmha.triton import FwOp` work.
+_sys.modules.update({f"fmha.{name}": globals()[name] for name in (*_BUILT_IN, *_absent.MODULES)})
+
+AttentionMask = AttentionBias
+
+MemoryEfficientAttentionCutlassOp = (cutlass.FwOp, cutlass.BwOp)
+MemoryEfficientAttentionCutlassFwdFlashBwOp = (cutlass.FwOp, flash.BwOp)
+MemoryEfficientAttentionFlashAttentionOp = (flash.FwOp, flash.BwOp)
+MemoryEfficientAttentionCutlassBlackwellOp = (cutlass_blackwell.FwOp, cutlass_blackwell.BwOp)
+MemoryEfficientAttentionCkOp = (ck.FwOp, ck.BwOp)
+MemoryEfficientAttentionSplitKCkOp = (ck_splitk.FwOp, ck.BwOp)
+
+__all__ = [
+    "ALL_BW_OPS",
+    "ALL_FW_OPS",
+    "VARLEN_BIASES",
+    "AttentionBias",
+    "AttentionBwOpBase",
+    "AttentionFwOpBase",
+    "AttentionMask",
+    "AttentionOp",
+    "AttentionOpBase",
+    "BlockDiagonalMask",
+    "Context",
+    "Decision",
+    "Gradients",
+    "Inputs",
+    "LowerTriangularMask",
+    "MemoryEfficientAttentionCkOp",
+    "MemoryEfficientAttentionCutlassBlackwellOp",
+    "MemoryEfficientAttentionCutlassFwdFlashBwOp",
+    "MemoryEfficientAttentionCutlassOp",
+    "MemoryEfficientAttentionFlashAttentionOp",
+    "MemoryEfficientAttentionSplitKCkOp",
+    "__version__",
+    "_get_use_fa3",
+    "_memory_efficient_attention_backward",
+    "_memory_efficient_attention_forward",
+    "_memory_efficient_attention_forward_requires_grad",
+    "_set_use_fa3",
+    "attn_bias",
+    "ck",
+    "ck_decoder",
+    "ck_splitk",
+    "common",
+    "compare",
+    "cudnn",
+    "cutlass",
+    "cutlass_blackwell",
+    "cutlass_sm80",
+    "decoder",
+    "dequantize_fp8",
+    "dequantize_int4",
+    "disable",
+    "dispatch",
+    "distributed",
+    "efficient",
+    "explain",
+    "flash",
+    "flash3",
+    "force",
+    "get_stack_strides",
+    "integrations",
+    "memory_efficient_attention",
+    "memory_efficient_attention_backward",
+    "memory_efficient_attention_forward",
+    "memory_efficient_attention_forward_requires_grad",
+    "memory_efficient_attention_partial",
+    "merge_attentions",
+    "portable",
+    "quantize_fp8",
+    "quantize_int4",
+    "record",
+    "reference",
+    "register",
+    "scaled_dot_product_attention",
+    "stack_or_none",
+    "triton",
+    "triton_splitk",
+    "unbind",
+    "unregister",
+]

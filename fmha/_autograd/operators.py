@@ -1,0 +1,174 @@
+"""The operators ``fmha::attention`` and ``fmha::attention_backward``.
+
+They dispatch when they run, not when they are traced. So a graph holds no guard on a size that
+only the choice of op depends on, and `record` sees compiled calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fmha._autograd import applied, direct, second_order
+from fmha._autograd.arguments import SCHEMA, TENSOR_COUNT, Arguments
+from fmha._autograd.rebuild import rebuild_bias
+from fmha._core import execution
+from fmha._core.inputs import Context, Inputs, lse_dtype, output_dtype_of
+from fmha._core.mask import MaskSpec
+from fmha._core.problem import BackwardInputs
+from fmha._core.sinks import add_sinks, sinks_gradient
+from fmha.dispatch import _overrides, _registry
+from fmha.dispatch._record import observers
+from fmha.dispatch._routes import Route, find_route
+
+Tensor = torch.Tensor
+# The backward operator takes these ahead of the forward's arguments.
+RESULTS_SCHEMA = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse"
+RESULT_COUNT = 4
+
+
+def _dispatch(call: Arguments) -> tuple[Route, Inputs, MaskSpec]:
+    mask, options = call.mask(), call.options()
+    forced = _overrides.parse(options.overrides)[:2]
+    attn_bias = None
+    if _registry.any_reads_inputs((options.forward, options.backward, *forced)):
+        attn_bias = rebuild_bias(mask, call.query.ndim, call.key.shape[1])
+    tensors = (call.query, call.key, call.value)
+    # A key that is still expanded here is owed a gradient for each head.
+    per_head, words = call.needs_gradient, call.scale_shift()
+    extras = words, call.slopes
+    route = find_route(*tensors, attn_bias, mask, options, call.needs_gradient, per_head, *extras)
+    return route, options.inputs(*tensors, attn_bias, *extras), mask
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Arguments(*arguments)
+    route, inputs, mask = _dispatch(call)
+    geometry = route.geometry
+    for observe in observers:
+        observe(route.decision)
+    if not route.uses_apply:
+        extras = call.scale_shift(), call.sinks, call.contiguous_slopes()
+        out, lse = direct.forward(route, *call[:3], mask, call.seed, *extras)
+        out, lse = geometry.restore_query(out), geometry.restore_lse(lse)
+    else:
+        out, context = applied.forward(route.forward, geometry, inputs, True)
+        assert context is not None
+        lse = execution.packed_lse(context.lse, geometry, mask.layout)
+        if call.needs_gradient:
+            _check_context_survives(route, context, mask)
+        if call.sinks is not None:
+            out, lse = add_sinks(out, lse, call.sinks, route.output_dtype)
+    return out.to(route.output_dtype), lse.to(lse_dtype(call.query.dtype)).contiguous()
+
+
+def _check_context_survives(route: Route, context: Context, mask: MaskSpec) -> None:
+    """Only the output and the packed LSE reach the backward operator."""
+    is_padded = mask.layout is not None and not route.forward.VARLEN_LSE_PACKED
+    if (
+        route.p
+        or is_padded
+        or type(context) is not Context
+        or context.op_bw not in (None, route.backward)
+    ):
+        raise NotImplementedError(
+            f"{route.forward.NAME} keeps state in its Context (for dropout, a padded LSE or its "
+            "own backward), which cannot pass through torch.compile or a function transform. "
+            "Implement run() in place of apply(), or call it eagerly."
+        )
+
+
+def _backward(
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
+) -> tuple[Tensor, ...]:
+    call = Arguments(*arguments)
+    route, inputs, mask = _dispatch(call)
+    geometry = route.geometry
+    if route.uses_apply:
+        assert route.backward is not None
+        # A compiled graph passes zeros for the gradient of an LSE that nothing used.
+        if grad_lse is not None and not route.backward._implements_run and not grad_lse.any():
+            grad_lse = None
+        context = Context(lse, out, grad_lse=grad_lse)
+        gradients = applied.backward(route.backward, geometry, inputs, mask, context, grad_out)
+    else:
+        saved = BackwardInputs(
+            geometry.lower_query(out.to(route.kernel_dtype)),
+            geometry.lower_lse(lse),
+            geometry.lower_query(grad_out.to(route.kernel_dtype)),
+            None if grad_lse is None else geometry.lower_lse(grad_lse),
+            call.needs_bias_grad,
+        )
+        slopes = call.contiguous_slopes()
+        gradients = direct.backward(route, call[:3], mask, call.seed, saved, slopes)
+    return tuple(
+        out.new_empty(0) if gradient is None else gradient.to(like.dtype).contiguous()
+        for gradient, like in zip(gradients, arguments, strict=False)
+    )
+
+
+attention = torch.library.custom_op(
+    "fmha::attention", _forward, mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)"
+)
+attention_backward = torch.library.custom_op(
+    "fmha::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"({RESULTS_SCHEMA}, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+
+
+@attention.register_fake
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Arguments(*arguments)
+    query, shape = call.query, call.query.shape
+    size = shape[-1] if call.value.dtype == torch.int32 else call.value.shape[-1]
+    dtype = output_dtype_of(query.dtype, call.output_dtype, call.is_partial)
+    return (
+        query.new_empty((*shape[:-1], size), dtype=dtype),
+        query.new_empty((shape[0], *(shape[2:-1] or (1,)), shape[1]), dtype=lse_dtype(query.dtype)),
+    )
+
+
+@attention_backward.register_fake
+def _backward_shapes(out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    call = Arguments(*arguments[RESULT_COUNT - 1 :])
+    likes = (call.query, call.key, call.value, call.bias if call.needs_bias_grad else None)
+    return tuple(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in likes)
+
+
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:TENSOR_COUNT])
+    ctx.constants = inputs[TENSOR_COUNT:]
+    ctx.set_materialize_grads(False)
+
+
+def differentiate(
+    backward: Callable[..., Sequence[Tensor]],
+    ctx: Any,
+    grad_out: Tensor | None,
+    grad_lse: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """A gradient for each argument, through `backward`, which stands for the backward operator."""
+    out, lse, *tensors = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    call = Arguments(*tensors, *ctx.constants)
+    call = call._replace(needs_gradient=True, needs_bias_grad=needs[3])
+    results = out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse
+    gradients: list[Tensor | None] = [None] * len(call)
+    if any(needs[:4]):
+        count = 4 if call.needs_bias_grad else 3
+        gradients[:count] = backward(*results, *call)[:count]
+    if call.sinks is not None and needs[TENSOR_COUNT - 1]:
+        gradients[TENSOR_COUNT - 1] = sinks_gradient(call.sinks, *results)
+    return tuple(gradients)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+    return differentiate(attention_backward, ctx, grad_out, grad_lse)
+
+
+attention.register_autograd(_differentiate, setup_context=setup_context)
+attention_backward.register_autograd(second_order.refuse)

@@ -1,0 +1,78 @@
+"""The built-in backends, and the order in which each target tries them."""
+
+from __future__ import annotations
+
+import torch
+
+from fmha._core.decoding import MOST_QUERIES, is_decoding
+from fmha._core.problem import Problem
+from fmha._core.target import Target
+from fmha.backends.ck._variants import has_dedicated_instance
+
+# Each is a package in fmha.backends that exports FwOp and, if it trains, BwOp.
+BUILT_IN = (
+    "cutlass",
+    "cutlass_sm80",
+    "ck",
+    "cudnn",
+    "triton",
+    "flash",
+    "efficient",
+    "decoder",
+    "triton_splitk",
+    "ck_splitk",
+    "ck_decoder",
+    "portable",
+    "reference",
+)
+FALLBACK = "portable"
+
+# By architecture, or else by vendor. A backend that a target's row omits runs there only when
+# forced. docs/dispatch.md has the measurements behind the rows.
+_ORDERS = {
+    "sm90": ("cutlass", "cudnn", "triton", "flash", "efficient", FALLBACK),
+    "sm100": ("cudnn", "cutlass", "flash", "triton", "efficient", FALLBACK),
+    "sm103": ("cudnn", "cutlass", "flash", "triton", "efficient", FALLBACK),
+    "nvidia": ("cutlass", "flash", "triton", "cudnn", "efficient", FALLBACK),
+    "amd": ("ck", "triton", FALLBACK),
+}
+
+
+# These lead when a call is decoding. Otherwise they come just before the fallback, where they
+# catch what the others refuse: softcap and quantized caches.
+# On AMD, Triton's has matrix instructions and the native one does not.
+_SPLIT_K = {"nvidia": ("decoder", "triton_splitk"), "amd": ("triton_splitk", "ck_splitk")}
+
+
+# Other libraries' kernels. They round their output to half precision, even where float32 is wanted.
+_WRAPPED = ("cudnn", "flash", "efficient", "ck")
+
+
+def built_in_order(
+    target: Target, problem: Problem | None = None, direction: str = "forward"
+) -> tuple[str, ...]:
+    *general, fallback = _ORDERS.get(target.arch) or _ORDERS.get(target.vendor) or (FALLBACK,)
+    split_k = _SPLIT_K.get(target.vendor, ())
+    if problem is None:
+        return (*general, *split_k, fallback)
+    general.sort(key=_demoted(target, problem, direction).__contains__)
+    return (
+        (*split_k, *general, fallback) if is_decoding(problem) else (*general, *split_k, fallback)
+    )
+
+
+def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
+    """The backends that go after the others for this call."""
+    names: set[str] = set()
+    if problem.out_dtype != problem.q.dtype:
+        names.update(_WRAPPED)
+    if target.vendor == "amd" and not has_dedicated_instance(problem):
+        names.add("ck")
+    if problem.q.shape[1] <= MOST_QUERIES:
+        # The keys probably grow at each step, and cuDNN plans each new shape for 0.1 s or more.
+        names.add("cudnn")
+    is_float32 = problem.q.dtype == torch.float32
+    is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    if is_exact and direction == "backward" and problem.q.shape[3] == 1:
+        names.add("triton")  # It took 7.8 ms on an H100, and `efficient` 5.1.
+    return names

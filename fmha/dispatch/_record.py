@@ -1,0 +1,117 @@
+"""`record` and ``FMHA_LOG``: the decisions that real calls made."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fmha.dispatch._decision import Decision
+from fmha.dispatch._text import plural, table
+
+# Each is called with the decision of every call.
+observers: list[Callable[[Decision], None]] = []
+_MOST_ROWS = 20
+
+
+@dataclass
+class RecordEntry:
+    decision: Decision  # The first of those that share its ops, shapes, mask and options.
+    count: int
+
+
+class Record:
+    """Decisions grouped by ops and shape, in order of first appearance. Print it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[object, ...], RecordEntry] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def entries(self) -> list[RecordEntry]:
+        return list(self._entries.values())
+
+    @property
+    def calls(self) -> int:
+        return sum(entry.count for entry in self.entries)
+
+    def __iter__(self) -> Iterator[RecordEntry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = [{"count": entry.count, **entry.decision.to_dict()} for entry in self]
+        return {"calls": self.calls, "entries": entries}
+
+    def __repr__(self) -> str:
+        groups: dict[str, list[RecordEntry]] = {}
+        for entry in self:
+            groups.setdefault(_heading(entry.decision), []).append(entry)
+        lines = [f"fmha ran {plural(self.calls, 'attention call')}."]
+        for heading, entries in groups.items():
+            entries.sort(key=lambda entry: -entry.count)
+            rows = [(f"{entry.count:,} x", entry.decision.call.line()) for entry in entries]
+            if rest := entries[_MOST_ROWS:]:
+                count = sum(entry.count for entry in rest)
+                rows[_MOST_ROWS:] = [(f"{count:,} x", plural(len(rest), "other shape"))]
+            notes = dict.fromkeys(note for entry in entries for note in _notes(entry.decision))
+            rows += [("", note) for note in notes]
+            lines += ["", heading, *table(rows, right={0})]
+        return "\n".join(lines)
+
+    def _add(self, decision: Decision) -> int:
+        with self._lock:
+            entry = self._entries.setdefault(decision._group, RecordEntry(decision, 0))
+            entry.count += 1
+            return entry.count
+
+
+def _heading(decision: Decision) -> str:
+    names = " + ".join(op.NAME for op in (decision.forward, decision.backward) if op)
+    forced = f", forced by {decision.forced_by}" if decision.forced_by else ""
+    return f"{names} on {decision.target}{forced}"
+
+
+def _notes(decision: Decision) -> list[str]:
+    """Why each earlier op was passed over; a backend's two ops often share their reasons."""
+    names: dict[str, list[str]] = {}
+    for op, reasons in decision.passed_over:
+        names.setdefault("; ".join(reasons), []).append(op.NAME)
+    return [f"not {' or '.join(ops)}: {why}" for why, ops in names.items()]
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Record]:
+    """Collects the decision of every call made inside the block, on any thread."""
+    report = Record()
+
+    def observe(decision: Decision) -> None:
+        report._add(decision)
+
+    observers.append(observe)
+    try:
+        yield report
+    finally:
+        observers.remove(observe)
+
+
+def _log_to_stderr() -> Callable[[Decision], None]:
+    seen = Record()
+
+    def observe(decision: Decision) -> None:
+        if seen._add(decision) == 1:
+            lines = [f"{_heading(decision)}: {decision.call.line()}"]
+            lines += [f"  {note}" for note in _notes(decision)]
+            print("\n".join(f"[fmha] {line}" for line in lines), file=sys.stderr)
+
+    return observe
+
+
+if os.environ.get("FMHA_LOG", "").lower() not in ("", "0", "false", "off", "no"):
+    observers.append(_log_to_stderr())

@@ -1,0 +1,106 @@
+"""A call in words and numbers, holding none of its tensors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from fmha._core.capability import Call, dtype_name
+from fmha._core.mask import Band, MaskSpec
+from fmha.dispatch._text import plural
+
+
+class CallSummary(NamedTuple):
+    query: list[int]
+    key: list[int]
+    value: list[int]
+    dtype: str
+    heads: int
+    kv_heads: int
+    bias_type: str | None
+    mask: str  # What the bias means.
+    sequences: int | None  # In a variable-length bias.
+    options: list[str]
+
+    @classmethod
+    def of(cls, call: Call) -> CallSummary:
+        inputs, problem = call[:2]
+        bias, layout = inputs.attn_bias, problem.mask.layout
+        out_dtype = inputs.get_output_dtype()
+        options = {
+            f"dropout {problem.p:g}": problem.p,
+            f"scale {problem.scale:g}": inputs.scale is not None,
+            f"softcap {problem.softcap or 0:g}": problem.softcap,
+            "ALiBi": problem.alibi_slopes is not None,
+            "partial": inputs.is_partial,
+            f"{dtype_name(out_dtype)} output": out_dtype != inputs.query.dtype,
+            "deterministic": problem.deterministic,
+        }
+        return cls(
+            query=list(inputs.query.shape),
+            key=list(inputs.key.shape),
+            value=list(inputs.value.shape),
+            dtype=dtype_name(inputs.query.dtype),
+            heads=problem.q.shape[2] * problem.q.shape[3],
+            kv_heads=problem.k.shape[2],
+            bias_type=None if bias is None else type(bias).__name__,
+            mask=_describe_mask(problem.mask, inputs.query.ndim, call.needs_bias_grad),
+            sequences=layout and layout.num_sequences,
+            options=[option for option, is_on in options.items() if is_on],
+        )
+
+    def rows(self) -> list[tuple[str, str]]:
+        heads = plural(self.heads, "head")
+        if self.kv_heads != self.heads:
+            heads += f" sharing {plural(self.kv_heads, 'key/value head')}"
+        rows = [("query", f"{self.query} {self.dtype}, {heads}")]
+        if self.key == self.value:
+            rows.append(("key, value", str(self.key)))
+        else:
+            rows += [("key", str(self.key)), ("value", str(self.value))]
+        mask = self.mask
+        if self.sequences is not None:
+            mask += f", {plural(self.sequences, 'sequence')}"
+        if self.bias_type not in (None, "Tensor", "Parameter"):
+            mask += f" ({self.bias_type})"
+        rows.append(("mask", mask))
+        if self.options:
+            rows.append(("options", ", ".join(self.options)))
+        return rows
+
+    def line(self) -> str:
+        """Leaves out the number of sequences, which differs from one training step to the next."""
+        shapes = f"q {self.query} k {self.key}" + f" v {self.value}" * (self.value != self.key)
+        mask = "no mask" if self.mask == "none" else self.mask
+        return ", ".join([f"{shapes.replace(', ', ',')} {self.dtype}", mask, *self.options])
+
+
+def _describe_mask(mask: MaskSpec, rank: int, is_trainable: bool) -> str:
+    def shape(tensor: torch.Tensor) -> list[int]:
+        heads = tensor.shape[1:3] if rank == 5 else [tensor.shape[1:3].numel()] * (rank - 3)
+        return [tensor.shape[0], *heads, *tensor.shape[3:]]
+
+    words = []
+    if mask.band is not None:
+        words.append(_describe_band(mask.band))
+    if mask.layout is not None:
+        pages = f" in pages of {mask.layout.page_size}" if mask.layout.page_size else ""
+        words.append(mask.layout.kind.name.lower() + pages)
+    if mask.dense is not None:
+        words.append(f"boolean {shape(mask.dense)}")
+    if mask.tiles is not None:
+        words.append(f"tiles {[*shape(mask.tiles.by_query)[:-1], mask.tiles.by_key.shape[3]]}")
+    if mask.ranges is not None:
+        words.append(f"{plural(mask.ranges.start.shape[4], 'key range')} a query")
+    if mask.bias is not None:
+        words.append(f"{'trainable ' * is_trainable}bias {shape(mask.bias)}")
+    return ", ".join(words) or "none"
+
+
+def _describe_band(band: Band) -> str:
+    if band.right == 0:
+        text = "causal" if band.left is None else f"causal window of {band.left + 1}"
+    else:
+        text = f"window of {band.left} left and {band.right} right"
+    return text + " from the bottom right" * band.bottom_right
