@@ -1,0 +1,1 @@
+"""One package for each backend. None imports another, or the dispatcher."""

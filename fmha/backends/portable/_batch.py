@@ -1,0 +1,84 @@
+"""What both engines compute on: a batch of equally long sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fmha._core.problem import Problem
+
+ALL = slice(None)
+
+
+class Batch(NamedTuple):
+    """A problem without a layout, of non-zero size."""
+
+    problem: Problem
+    first_sequence: int = 0  # Numbers the batch entries for dropout.
+    # Queries and keys that each entry really has, when the tensors are padded with zeros.
+    lengths: tuple[torch.Tensor, torch.Tensor] | None = None
+    # [B, N]: the columns that the keys have in the tiles and ranges, unless that is their position.
+    key_rows: torch.Tensor | None = None
+    first_head: int = 0  # Numbers the heads for dropout.
+
+    @property
+    def is_band_only(self) -> bool:
+        return self.problem.mask.is_positional and self.lengths is None
+
+    @property
+    def hiding_tensors(self) -> list[torch.Tensor]:
+        """One ``[B|1, G|1, H|1, ...]`` for each mask that may hide any score."""
+        mask = self.problem.mask
+        found = mask.dense, mask.tiles and mask.tiles.by_query, mask.ranges and mask.ranges.end
+        return [x for x in found if x is not None]
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether to look at those masks. Off the CPU, that would stall the device."""
+        return self.problem.q.is_cpu and bool(self.hiding_tensors)
+
+
+def size(span: slice) -> int:
+    return span.stop - span.start
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def part(tensor: torch.Tensor, *index: slice) -> torch.Tensor:
+    """``tensor[index]``, leaving broadcast axes as they are."""
+    kept = (ALL if n == 1 else i for n, i in zip(tensor.shape, index, strict=True))
+    return tensor[tuple(kept)]
+
+
+def band_limits(batch: Batch) -> tuple[int | None, int | None]:
+    """Bounds on ``key - query`` where a key is visible."""
+    band = batch.problem.mask.band
+    if band is None or (band.bottom_right and batch.lengths is not None):
+        return None, None
+    diagonal = batch.problem.k.shape[1] - batch.problem.q.shape[1] if band.bottom_right else 0
+    return (
+        None if band.left is None else diagonal - band.left,
+        None if band.right is None else diagonal + band.right,
+    )
+
+
+def empty_results(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and LSE of queries that see no key."""
+    q = problem.q
+    count, queries, groups, heads, _ = q.shape
+    out = q.new_zeros(*q.shape[:-1], problem.v.shape[-1], dtype=problem.out_dtype)
+    lse = q.new_full((count, groups, heads, queries), -torch.inf, dtype=accumulator_dtype(q.dtype))
+    return out, lse
+
+
+def zero_gradient(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A contiguous accumulator, wide enough to sum in unless `dtype` says otherwise."""
+    return tensor.new_zeros(tensor.shape, dtype=dtype or accumulator_dtype(tensor.dtype))

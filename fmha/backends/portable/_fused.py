@@ -1,0 +1,168 @@
+"""The fast engine: torch's fused CPU kernel, on the inputs for which that kernel is right."""
+
+from __future__ import annotations
+
+import torch
+
+from fmha._core.problem import BackwardInputs, ProblemGradients
+from fmha.backends.portable._batch import (
+    Batch,
+    accumulator_dtype,
+    band_limits,
+    empty_results,
+    size,
+    zero_gradient,
+)
+from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide, strips
+
+_FORWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
+_BACKWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
+
+_STRIP_ROWS = 192  # The fewest for which the kernel uses its wider query blocks.
+_SPARSE_STRIP_ROWS = 128  # Block-sparse masks are made of such tiles, or of halves of them.
+_MASK_ELEMENTS = 2**24  # The most that one strip's additive mask may hold.
+_VECTOR_KEYS = 64  # With fewer keys than a SIMD register holds, the kernel turns NaN rows to zero.
+# The kernel's weights are exp(score - lse), whose relative error is the rounding error of the LSE.
+_LARGEST_SAFE_LSE = 256.0
+
+
+def runs_forward(batch: Batch) -> bool:
+    problem = batch.problem
+    return (
+        _FORWARD is not None
+        and _BACKWARD is not None
+        and problem.q.is_cpu
+        and problem.p == 0
+        and problem.softcap is None
+        and problem.alibi_slopes is None
+        and problem.k.dtype == problem.q.dtype  # A dequantized cache is wider.
+        and problem.scale > 0  # The kernel scales the -inf of its causal mask.
+        and problem.k.shape[-1] == problem.v.shape[-1]
+        and batch.lengths is None
+        and not _may_hide_nan(batch)
+    )
+
+
+def runs_backward(batch: Batch, saved: BackwardInputs) -> bool:
+    return (
+        saved.grad_lse is None
+        and not saved.needs_bias_grad
+        and runs_forward(batch)
+        and bool(saved.lse.nan_to_num(neginf=0.0).abs().max() < _LARGEST_SAFE_LSE)
+    )
+
+
+def _may_hide_nan(batch: Batch) -> bool:
+    q, k, bias = batch.problem.q, batch.problem.k, batch.problem.mask.bias
+    if k.shape[1] >= _VECTOR_KEYS and _whole(batch) is not None:
+        return False
+    return any(bool(x.amax().isnan()) for x in (q, k, bias) if x is not None)
+
+
+def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    assert _FORWARD is not None
+    problem = batch.problem
+    # A mask is added in the kernel's input dtype, so a wider bias widens the inputs.
+    bias = problem.mask.bias
+    dtype = torch.promote_types(problem.out_dtype, problem.q.dtype if bias is None else bias.dtype)
+    q, k, v = (_heads_first(x, dtype) for x in (problem.q, problem.k, problem.v))
+    head_axes = problem.q.shape[2:4]
+
+    causal = _whole(batch)
+    if causal is not None:
+        out, lse = _FORWARD(q, k, v, is_causal=causal, scale=problem.scale)
+        out = out.transpose(1, 2).to(problem.out_dtype).contiguous()
+        return out.unflatten(2, head_axes), lse.contiguous().unflatten(1, head_axes)
+
+    out, lse = empty_results(problem)
+    for strip in strips(batch, _strip_height(batch)):
+        rows, mask = strip.rows, _additive_mask(batch, strip, dtype)
+        inputs = q[:, :, rows], strip.select(k, 2), strip.select(v, 2)
+        strip_out, strip_lse = _FORWARD(*inputs, attn_mask=mask, scale=problem.scale)
+        if mask is not None and not batch.is_band_only:
+            # The kernel reports an LSE of 0 for a row with no key.
+            strip_lse.masked_fill_(mask.amax(-1) == -torch.inf, -torch.inf)
+        out.flatten(2, 3)[:, rows] = strip_out.transpose(1, 2)
+        lse.flatten(1, 2)[:, :, rows] = strip_lse
+    return out, lse
+
+
+def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
+    assert _BACKWARD is not None
+    problem = batch.problem
+    # The kernel sums gradients in its input dtype, which in half precision loses too much.
+    dtype = accumulator_dtype(problem.q.dtype)
+    tensors = saved.grad_out, problem.q, problem.k, problem.v, saved.out
+    grad_out, q, k, v, out = (_heads_first(x, dtype) for x in tensors)
+    lse = saved.lse.flatten(1, 2).to(dtype).nan_to_num(nan=torch.nan, neginf=0.0)
+
+    causal = _whole(batch)
+    if causal is not None:
+        grads = _BACKWARD(grad_out, q, k, v, out, lse, 0.0, causal, scale=problem.scale)
+        dq, dk, dv = (x.transpose(1, 2) for x in grads)
+        return ProblemGradients(dq.unflatten(2, problem.q.shape[2:4]), dk, dv)
+
+    dq = zero_gradient(problem.q, problem.q.dtype)
+    dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
+    for strip in strips(batch, _strip_height(batch)):
+        rows, mask = strip.rows, _additive_mask(batch, strip, dtype)
+        inputs = grad_out[:, :, rows], q[:, :, rows], strip.select(k, 2), strip.select(v, 2)
+        results = out[:, :, rows], lse[:, :, rows]
+        grads = _BACKWARD(*inputs, *results, 0.0, False, attn_mask=mask, scale=problem.scale)
+        strip_dq, strip_dk, strip_dv = (x.transpose(1, 2) for x in grads)
+        dq.flatten(2, 3)[:, rows] = strip_dq
+        strip.add_to(dk, 1, strip_dk)
+        strip.add_to(dv, 1, strip_dv)
+    return ProblemGradients(dq, dk, dv)
+
+
+def _whole(batch: Batch) -> bool | None:
+    """The kernel's ``is_causal`` if one call without a mask does the batch, else None."""
+    low, high = band_limits(batch)
+    queries, keys = batch.problem.q.shape[1], batch.problem.k.shape[1]
+    if not batch.is_band_only or (low is not None and low > 1 - queries):
+        return None
+    if high is None or high >= keys - 1:
+        return False
+    return True if high == 0 and keys <= queries else None
+
+
+def _heads_first(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """``[B, heads, rows, K]`` with a unit last stride, which the kernel takes for granted."""
+    x = x.flatten(2, -2).to(dtype)
+    if x.stride(3) != 1 or x.stride(1) < x.shape[3]:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.transpose(1, 2)
+
+
+def _mask_axes(batch: Batch) -> tuple[int, int, int]:
+    """The batch and head sizes of the additive mask: 1 where all entries can share one."""
+    shapes = [x.shape for x in (*batch.hiding_tensors, batch.problem.mask.bias) if x is not None]
+    count, _, groups, heads, _ = batch.problem.q.shape
+    if all(shape[1:3] == (1, 1) for shape in shapes):
+        groups = heads = 1
+    return (count if any(shape[0] > 1 for shape in shapes) else 1), groups, heads
+
+
+def _strip_height(batch: Batch) -> int:
+    count, groups, heads = _mask_axes(batch)
+    affordable = _MASK_ELEMENTS // (count * groups * heads * batch.problem.k.shape[1])
+    skips_by_row = any(x.shape[3] > 1 for x in batch.hiding_tensors)
+    return max(min(_SPARSE_STRIP_ROWS if skips_by_row else _STRIP_ROWS, affordable), 1)
+
+
+def _additive_mask(batch: Batch, strip: Strip, dtype: torch.dtype) -> torch.Tensor | None:
+    """Contiguous ``[B|1, G*H|1, rows, keys]``, or None where it would be all zeros."""
+    bias, hidden = batch.problem.mask.bias, hidden_by_masks(batch, strip)
+    edges = list(band_edges(batch, strip))
+    if bias is None and hidden is None and not edges:
+        return None
+    shape = (*_mask_axes(batch), size(strip.rows), strip.width)
+    mask = batch.problem.q.new_zeros(shape, dtype=dtype)
+    if bias is not None:
+        mask.copy_(strip.scores_of(bias))
+    if hidden is not None:
+        hide(mask, hidden)
+    for columns, edge in edges:
+        mask[..., columns].masked_fill_(edge, -torch.inf)
+    return mask.flatten(1, 2)

@@ -1,0 +1,150 @@
+"""The operators: split by layout and by mask, then hand each batch to an engine."""
+
+from __future__ import annotations
+
+import torch
+
+from fmha._core import quantization
+from fmha._core.mask import Layout, MaskPart
+from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.target import Target
+from fmha.backends.portable import _fused, _tiled
+from fmha.backends.portable._batch import Batch, accumulator_dtype, empty_results, zero_gradient
+from fmha.backends.portable._layout import runs
+from fmha.backends.portable._pieces import pieces
+
+
+class _Capabilities(AttentionOpBase):
+    SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+    SUPPORTED_MASK_PARTS = frozenset(MaskPart)
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)
+    SUPPORTS_DROPOUT = True
+    SUPPORTS_CUSTOM_SCALE = True
+    SUPPORTS_DIFFERENT_VALUE_EMBED = True
+    SUPPORTS_BMGHK = True
+    SUPPORTS_PARTIAL = True
+    SUPPORTS_OUTPUT_DTYPE = True
+    SUPPORTS_SOFTCAP = True
+    SUPPORTS_ALIBI = True
+
+    @classmethod
+    def resources(cls, problem: Problem, target: Target) -> Resources:
+        """An estimate from above: which engine runs depends on values too."""
+        q, k, v = problem.q, problem.k, problem.v
+        wide = accumulator_dtype(q.dtype)
+        # Each tensor may be held in the wide dtype, and so may its gradient and a part of that.
+        copies = 1 if cls._DIRECTION == "forward" else 2 if q.dtype == wide else 3
+        elements = copies * (q.numel() + k.numel() + v.numel())
+        tile = _tiled.tile_bytes(problem, target.device_type == "cpu")
+        return Resources(workspace_bytes=elements * wide.itemsize + tile)
+
+
+class FwOp(_Capabilities, AttentionFwOpBase):
+    """Tiled PyTorch, for any device and dtype."""
+
+    NAME = "portableF"
+    SUPPORTS_QUANTIZED_KV = True
+
+    @classmethod
+    def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
+        return quantization.cache_reasons(problem)
+
+    @classmethod
+    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        problem = quantization.dequantized(problem, accumulator_dtype(problem.q.dtype))
+        if problem.mask.layout is None:
+            return _forward(Batch(problem))
+        out, lse = empty_results(problem)
+        for run in runs(problem, problem.mask.layout):
+            run_out, run_lse = _forward(run.batch(problem))
+            run.queries.add_to(out, run_out)
+            run.queries.raise_to(_rows_first(lse), _rows_first(run_lse))
+        return out, lse
+
+
+class BwOp(_Capabilities, AttentionBwOpBase):
+    """Tiled PyTorch, for any device and dtype."""
+
+    NAME = "portableB"
+    SUPPORTS_ATTN_BIAS_GRAD = True
+
+    @classmethod
+    def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+        layout, bias = problem.mask.layout, problem.mask.bias
+        if layout is None:
+            dq, dk, dv, dbias = _backward(Batch(problem), saved)
+        else:
+            dq, dk, dv, dbias = _backward_by_runs(problem, layout, saved)
+        dq, dk, dv = (x.to(problem.q.dtype).contiguous() for x in (dq, dk, dv))
+        if dbias is not None and bias is not None:
+            dbias = dbias.to(bias.dtype)
+        return ProblemGradients(dq, dk, dv, dbias)
+
+
+def _forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    if not (cuts := pieces(batch)):
+        return _engine_forward(batch)
+    out, lse = empty_results(batch.problem)
+    for piece in cuts:
+        piece_out, piece_lse = _engine_forward(piece.batch(batch))
+        piece.rows_of(out).copy_(piece_out)
+        piece.heads_of(lse).copy_(piece_lse)
+    return out, lse
+
+
+def _backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
+    if not (cuts := pieces(batch)):
+        return _engine_backward(batch, saved)
+    problem, bias = batch.problem, batch.problem.mask.bias
+    dq = zero_gradient(problem.q, problem.q.dtype)
+    dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
+    dbias = zero_gradient(bias, dk.dtype) if bias is not None and saved.needs_bias_grad else None
+    for piece in cuts:
+        grads = _engine_backward(piece.batch(batch), piece.saved(saved))
+        piece.rows_of(dq).copy_(grads.dq)
+        piece.keys_of(dk).add_(grads.dk)
+        piece.keys_of(dv).add_(grads.dv)
+        if dbias is not None and grads.dbias is not None:
+            piece.heads_of(dbias).add_(grads.dbias)
+    return ProblemGradients(dq, dk, dv, dbias)
+
+
+def _engine_forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    return (_fused if _fused.runs_forward(batch) else _tiled).forward(batch)
+
+
+def _engine_backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
+    return (_fused if _fused.runs_backward(batch, saved) else _tiled).backward(batch, saved)
+
+
+def _backward_by_runs(problem: Problem, layout: Layout, saved: BackwardInputs) -> ProblemGradients:
+    dtype, bias = problem.q.dtype, problem.mask.bias
+    wide = accumulator_dtype(dtype)
+    dq = zero_gradient(problem.q, dtype)
+    key_dtype = wide if layout.may_share_keys else dtype
+    dk, dv = zero_gradient(problem.k, key_dtype), zero_gradient(problem.v, key_dtype)
+    dbias = zero_gradient(bias, wide) if bias is not None and saved.needs_bias_grad else None
+    for run in runs(problem, layout):
+        take, grad_lse = run.queries.take, saved.grad_lse
+        run_saved = saved._replace(
+            out=take(saved.out),
+            lse=_rows_last(take(_rows_first(saved.lse))),
+            grad_out=take(saved.grad_out),
+            grad_lse=None if grad_lse is None else _rows_last(take(_rows_first(grad_lse))),
+        )
+        grads = _backward(run.batch(problem), run_saved)
+        run.queries.add_to(dq, grads.dq)
+        run.keys.add_to(dk, grads.dk)
+        run.keys.add_to(dv, grads.dv)
+        if dbias is not None and grads.dbias is not None:
+            run.add_bias_gradient(dbias, grads.dbias)
+    return ProblemGradients(dq, dk, dv, dbias)
+
+
+def _rows_first(lse: torch.Tensor) -> torch.Tensor:
+    return lse.movedim(3, 1)
+
+
+def _rows_last(lse: torch.Tensor) -> torch.Tensor:
+    return lse.movedim(1, 3)

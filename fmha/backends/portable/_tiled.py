@@ -1,0 +1,243 @@
+"""The general engine: matrix products and a softmax over one tile of scores at a time.
+
+A tile is a few rows with all of their visible keys, so its softmax is exact and needs no running
+maximum.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fmha._core import dropout
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
+from fmha.backends.portable._batch import (
+    ALL,
+    Batch,
+    accumulator_dtype,
+    band_limits,
+    empty_results,
+    part,
+    size,
+    spans,
+    zero_gradient,
+)
+from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide, strips
+
+_ROW_STEP = 16  # The dropout generator works on blocks of 16 positions.
+_LEAST_ROWS = 64  # With fewer, a matrix product waits on memory instead of arithmetic.
+_LIVE_TILES = 4  # Scores, weights, their gradient, and the previous tile's.
+_DROPOUT_BYTES = 40  # For a score: the generator's temporaries are int64.
+_LSE_ROUNDING_ULPS = 4
+
+
+class _Budget(NamedTuple):
+    scores: int
+    band_rows: int  # Taller tiles waste more on the band's edges.
+
+
+# A CPU wants tiles that stay in cache; an accelerator wants few launches.
+_CPU_BUDGET = _Budget(scores=2**20, band_rows=128)
+_ACCELERATOR_BUDGET = _Budget(scores=2**24, band_rows=1024)
+
+
+class _Tile(NamedTuple):
+    entries: slice
+    groups: slice
+    strip: Strip
+    k: torch.Tensor  # [entries, groups, keys, K]
+    v: torch.Tensor
+
+    def rows_of(self, x: torch.Tensor) -> torch.Tensor:
+        """From ``[B, M, G, H, D]``, a view ``[entries, groups, H, rows, D]``."""
+        return x[self.entries, self.strip.rows, self.groups].permute(0, 2, 3, 1, 4)
+
+    def add_to_keys(self, x: torch.Tensor, values: torch.Tensor) -> None:
+        """Adds ``[entries, groups, keys, D]`` to ``[B, N, G, D]``."""
+        self.strip.add_to(x[self.entries, :, self.groups].transpose(1, 2), 2, values)
+
+    def add_to_scores(self, x: torch.Tensor, values: torch.Tensor) -> None:
+        """Adds the tile's `values` to a tensor that broadcasts to ``[B, G, H, M, N]``."""
+        target = part(x, self.entries, self.groups, ALL, self.strip.rows, ALL)
+        width = min(target.shape[4], values.shape[4])
+        self.strip.add_to(target, 4, values.sum_to_size(*target.shape[:4], width))
+
+    def lse_of(self, x: torch.Tensor) -> torch.Tensor:
+        """From ``[B, G, H, M]``, a view ``[entries, groups, H, rows, 1]``."""
+        return x[self.entries, self.groups, :, self.strip.rows, None]
+
+
+def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    problem = batch.problem
+    out, lse = empty_results(problem)
+    for tile in _tiles(batch):
+        q = tile.rows_of(problem.q).to(tile.k.dtype) * problem.scale
+        weights, tile_lse = _softmax(batch, tile, q)
+        if problem.p:
+            weights *= _dropout_factors(batch, tile)
+        tile.rows_of(out).copy_(_per_group(weights, tile.v))
+        tile.lse_of(lse).copy_(tile_lse)
+    return out, lse
+
+
+def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
+    problem, bias = batch.problem, batch.problem.mask.bias
+    dq = zero_gradient(problem.q, problem.q.dtype)
+    dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
+    dbias = None
+    if bias is not None and saved.needs_bias_grad:
+        dbias = zero_gradient(bias, dk.dtype)
+    for tile in _tiles(batch):
+        dtype = tile.k.dtype
+        q = tile.rows_of(problem.q).to(dtype) * problem.scale
+        weights, own_lse = _softmax(batch, tile, q)
+        share = _share(own_lse, tile.lse_of(saved.lse))
+        grad_out = tile.rows_of(saved.grad_out).to(dtype) * share
+        delta = (grad_out * tile.rows_of(saved.out)).sum(-1, keepdim=True)
+        if saved.grad_lse is not None:
+            # An empty row's LSE is -inf, so the gradient that arrives for it may not be finite.
+            delta -= torch.where(share == 0, 0, tile.lse_of(saved.grad_lse) * share)
+
+        dscores, kept = _per_group(grad_out, tile.v.mT), weights
+        if problem.p:
+            factors = _dropout_factors(batch, tile)
+            dscores *= factors
+            kept = factors.mul_(weights)
+        dscores.sub_(delta).mul_(weights)
+        if dbias is not None:
+            tile.add_to_scores(dbias, dscores)
+        if problem.softcap is not None:
+            dscores /= _per_group(q, tile.k.mT).div_(problem.softcap).cosh_().square_()
+
+        tile.rows_of(dq).copy_(_per_group(dscores, tile.k) * problem.scale)
+        tile.add_to_keys(dk, dscores.flatten(2, 3).mT @ q.flatten(2, 3))
+        tile.add_to_keys(dv, kept.flatten(2, 3).mT @ grad_out.flatten(2, 3))
+    return ProblemGradients(dq, dk, dv, dbias)
+
+
+def tile_bytes(problem: Problem, on_cpu: bool) -> int:
+    """About the most that the temporaries of one tile take."""
+    budget, keys = _CPU_BUDGET if on_cpu else _ACCELERATOR_BUDGET, problem.k.shape[1]
+    least_rows = max(_LEAST_ROWS, _ROW_STEP * problem.q.shape[3])
+    scores = min(problem.q.shape[:-1].numel() * keys, max(budget.scores, least_rows * keys))
+    live = _LIVE_TILES * accumulator_dtype(problem.q.dtype).itemsize
+    return scores * (live + _DROPOUT_BYTES * bool(problem.p))
+
+
+def _tiles(batch: Batch) -> Iterator[_Tile]:
+    q, k, v = batch.problem.q, batch.problem.k, batch.problem.v
+    count, queries, groups, heads, _ = q.shape
+    budget = _CPU_BUDGET if q.is_cpu else _ACCELERATOR_BUDGET
+    low, high = band_limits(batch)
+    height, width = queries, k.shape[1]
+    if low is not None or high is not None or batch.can_skip:
+        height = min(height, budget.band_rows)
+    if low is not None and high is not None:
+        width = min(width, height + high - low)
+    affordable = max(budget.scores // width, _LEAST_ROWS) // heads
+    height = min(height, max(affordable // _ROW_STEP, 1) * _ROW_STEP)
+
+    # A tile also holds its rows of q, k and v, which outnumber the scores when sequences are short.
+    depth = q.shape[-1] + v.shape[-1]
+    matrices = max(budget.scores // (heads * height * (width + depth) + width * depth), 1)
+    plan, dtype = list(strips(batch, height)), accumulator_dtype(q.dtype)
+    chunks = spans(0, count, max(matrices // groups, 1)), spans(0, groups, matrices)
+    for entries, some_groups in itertools.product(*chunks):
+        keys, values = (
+            x[entries, :, some_groups].transpose(1, 2).contiguous().to(dtype) for x in (k, v)
+        )
+        for strip in plan:
+            yield _Tile(entries, some_groups, strip, strip.select(keys, 2), strip.select(values, 2))
+
+
+def _per_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+    """``[..., H, rows, a] @ [..., a, b]``, without repeating `shared` for each head."""
+    return (x.flatten(2, 3) @ shared).unflatten(2, x.shape[2:4])
+
+
+def _softmax(batch: Batch, tile: _Tile, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tile's weights and LSE, from its scaled queries."""
+    mask = batch.problem.mask
+    scores = _per_group(q, tile.k.mT)
+    if (cap := batch.problem.softcap) is not None:
+        scores.div_(cap).tanh_().mul_(cap)
+    if mask.bias is not None:
+        scores += tile.strip.scores_of(mask.bias, tile.entries, tile.groups)
+    if (slopes := batch.problem.alibi_slopes) is not None:
+        slopes = part(slopes, tile.entries, tile.groups, ALL)[..., None, None].to(scores.dtype)
+        scores.addcmul_(slopes, _distances(batch, tile).to(scores.dtype), value=-1)
+    if (masked := hidden_by_masks(batch, tile.strip, tile.entries, tile.groups)) is not None:
+        hide(scores, masked)
+    for columns, hidden in band_edges(batch, tile.strip):
+        scores[..., columns].masked_fill_(hidden, -torch.inf)
+    if batch.lengths is not None:
+        scores.masked_fill_(_hidden_by_lengths(batch, tile, *batch.lengths), -torch.inf)
+
+    peak = scores.amax(-1, keepdim=True)
+    weights = scores.softmax(-1)
+    lse = peak - weights.amax(-1, keepdim=True).log()  # The largest weight is exp(peak - lse).
+    if not batch.is_band_only:
+        empty = peak == -torch.inf
+        if not empty.is_cpu or empty.any():
+            weights.masked_fill_(empty, 0)
+            lse.masked_fill_(empty, -torch.inf)
+    return weights, lse
+
+
+def _distances(batch: Batch, tile: _Tile) -> torch.Tensor:
+    """From each key to the diagonal that is aligned to the bottom right."""
+    q, k = batch.problem.q, batch.problem.k
+    rows, keys = tile.strip.positions(q.device)
+    if batch.lengths is None:
+        return (rows + (k.shape[1] - q.shape[1]) - keys).abs_()
+    q_len, k_len = (n[tile.entries].view(-1, 1, 1, 1, 1) for n in batch.lengths)
+    return (rows + (k_len - q_len) - keys).abs_()
+
+
+def _hidden_by_lengths(
+    batch: Batch, tile: _Tile, q_len: torch.Tensor, k_len: torch.Tensor
+) -> torch.Tensor:
+    """Padding, and what a band hides when its diagonal depends on the true lengths."""
+    rows, keys = tile.strip.positions(q_len.device)
+    q_len, k_len = (n[tile.entries].view(-1, 1, 1, 1, 1) for n in (q_len, k_len))
+    hidden = (rows >= q_len) | (keys >= k_len)
+    band = batch.problem.mask.band
+    if band is not None and band.bottom_right:
+        diagonal = rows + k_len - q_len
+        if band.left is not None:
+            hidden |= keys < diagonal - band.left
+        if band.right is not None:
+            hidden |= keys > diagonal + band.right
+    return hidden
+
+
+def _share(own_lse: torch.Tensor, saved_lse: torch.Tensor) -> torch.Tensor:
+    """The fraction of each row's softmax that lies on these keys.
+
+    It is below 1 when the saved LSE was merged over more keys. A difference that rounding
+    explains is ignored, since a huge LSE keeps few or none of the digits that normalise its row.
+    """
+    difference = own_lse - saved_lse
+    rounding = _LSE_ROUNDING_ULPS * torch.finfo(saved_lse.dtype).eps * saved_lse.abs()
+    share = difference.masked_fill(difference.abs() <= rounding, 0).exp()
+    return share.masked_fill(own_lse == -torch.inf, 0)
+
+
+def _dropout_factors(batch: Batch, tile: _Tile) -> torch.Tensor:
+    problem, first = batch.problem, batch.first_sequence
+    assert problem.seed is not None
+    heads, head, strip = problem.q.shape[3], batch.first_head, tile.strip
+    keep = dropout.keep_mask(
+        problem.seed,
+        problem.p,
+        range(first + tile.entries.start, first + tile.entries.stop),
+        range(head + tile.groups.start * heads, head + tile.groups.stop * heads),
+        *(range(span.start, span.stop) for span in (strip.rows, strip.span)),
+    )
+    if strip.picked is not None:
+        keep = keep.index_select(3, strip.picked - strip.span.start)
+    factors = keep.to(tile.k.dtype).mul_(dropout.keep_scale(problem.p))
+    return factors.unflatten(1, (size(tile.groups), heads))

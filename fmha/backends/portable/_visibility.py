@@ -1,0 +1,171 @@
+"""Which keys a strip of queries has to visit, and which of those scores are hidden."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fmha._core.mask import Ranges
+from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size, spans
+
+Tensor = torch.Tensor
+_BYTE = 8
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORTH_GATHERING = 0.8  # With a larger share of a range of keys in use, a copy costs more.
+
+
+class Strip(NamedTuple):
+    """Some queries, and keys that hold all they can see."""
+
+    rows: slice
+    span: slice  # From the first of those keys to the last.
+    picked: Tensor | None = None  # Their ascending positions, unless they are the whole span.
+
+    @property
+    def width(self) -> int:
+        return size(self.span) if self.picked is None else len(self.picked)
+
+    def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Of the queries, ``[rows, 1]``, and of the keys."""
+        rows, keys = (torch.arange(s.start, s.stop, device=device) for s in (self.rows, self.span))
+        return rows[:, None], keys if self.picked is None else self.picked
+
+    def select(self, x: Tensor, axis: int) -> Tensor:
+        """The strip's keys along `axis`, unless that is broadcast."""
+        if x.shape[axis] == 1:
+            return x
+        if self.picked is None:
+            return x.narrow(axis, self.span.start, size(self.span))
+        if axis == x.ndim - 1:  # Here index_select would copy one column at a time.
+            return x.gather(axis, self.picked.expand(*x.shape[:-1], -1))
+        return x.index_select(axis, self.picked)
+
+    def add_to(self, x: Tensor, axis: int, values: Tensor) -> None:
+        if self.picked is None or x.shape[axis] == 1:
+            self.select(x, axis).add_(values)
+        else:
+            x.index_add_(axis, self.picked, values.to(x.dtype))
+
+    def scores_of(self, x: Tensor, entries: slice = ALL, groups: slice = ALL) -> Tensor:
+        """From a tensor that broadcasts to ``[B, G, H, M, N]``, the part over this strip."""
+        return self.select(part(x, entries, groups, ALL, self.rows, ALL), 4)
+
+
+def strips(batch: Batch, height: int) -> Iterator[Strip]:
+    """Covers the visible scores. With only a band, every row of a strip sees at least one key."""
+    queries, keys = batch.problem.q.shape[1], batch.problem.k.shape[1]
+    low, high = band_limits(batch)
+    first_row = 0 if high is None else max(0, -high)
+    end_row = queries if low is None else min(queries, keys - low)
+    for rows in spans(first_row, end_row, height):
+        start = 0 if low is None else max(0, rows.start + low)
+        strip = Strip(rows, slice(start, keys if high is None else min(keys, rows.stop + high)))
+        if not batch.can_skip:
+            yield strip
+        elif len(seen := _seen(batch, strip).nonzero().flatten() + start):
+            span = slice(int(seen[0]), int(seen[-1]) + 1)
+            yield Strip(rows, span, seen if len(seen) < _WORTH_GATHERING * size(span) else None)
+
+
+def _seen(batch: Batch, strip: Strip) -> Tensor:
+    """Bool ``[keys]``: False only where no query of the strip, in any head, sees the key."""
+    mask, key_rows = batch.problem.mask, _key_rows(batch, strip, ALL)
+    allowed = []
+    if mask.dense is not None:
+        allowed.append(strip.scores_of(mask.dense).view(torch.uint8).amax(3, keepdim=True) != 0)
+    if mask.tiles is not None:  # To within a byte.
+        octets = _octets(mask.tiles.by_query, strip, ALL, ALL).amax(3, keepdim=True)
+        allowed.append(_take(octets, key_rows // _BYTE) != 0)
+    if mask.ranges is not None:  # To within the hull of each of the R ranges.
+        start, end = (x[:, :, :, strip.rows] for x in mask.ranges)
+        is_empty = start >= end
+        first = start.masked_fill(is_empty, torch.iinfo(start.dtype).max).amin(3, keepdim=True)
+        last = end.masked_fill(is_empty, 0).amax(3, keepdim=True)
+        allowed.append(_covered(Ranges(first, last), key_rows))
+    return _all_of(allowed).flatten(0, 3).any(0).expand(strip.width)
+
+
+def hidden_by_masks(
+    batch: Batch, strip: Strip, entries: slice = ALL, groups: slice = ALL
+) -> Tensor | None:
+    """Bool, to broadcast to the strip's scores. None if no dense mask, tile or range hides any."""
+    mask, allowed = batch.problem.mask, []
+    if mask.dense is not None:
+        allowed.append(strip.scores_of(mask.dense, entries, groups))
+    if mask.tiles is not None:
+        key_rows = _key_rows(batch, strip, entries)
+        octets = _take(_octets(mask.tiles.by_query, strip, entries, groups), key_rows // _BYTE)
+        allowed.append((octets & (1 << key_rows % _BYTE).to(torch.uint8)).bool())
+    if mask.ranges is not None:
+        ranges = Ranges(*(part(x, entries, groups, ALL, strip.rows, ALL) for x in mask.ranges))
+        allowed.append(_covered(ranges, _key_rows(batch, strip, entries)))
+    if not allowed:
+        return None
+    visible = _all_of(allowed)
+    return None if batch.can_skip and visible.view(torch.uint8).min() else ~visible
+
+
+def hide(scores: Tensor, hidden: Tensor) -> None:
+    """``scores.masked_fill_(hidden, -inf)``.
+
+    On a CPU that takes a branch for each score, which an irregular mask makes four times slower
+    than the same work on the bits.
+    """
+    if not scores.is_cpu:
+        scores.masked_fill_(hidden, -torch.inf)
+        return
+    bits = scores.view(_INTEGERS[scores.dtype.itemsize])
+    kept = hidden.view(torch.uint8).to(bits.dtype).sub_(1)
+    bits &= kept
+    bits |= kept.bitwise_not_().bitwise_and_(scores.new_full((), -torch.inf).view(bits.dtype))
+
+
+def band_edges(batch: Batch, strip: Strip) -> Iterator[tuple[slice, Tensor]]:
+    """The strip's columns that the band cuts through, and bool ``[rows, columns]`` of hidden."""
+    low, high = band_limits(batch)
+    rows, keys, device = strip.rows, strip.span, batch.problem.q.device
+    if strip.picked is not None:
+        row, key = strip.positions(device)
+        if low is not None and keys.start < rows.stop - 1 + low:
+            yield ALL, key < row + low
+        if high is not None and keys.stop > rows.start + high + 1:
+            yield ALL, key > row + high
+        return
+    if low is not None and (width := min(keys.stop, rows.stop - 1 + low) - keys.start) > 0:
+        edge = torch.ones(size(rows), width, dtype=torch.bool, device=device)
+        yield slice(0, width), edge.tril_(rows.start + low - keys.start - 1)
+    if high is not None and (first := max(keys.start, rows.start + high + 1)) < keys.stop:
+        edge = torch.ones(size(rows), keys.stop - first, dtype=torch.bool, device=device)
+        yield slice(first - keys.start, None), edge.triu_(rows.start + high - first + 1)
+
+
+def _key_rows(batch: Batch, strip: Strip, entries: slice) -> Tensor:
+    """``[B|1, 1, 1, 1, keys]``: the columns of the tiles and ranges that the strip's keys have."""
+    if batch.key_rows is None:
+        return strip.positions(batch.problem.q.device)[1].view(1, 1, 1, 1, -1)
+    return strip.select(batch.key_rows[entries], 1)[:, None, None, None]
+
+
+def _octets(words: Tensor, strip: Strip, entries: slice, groups: slice) -> Tensor:
+    return part(words, entries, groups, ALL, strip.rows, ALL).view(torch.uint8)
+
+
+def _take(octets: Tensor, columns: Tensor) -> Tensor:
+    count = max(len(octets), len(columns))
+    columns = columns.expand(count, *octets.shape[1:4], -1)
+    return octets.expand(count, -1, -1, -1, -1).gather(4, columns)
+
+
+def _covered(ranges: Ranges, key_rows: Tensor) -> Tensor:
+    key_rows, visible = key_rows.int(), None
+    for start, end in zip(ranges.start.split(1, 4), ranges.end.split(1, 4), strict=True):
+        inside = (start <= key_rows) & (key_rows < end)
+        visible = inside if visible is None else visible | inside
+    assert visible is not None
+    return visible
+
+
+def _all_of(masks: list[Tensor]) -> Tensor:
+    return masks[0] if len(masks) == 1 else masks[0] & _all_of(masks[1:])

@@ -1,0 +1,209 @@
+"""The formula and its derivatives, written to be read. It shares no code with other backends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fmha._core import dropout, quantization
+from fmha._core.mask import MaskPart
+from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.target import Target
+
+_LIVE_SCORE_MATRICES = 4
+
+
+class _Sequence(NamedTuple):
+    """A sequence of a layout, or without one all the batch entries together."""
+
+    numbers: range
+    rows: slice
+    key_rows: torch.Tensor
+
+
+class _Capabilities(AttentionOpBase):
+    SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+    SUPPORTED_MASK_PARTS = frozenset(MaskPart)
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)
+    SUPPORTS_DROPOUT = True
+    SUPPORTS_CUSTOM_SCALE = True
+    SUPPORTS_DIFFERENT_VALUE_EMBED = True
+    SUPPORTS_BMGHK = True
+    SUPPORTS_PARTIAL = True
+    SUPPORTS_OUTPUT_DTYPE = True
+    SUPPORTS_SOFTCAP = True
+    SUPPORTS_ALIBI = True
+
+    @classmethod
+    def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
+        return ["device is mps, which has no float64"] if target.device_type == "mps" else []
+
+    @classmethod
+    def resources(cls, problem: Problem, target: Target) -> Resources:
+        count, queries, groups, heads, _ = problem.q.shape
+        layout = problem.mask.layout
+        area = queries * problem.k.shape[1] if layout is None else layout.max_q * layout.max_k
+        matrix_bytes = count * groups * heads * area * torch.float64.itemsize
+        return Resources(workspace_bytes=_LIVE_SCORE_MATRICES * matrix_bytes)
+
+
+class FwOp(_Capabilities, AttentionFwOpBase):
+    """The formula in float64."""
+
+    NAME = "referenceF"
+    SUPPORTS_QUANTIZED_KV = True
+
+    @classmethod
+    def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
+        return super().problem_reasons(problem, target) + quantization.cache_reasons(problem)
+
+    @classmethod
+    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        problem = quantization.dequantized(problem, torch.float64)
+        q, v = problem.q, problem.v
+        count, queries, groups, heads, _ = q.shape
+        out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=problem.out_dtype)
+        lse_dtype = torch.promote_types(q.dtype, torch.float32)
+        lse = q.new_full((count, groups, heads, queries), -torch.inf, dtype=lse_dtype)
+        for sequence in _sequences(problem):
+            weights, lse[..., sequence.rows] = _softmax(problem, sequence)
+            kept = weights * _dropout_factors(problem, sequence)
+            values = v[:, sequence.key_rows].double()
+            out[:, sequence.rows] = torch.einsum("bghmn,bngd->bmghd", kept, values)
+        return out, lse
+
+
+class BwOp(_Capabilities, AttentionBwOpBase):
+    """The formula's derivatives in float64."""
+
+    NAME = "referenceB"
+    SUPPORTS_ATTN_BIAS_GRAD = True
+
+    @classmethod
+    def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+        q, k, v = problem.q.double(), problem.k.double(), problem.v.double()
+        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+        bias = problem.mask.bias if saved.needs_bias_grad else None
+        dbias = None if bias is None else q.new_zeros(bias.shape)
+        for sequence in _sequences(problem):
+            rows, key_rows = sequence.rows, sequence.key_rows
+            kept, dscores = _score_gradient(problem, sequence, saved)
+            scaled, grad_out = dscores * problem.scale, saved.grad_out[:, rows].double()
+            if problem.softcap is not None:
+                scaled *= 1 - (_scores(problem, sequence) / problem.softcap).square()
+            dq[:, rows] = torch.einsum("bghmn,bngd->bmghd", scaled, k[:, key_rows])
+            dk.index_add_(1, key_rows, torch.einsum("bghmn,bmghd->bngd", scaled, q[:, rows]))
+            dv.index_add_(1, key_rows, torch.einsum("bghmn,bmghd->bngd", kept, grad_out))
+            if dbias is not None:
+                block = dbias if dbias.shape[3] == 1 else dbias[:, :, :, rows]
+                columns = key_rows * (dbias.shape[4] > 1)
+                block.index_add_(4, columns, dscores.sum_to_size(*block.shape[:4], len(columns)))
+        dtype = problem.q.dtype
+        dbias = None if dbias is None or bias is None else dbias.to(bias.dtype)
+        return ProblemGradients(dq.to(dtype), dk.to(dtype), dv.to(dtype), dbias)
+
+
+def _sequences(problem: Problem) -> Iterator[_Sequence]:
+    layout, device = problem.mask.layout, problem.q.device
+    if layout is None:
+        count, queries = problem.q.shape[:2]
+        key_rows = torch.arange(problem.k.shape[1], device=device)
+        yield _Sequence(range(count), slice(0, queries), key_rows)
+        return
+    q_start = layout.q_start.tolist()
+    k_start = [0] * len(q_start) if layout.k_start is None else layout.k_start.tolist()
+    for s in range(layout.num_sequences):
+        if layout.k_len is None:
+            end = k_start[s + 1]
+        else:
+            end = int(layout.k_len[s]) + (k_start[s] if layout.pages is None else 0)
+        if q_start[s] < q_start[s + 1] and k_start[s] < end:
+            rows = torch.arange(k_start[s], end, device=device)
+            if layout.pages is not None:
+                size = layout.page_size
+                rows = layout.pages[s, rows // size].long() * size + rows % size
+            yield _Sequence(range(s, s + 1), slice(q_start[s], q_start[s + 1]), rows)
+
+
+def _scores(problem: Problem, sequence: _Sequence) -> torch.Tensor:
+    """``[B, G, H, m, n]``, before the bias."""
+    q, k = problem.q[:, sequence.rows].double(), problem.k[:, sequence.key_rows].double()
+    scores, cap = torch.einsum("bmghd,bngd->bghmn", q, k) * problem.scale, problem.softcap
+    return scores if cap is None else cap * torch.tanh(scores / cap)
+
+
+def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights ``[B, G, H, m, n]`` and their LSE."""
+    mask = problem.mask
+    scores = _scores(problem, sequence)
+    queries, keys = scores.shape[3:]
+
+    def block(x: torch.Tensor) -> torch.Tensor:
+        whole = x.expand(-1, -1, -1, problem.q.shape[1], problem.k.shape[1])
+        return whole[..., sequence.rows, sequence.key_rows]
+
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
+    if mask.band is not None:
+        diagonal = keys - queries if mask.band.bottom_right else 0
+        if mask.band.left is not None:
+            visible = visible.triu(diagonal - mask.band.left)
+        if mask.band.right is not None:
+            visible = visible.tril(diagonal + mask.band.right)
+    if mask.dense is not None:
+        visible = visible & block(mask.dense)
+    key_rows = sequence.key_rows
+    if mask.tiles is not None:
+        words = mask.tiles.by_query.expand(-1, -1, -1, problem.q.shape[1], -1)
+        visible = visible & ((words[..., sequence.rows, key_rows // 32] >> key_rows % 32) & 1 == 1)
+    if mask.ranges is not None:
+        start, end = (x[..., sequence.rows, :, None] for x in mask.ranges)
+        visible = visible & ((start <= key_rows) & (key_rows < end)).any(-2)
+
+    if mask.bias is not None:
+        scores = scores + block(mask.bias)
+    if (slopes := problem.alibi_slopes) is not None:
+        slopes = slopes if len(slopes) == 1 else slopes[list(sequence.numbers)]
+        i, j = (torch.arange(n, device=scores.device) for n in (queries, keys))
+        scores = scores - slopes.double()[..., None, None] * (i[:, None] + keys - queries - j).abs()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    lse = scores.logsumexp(-1)
+    return scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0), lse
+
+
+def _dropout_factors(problem: Problem, sequence: _Sequence) -> torch.Tensor | float:
+    if problem.seed is None or problem.p == 0:
+        return 1.0
+    groups, heads = problem.q.shape[2:4]
+    queries, keys = range(sequence.rows.stop - sequence.rows.start), range(len(sequence.key_rows))
+    keep = dropout.keep_mask(
+        problem.seed, problem.p, sequence.numbers, range(groups * heads), queries, keys
+    )
+    return keep.unflatten(1, (groups, heads)).double() * dropout.keep_scale(problem.p)
+
+
+def _score_gradient(
+    problem: Problem, sequence: _Sequence, saved: BackwardInputs
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights after dropout, and the gradient of the scores."""
+    rows = sequence.rows
+    weights, lse = _softmax(problem, sequence)
+    factors = _dropout_factors(problem, sequence)
+    grad_out, values = saved.grad_out[:, rows].double(), problem.v[:, sequence.key_rows].double()
+    dweights = torch.einsum("bmghd,bngd->bghmn", grad_out, values) * factors
+
+    # The saved results are rounded, so they are used only for rows that were merged with keys
+    # this call does not have: those whose LSE is larger than any forward's rounding explains.
+    saved_lse, empty = saved.lse[..., rows], lse == -torch.inf
+    merged = (saved_lse - lse > 8 * torch.finfo(saved_lse.dtype).eps * (1 + lse.abs())) & ~empty
+    delta = torch.where(
+        merged,
+        torch.einsum("bmghd,bmghd->bghm", grad_out, saved.out[:, rows].double()),
+        (weights * dweights).sum(-1),
+    )
+    weights = weights * torch.where(merged, (lse - saved_lse).exp(), 1)[..., None]
+    if saved.grad_lse is not None:
+        delta = delta - saved.grad_lse[..., rows].masked_fill(empty, 0)
+    return weights * factors, weights * (dweights - delta[..., None])

@@ -1,0 +1,174 @@
+"""The structs that the host fills and the kernels read.
+
+A tensor field is an `Operand` in a plan and a pointer in a kernel; numbers are read at run time.
+A field that is `None` is known at compile time, and the code for it is left out.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+ALIGNMENT = 8  # Elements; 16 bytes of a 16-bit type, the widest load.
+MAX_LENGTH = 2**29  # Positions are 32-bit, and two of them plus a reach must not overflow.
+UNBOUNDED = 2 * MAX_LENGTH
+
+
+class Rows(NamedTuple):
+    """Head vectors, each contiguous. The pointer and all strides are aligned."""
+
+    ptr: Any
+    batch_stride: int
+    row_stride: int
+    group_stride: int
+    head_stride: int
+
+
+class Scores(NamedTuple):
+    """One value for each query and key; a broadcast axis has stride 0.
+
+    `query_stride` is `None` when all queries share one row. `key_stride` is `None` when keys are
+    adjacent and all else is aligned, so that loads are wide.
+    """
+
+    ptr: Any
+    batch_stride: int
+    group_stride: int
+    head_stride: int
+    query_stride: int | None
+    key_stride: int | None
+
+
+class Table(NamedTuple):
+    """Integers with contiguous rows; a broadcast axis has stride 0."""
+
+    ptr: Any
+    batch_stride: int
+    group_stride: int
+    head_stride: int
+    row_stride: int
+    columns: int
+
+
+class Bits(NamedTuple):
+    """The tensors of `Tiles`."""
+
+    cells: Table
+    by_query: Table
+    by_key: Table
+
+
+class KeyRanges(NamedTuple):
+    """The tensors of `Ranges` and of their `RangeSummary`."""
+
+    start: Table
+    end: Table
+    bounds: Table
+    reach: Table
+
+
+class Slopes(NamedTuple):
+    ptr: Any
+    sequence_stride: int
+
+
+class Sequences(NamedTuple):
+    """The tensors of a `Layout`."""
+
+    q_start: Any
+    k_start: Any
+    k_len: Any
+    pages: Any
+    pages_per_sequence: int
+    page_size: int
+
+
+class Dropout(NamedTuple):
+    seed: Any
+    threshold: int
+    keep_scale: float
+
+
+class Call(NamedTuple):
+    """A `Problem`, as every kernel receives it."""
+
+    q: Rows
+    k: Rows
+    v: Rows
+    sequences: int
+    groups: int
+    heads: int  # In each group.
+    q_rows: int
+    k_rows: int
+    qk_size: int
+    v_size: int
+    scale: float
+    left: int
+    right: int
+    bottom_right: int  # 0 or 1.
+    softcap: float | Any
+    layout: Sequences | Any  # These structs are `None` when absent; kernels ask `Config`.
+    bits: Bits | Any
+    ranges: KeyRanges | Any
+    bias: Scores | Any
+    alibi: Slopes | Any
+    dropout: Dropout | Any
+
+
+class Schedule(NamedTuple):
+    """A grid of ``tiles * lanes`` programs; a lane is one head of one sequence.
+
+    Lanes are taken `section` at a time, few enough for what they stream to stay in the L2 cache.
+    Where sequences are packed, a lane is one head of them all, and a tile's number tells which.
+    """
+
+    tiles: int
+    lanes: int
+    section: int
+    heads: int  # Lanes in each sequence.
+    first_head: int
+    first_sequence: int
+    sequences_first: int  # 1 if adjacent lanes differ in sequence, 0 if in head.
+
+
+class Statistics(NamedTuple):
+    """Float32 ``[B, G, H, tiles, tile]`` values that the dQ kernel leaves for the dK/dV kernel.
+
+    Every sequence is padded to whole tiles of the dQ kernel, so reading needs no mask.
+    """
+
+    shift: Any  # The LSE in the units of the scores; +inf for a row without keys.
+    delta: Any  # dO . O - dLSE
+    correction: Any  # The factor on probabilities that undoes the rounding of the LSE.
+    tiles: int
+    tile: int
+
+
+class Config(NamedTuple):
+    """What a kernel is compiled for, beyond the types of its arguments."""
+
+    block_q: int
+    block_k: int
+    qk_width: int  # The head sizes, rounded up to powers of two.
+    v_width: int
+    padded_width: bool
+    precision: str
+    # Scores are scaled before the mask and kept in natural units. Otherwise the scale and log2(e)
+    # are folded into the exponent, which saves a multiply but needs bare scores, scaled by > 0.
+    natural: bool
+    # Triton 3.6 cannot compare a struct with `None` if the struct holds a `None` itself.
+    has_layout: bool
+    has_bits: bool
+    has_bias: bool
+    has_alibi: bool
+    has_dropout: bool
+    ranges: int  # For each query; 0 without a mask of key ranges.
+    skips_tiles: bool  # By bits or ranges. Not with pages, which scatter a tile's keys.
+
+
+class KeyResults(NamedTuple):
+    """What a launch of the dK/dV kernel writes; known at compile time."""
+
+    grad_k: bool
+    grad_v: bool
+    shared: bool  # Sequences may share keys, so gradients are added, in float32.
+    bias_mode: str | None  # "store"; or in float32, "add" or "add_per_key".

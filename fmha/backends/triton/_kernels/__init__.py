@@ -1,0 +1,1 @@
+"""Device code. Importing any module of this package imports Triton."""

@@ -1,0 +1,78 @@
+"""The forward kernel: a program keeps one tile of queries and streams the keys they see."""
+
+import triton
+import triton.language as tl
+
+from fmha.backends.triton._arguments import Call, Rows, Schedule
+from fmha.backends.triton._kernels.dropout import keep_tile
+from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
+from fmha.backends.triton._kernels.memory import (
+    key_span,
+    load_rows,
+    lse_offsets,
+    query_span,
+    store_rows,
+)
+from fmha.backends.triton._kernels.schedule import own_queries
+from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores
+from fmha.backends.triton._kernels.walk import next_tile, plan_walk, visible_keys
+
+
+@triton.jit
+def attention_forward(
+    call: Call,
+    schedule: Schedule,
+    k_tiles: tl.tensor,
+    v_tiles: tl.tensor,
+    out: Rows,
+    lse: tl.tensor,
+    sinks: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    lane, head, q0 = own_queries(call, schedule, config)
+    if q0 >= lane.q_len:
+        return
+    queries = query_span(lane, q0, config)
+    q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
+
+    to_shift = 1.0 if config.natural else call.scale * LOG2_E
+    to_base2 = LOG2_E if config.natural else 1.0
+    peak = tl.full((config.block_q,), -INFINITY, tl.float32)
+    total = tl.full((config.block_q,), 0.0, tl.float32)
+    if sinks is not None:  # A first key, whose value is zero.
+        peak = total + tl.load(sinks + lane.group * call.heads + head) * (LOG2_E / to_base2)
+        total += 1.0
+    weighted = tl.full((config.block_q, config.v_width), 0.0, tl.float32)
+    extent = visible_keys(call, lane, head, q0, config)
+    for stretch in range(extent.stretches):
+        walk = plan_walk(call, lane, head, q0, extent, stretch, config)
+        pending = walk.live
+        for step in range(walk.count):
+            k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
+            keys = key_span(call, lane, k0, config)
+            k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
+            products = tl.dot(q, tl.trans(k), input_precision=config.precision)
+            scores, _ = modified_scores(products, call, lane, head, queries, keys, config)
+            scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
+
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * to_shift)
+            shift = tl.where(new_peak == -INFINITY, 0.0, new_peak)
+            p = exponential(scores, shift[:, None], call, config)
+            decay = tl.exp2((peak - shift) * to_base2)
+            total = total * decay + tl.sum(p, 1)
+            peak = new_peak
+
+            if config.has_dropout:
+                p = tl.where(keep_tile(call, lane, head, q0, k0, config), p, 0.0)
+            v = load_rows(call.v, v_tiles, lane, 0, keys, call.v_size, config.v_width, config)
+            weighted *= decay[:, None]
+            weighted = tl.dot(p.to(v.dtype), v, weighted, input_precision=config.precision)
+
+    # A row without keys has a peak of -inf, which is then its LSE, and an output of 0.
+    total = tl.where(total == 0.0, 1.0, total)
+    factor = 1.0 / total
+    if config.has_dropout:
+        factor *= call.dropout.keep_scale
+    store_rows(out, lane, head, queries, call.v_size, weighted * factor[:, None], config)
+    row_lse = peak + tl.log(total) if config.natural else (peak + tl.log2(total)) / LOG2_E
+    tl.store(lse + lse_offsets(call, lane, head, queries), row_lse, mask=queries.valid)

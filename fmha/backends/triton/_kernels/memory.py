@@ -1,0 +1,161 @@
+"""Addresses of tiles. All offsets are 64-bit, and nothing outside a sequence is ever read."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fmha.backends.triton._arguments import ALIGNMENT, Call, Rows, Scores, Table
+from fmha.backends.triton._kernels.schedule import Lane
+
+_ALIGNMENT = tl.constexpr(ALIGNMENT)
+
+
+class Span(NamedTuple):
+    """The tensor rows ``first + offsets`` of a tile, split so that loops only advance a scalar."""
+
+    position: tl.tensor  # Of the tile, within its sequence.
+    first: tl.tensor
+    offsets: tl.tensor
+    valid: tl.tensor
+
+
+@triton.jit
+def query_span(lane: Lane, q0: tl.tensor, config: tl.constexpr) -> Span:
+    offsets = tl.arange(0, config.block_q)
+    return Span(q0, (lane.q_begin + q0).to(tl.int64), offsets, offsets < lane.q_len - q0)
+
+
+@triton.jit
+def key_span(call: Call, lane: Lane, k0: tl.tensor, config: tl.constexpr) -> Span:
+    offsets = tl.arange(0, config.block_k)
+    valid = offsets < lane.k_len - k0
+    first = lane.k_begin + k0
+    if config.has_layout and call.layout.pages is not None:
+        size = call.layout.page_size
+        table = call.layout.pages + lane.sequence.to(tl.int64) * call.layout.pages_per_sequence
+        pages = tl.load(table + (first + offsets) // size, mask=valid, other=0)
+        pages = tl.minimum(tl.maximum(pages, 0), call.k_rows // size - 1)
+        offsets = pages * size + (first + offsets) % size
+        first = tl.full((), 0, tl.int32)
+    return Span(k0, first.to(tl.int64), offsets, valid)
+
+
+@triton.jit
+def along_queries(vector: tl.tensor, transposed: tl.constexpr) -> tl.tensor:
+    return vector[None, :] if transposed else vector[:, None]
+
+
+@triton.jit
+def along_keys(vector: tl.tensor, transposed: tl.constexpr) -> tl.tensor:
+    return vector[:, None] if transposed else vector[None, :]
+
+
+@triton.jit
+def _head_base(tensor: tl.tensor, lane: Lane, head: tl.tensor) -> tl.tensor:
+    offset = lane.batch.to(tl.int64) * tensor.batch_stride
+    offset += lane.group.to(tl.int64) * tensor.group_stride
+    return tensor.ptr + (offset + tl.cast(head, tl.int64) * tensor.head_stride)
+
+
+@triton.jit
+def table_rows(table: Table, lane: Lane, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Pointers to the first column."""
+    return _head_base(table, lane, head) + rows.to(tl.int64) * table.row_stride
+
+
+@triton.jit
+def row_pointers(
+    rows: Rows,
+    lane: Lane,
+    head: tl.tensor,
+    span: Span,
+    size: tl.tensor,
+    width: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers ``[rows of the span, width]``, and which of them may be used."""
+    columns = tl.arange(0, width)[None, :]
+    base = _head_base(rows, lane, head) + span.first * rows.row_stride
+    valid = span.valid[:, None]
+    if config.padded_width:
+        valid &= columns < size // _ALIGNMENT * _ALIGNMENT
+    return base + (span.offsets.to(tl.int64)[:, None] * rows.row_stride + columns), valid
+
+
+@triton.jit
+def load_rows(
+    rows: Rows,
+    descriptor: tl.tensor,
+    lane: Lane,
+    head: tl.tensor,
+    span: Span,
+    size: tl.tensor,
+    width: tl.constexpr,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """A tile padded with zeros; through the tensor's TMA descriptor, if it has one."""
+    if descriptor is None:
+        pointers, valid = row_pointers(rows, lane, head, span, size, width, config)
+        tile = tl.load(pointers, mask=valid, other=0.0)
+    else:
+        tile = descriptor.load([lane.batch, lane.group, head, span.position, 0])
+        tile = tile.reshape(span.offsets.shape[0], width)
+    return tile
+
+
+@triton.jit
+def store_rows(
+    rows: Rows,
+    lane: Lane,
+    head: tl.tensor,
+    span: Span,
+    size: tl.tensor,
+    tile: tl.tensor,
+    config: tl.constexpr,
+    add: tl.constexpr = False,
+) -> None:
+    pointers, valid = row_pointers(rows, lane, head, span, size, tile.shape[1], config)
+    if add:
+        tl.atomic_add(pointers, tile, mask=valid, sem="relaxed")
+    else:
+        tl.store(pointers, tile.to(rows.ptr.dtype.element_ty), mask=valid)
+
+
+@triton.jit
+def head_index(call: Call, lane: Lane, head: tl.tensor) -> tl.tensor:
+    """The index in a contiguous ``[B, G, H]``."""
+    return (lane.batch.to(tl.int64) * call.groups + lane.group) * call.heads + head
+
+
+@triton.jit
+def lse_offsets(call: Call, lane: Lane, head: tl.tensor, queries: Span) -> tl.tensor:
+    """Offsets of the queries in a contiguous ``[B, G, H, M]``."""
+    return head_index(call, lane, head) * call.q_rows + queries.first + queries.offsets
+
+
+@triton.jit
+def key_pointers(
+    scores: Scores, lane: Lane, head: tl.tensor, keys: Span
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the keys in the first row of `scores`, and which of them may be used."""
+    base = _head_base(scores, lane, head)
+    if scores.key_stride is None:
+        # Rounding changes no value here. It shows the compiler that whole vectors are valid.
+        pointers = base + keys.position // _ALIGNMENT * _ALIGNMENT + keys.offsets
+        valid = keys.offsets < (lane.k_len - keys.position) // _ALIGNMENT * _ALIGNMENT
+    else:
+        pointers = base + (keys.first + keys.offsets) * scores.key_stride
+        valid = keys.valid
+    return pointers, valid
+
+
+@triton.jit
+def score_pointers(
+    scores: Scores, lane: Lane, head: tl.tensor, queries: Span, keys: Span, transposed: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers ``[queries, keys]`` or their transpose, and which of them may be used."""
+    pointers, valid = key_pointers(scores, lane, head, keys)
+    rows = (queries.first + queries.offsets) * scores.query_stride
+    pointers = along_keys(pointers, transposed) + along_queries(rows, transposed)
+    return pointers, along_keys(valid, transposed) & along_queries(queries.valid, transposed)

@@ -1,0 +1,97 @@
+"""From q . k to probabilities, the same in every kernel.
+
+With `transposed`, tiles are ``[keys, queries]``.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from fmha.backends.triton._arguments import Call, Scores
+from fmha.backends.triton._kernels.memory import (
+    Span,
+    along_keys,
+    along_queries,
+    key_pointers,
+    score_pointers,
+)
+from fmha.backends.triton._kernels.schedule import Lane
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+_SERIES_LIMIT = tl.constexpr(0.3)  # Up to here, five terms of tanh's series are exact in float32.
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the closed form cancels, and a large cap would magnify what it loses."""
+    square = x * x
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    closed = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
+    return tl.where(tl.abs(x) < _SERIES_LIMIT, x * series, closed)
+
+
+@triton.jit
+def _load_bias(
+    bias: Scores, lane: Lane, head: tl.tensor, queries: Span, keys: Span, transposed: tl.constexpr
+) -> tl.tensor:
+    if bias.query_stride is None:
+        pointers, valid = key_pointers(bias, lane, head, keys)
+        tile = along_keys(tl.load(pointers, mask=valid, other=0), transposed)
+    else:
+        pointers, valid = score_pointers(bias, lane, head, queries, keys, transposed)
+        tile = tl.load(pointers, mask=valid, other=0)
+    return tile.to(tl.float32)
+
+
+@triton.jit
+def _alibi(
+    call: Call,
+    lane: Lane,
+    head: tl.tensor,
+    q0: tl.tensor,
+    k0: tl.tensor,
+    config: tl.constexpr,
+    transposed: tl.constexpr,
+) -> tl.tensor:
+    slopes = call.alibi.ptr + lane.sequence.to(tl.int64) * call.alibi.sequence_stride
+    slope = tl.load(slopes + lane.group * call.heads + head)
+    query = (q0 - k0 + lane.k_len - lane.q_len + tl.arange(0, config.block_q)).to(tl.float32)
+    key = tl.arange(0, config.block_k).to(tl.float32)
+    return slope * tl.abs(along_queries(query, transposed) - along_keys(key, transposed))
+
+
+@triton.jit
+def modified_scores(
+    products: tl.tensor,
+    call: Call,
+    lane: Lane,
+    head: tl.tensor,
+    queries: Span,
+    keys: Span,
+    config: tl.constexpr,
+    transposed: tl.constexpr = False,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, still unscaled unless `config.natural`; and the derivative of the cap."""
+    scores, cap_slope = products, tl.full((), 1.0, tl.float32)
+    if config.natural:
+        scores *= call.scale
+    if call.softcap is not None:
+        squashed = _tanh(scores * (1 / call.softcap))
+        scores, cap_slope = call.softcap * squashed, 1 - squashed * squashed
+    if config.has_bias:
+        scores += _load_bias(call.bias, lane, head, queries, keys, transposed)
+    if config.has_alibi:
+        scores -= _alibi(call, lane, head, queries.position, keys.position, config, transposed)
+    return scores, cap_slope
+
+
+@triton.jit
+def exponential(scores: tl.tensor, shift: tl.tensor, call: Call, config: tl.constexpr) -> tl.tensor:
+    """exp(score - shift). `shift` is in natural units if `config.natural`, else in base 2."""
+    if config.natural:
+        # Subtract first: a bias of finfo.min times log2(e) would overflow.
+        exponent = (scores - shift) * LOG2_E
+    else:
+        exponent = scores * (call.scale * LOG2_E) - shift
+    return tl.exp2(exponent)
