@@ -1,0 +1,43 @@
+// Small helpers that every kernel file uses.
+#pragma once
+
+#include <cstdint>
+
+#define FMHA_DEVICE __device__ __forceinline__
+#define FMHA_HOST_DEVICE __host__ __device__ __forceinline__
+#define FMHA_UNROLL _Pragma("unroll")
+#define FMHA_NO_UNROLL _Pragma("unroll 1")
+#define FMHA_RARELY(condition) __builtin_expect(!!(condition), 0)
+
+namespace fmha {
+
+constexpr int kWarpSize = 32;
+constexpr uint32_t kAllLanes = 0xffffffff;
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+constexpr float kInfinity = __builtin_huge_valf();
+
+// For values that are not negative.
+FMHA_HOST_DEVICE constexpr int ceil_div(int value, int divisor) {
+  return (static_cast<unsigned>(value) + divisor - 1) / divisor;
+}
+
+FMHA_HOST_DEVICE constexpr int round_up(int value, int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+FMHA_DEVICE int clamp(int value, int low, int high) { return max(low, min(value, high)); }
+
+FMHA_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Tells the compiler that all lanes hold the same value, so that it may use a uniform register.
+FMHA_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// One instruction; exp2f adds three more to handle subnormal results.
+FMHA_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+}  // namespace fmha

@@ -1,0 +1,111 @@
+// A warp's share of a matrix product, as the tensor cores leave it in registers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/common/base.cuh"
+
+// Kernels without wgmma use CUDA's own 16-bit types, since CUTLASS's headers would add half to the
+// time that they take to compile.
+namespace cutlass {
+struct half_t;
+}
+
+namespace fmha {
+
+template <class Element>
+constexpr bool kIsHalf =
+    std::is_same_v<Element, __half> || std::is_same_v<Element, cutlass::half_t>;
+
+constexpr int kFragmentRows = 16;
+
+// Of each 16 x 8 block, a lane holds columns `lane_column()` and the next, in rows `lane_row()`
+// and eight below. The four lanes that share rows are a quad.
+FMHA_DEVICE int lane_row() { return lane_index() / 4; }
+FMHA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
+
+// 16 x kColumns floats. `at(r, i)` is this lane's i-th value in its r-th row.
+template <int kColumns>
+struct Fragment {
+  static constexpr int kPerRow = kColumns / 4;
+  static constexpr int kSize = 2 * kPerRow;
+  float values[kSize];
+
+  FMHA_DEVICE float& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
+
+  FMHA_DEVICE float4 block(int i) const {
+    return {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+  }
+
+  FMHA_DEVICE void set_block(int i, float4 block) {
+    values[4 * i] = block.x;
+    values[4 * i + 1] = block.y;
+    values[4 * i + 2] = block.z;
+    values[4 * i + 3] = block.w;
+  }
+
+  FMHA_DEVICE void clear() {
+    FMHA_UNROLL
+    for (int i = 0; i < kSize; ++i) values[i] = 0.f;
+  }
+
+  FMHA_DEVICE void scale_rows(const float (&factors)[2]) {
+    FMHA_UNROLL
+    for (int i = 0; i < kSize; ++i) values[i] *= factors[i / 2 % 2];
+  }
+
+  FMHA_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
+};
+
+// The same in 16 bits, two columns a word. This is also the layout of a left operand in registers.
+template <int kColumns>
+struct PackedFragment {
+  static constexpr int kSize = kColumns / 4;
+  uint32_t words[kSize];
+};
+
+template <class Element>
+FMHA_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (kIsHalf<Element>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class Element>
+FMHA_DEVICE float2 unpack(uint32_t word) {
+  if constexpr (kIsHalf<Element>) {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  } else {
+    // One instruction each; __bfloat1622float2 takes three for the pair.
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  }
+}
+
+template <class Element, int kColumns>
+FMHA_DEVICE PackedFragment<kColumns> narrow(const Fragment<kColumns>& wide) {
+  PackedFragment<kColumns> packed;
+  FMHA_UNROLL
+  for (int i = 0; i < packed.kSize; ++i) {
+    packed.words[i] = pack<Element>(wide.values[2 * i], wide.values[2 * i + 1]);
+  }
+  return packed;
+}
+
+FMHA_DEVICE float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+FMHA_DEVICE float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+}  // namespace fmha

@@ -1,0 +1,246 @@
+// From products to scores: the scale, then softcap, then the bias and ALiBi.
+//
+// Positions count within the sequence. Rows are queries or, if kTransposed, keys.
+#pragma once
+
+#include "cuda/common/fragment.cuh"
+#include "cuda/common/sequence.cuh"
+
+namespace fmha {
+
+// What a variant can do to its scores. With any but kPlain they end in natural units.
+enum ScoreKind {
+  kPlain,
+  kStagedBias,  // Only adds a 16-bit bias, which comes through shared memory.
+  kAnyTerms,    // Adds whatever ScoreTerms finds.
+  kCapped,      // The same, after softcap.
+};
+
+// The instruction's error, 2^-11 of the result, is what 16-bit scores would be rounded by.
+template <class Element>
+FMHA_DEVICE float tanh_for(float x) {
+  if constexpr (std::is_same_v<Element, float>) return tanhf(x);
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Leaves tanh(scale * product / softcap). The scores are that times `softcap`.
+template <class Element, int kColumns>
+FMHA_DEVICE void squash(Fragment<kColumns>& products, const fmha_problem& problem) {
+  const float factor = problem.scale / problem.softcap;
+  FMHA_UNROLL
+  for (int i = 0; i < products.kSize; ++i) {
+    products.values[i] = tanh_for<Element>(products.values[i] * factor);
+  }
+}
+
+// scores = scores * factor + bias
+template <class Element, int kColumns>
+FMHA_DEVICE void scale_and_add(Fragment<kColumns>& scores, float factor,
+                               const PackedFragment<kColumns>& bias) {
+  FMHA_UNROLL
+  for (int i = 0; i < bias.kSize; ++i) {
+    const float2 pair = unpack<Element>(bias.words[i]);
+    scores.values[2 * i] = fmaf(scores.values[2 * i], factor, pair.x);
+    scores.values[2 * i + 1] = fmaf(scores.values[2 * i + 1], factor, pair.y);
+  }
+}
+
+// Of the bias in global memory, whose type is float or Element.
+template <class Element>
+FMHA_DEVICE float bias_at(Sequences call, const Site& site, int query, int key) {
+  const fmha_score_strides& strides = call.problem.bias;
+  const int64_t offset = site.offset(strides) +
+                         (site.sequence.queries.start + query) * strides.row +
+                         (site.sequence.keys.start + key) * strides.column;
+  if (call.problem.bias_is_float32) return static_cast<const float*>(call.buffers.bias)[offset];
+  return static_cast<float>(static_cast<const Element*>(call.buffers.bias)[offset]);
+}
+
+// A lane's share of a bias that has one value for each key, for one fragment.
+template <class Element, int kColumns, bool kTransposed = false>
+class KeyBias {
+  static constexpr int kValues = kTransposed ? 2 : 2 * ceil_div(kColumns, 64);
+  uint32_t bits_[kValues] = {};  // As loaded: widening would wait for each load in turn.
+
+ public:
+  FMHA_DEVICE static bool present(Sequences call) {
+    return call.buffers.bias != nullptr && call.problem.bias.row == 0;
+  }
+
+  KeyBias() = default;
+
+  // Starts the loads, if the call has such a bias.
+  FMHA_DEVICE KeyBias(Sequences call, const Site& site, int row, int column) {
+    if (!present(call)) return;
+    if (call.problem.bias_is_float32) {
+      fetch<uint32_t>(call, site, row, column);
+    } else {
+      fetch<uint16_t>(call, site, row, column);
+    }
+  }
+
+  // scores = scores * factor + bias
+  FMHA_DEVICE void scale_and_add(Sequences call, Fragment<kColumns>& scores, float factor) const {
+    FMHA_UNROLL
+    for (int i = 0; i < scores.kPerRow; ++i) {
+      float bias[2];
+      if constexpr (kTransposed) {
+        bias[0] = value(call, 0);
+        bias[1] = value(call, 1);
+      } else {
+        const int holder = i / 2 % 8 * 4 + lane_index() % 4;
+        bias[0] = bias[1] = __shfl_sync(kAllLanes, value(call, i / 16 * 2 + i % 2), holder);
+      }
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) scores.at(r, i) = fmaf(scores.at(r, i), factor, bias[r]);
+    }
+  }
+
+ private:
+  // Keys past the sequence's end are hidden, so any value serves for them.
+  template <class Bits>
+  FMHA_DEVICE void fetch(Sequences call, const Site& site, int row, int column) {
+    const fmha_problem& problem = call.problem;
+    const Bits* const bias =
+        static_cast<const Bits*>(call.buffers.bias) + site.offset(problem.bias);
+    FMHA_UNROLL
+    for (int i = 0; i < kValues; ++i) {
+      const int key =
+          kTransposed ? row + lane_row() + 8 * i : column + i / 2 * 64 + 2 * lane_index() + i % 2;
+      bits_[i] = bias[min(site.sequence.keys.start + key, problem.keys - 1) * problem.bias.column];
+    }
+  }
+
+  FMHA_DEVICE float value(Sequences call, int i) const {
+    if constexpr (!std::is_same_v<Element, float>) {
+      if (!call.problem.bias_is_float32) return unpack<Element>(bits_[i]).x;
+    }
+    return __uint_as_float(bits_[i]);
+  }
+};
+
+// The bias and ALiBi terms of one fragment, whichever the call has. Construct it while the product
+// runs, or with a KeyBias that was fetched even earlier.
+template <class Element, int kColumns, bool kTransposed = false>
+class ScoreTerms {
+  using Fetched = KeyBias<Element, kColumns, kTransposed>;
+
+  Sequences call_;
+  const Site& site_;
+  int row_;
+  int column_;
+  Fetched key_bias_;
+
+ public:
+  FMHA_DEVICE ScoreTerms(Sequences call, const Site& site, int row, int column)
+      : ScoreTerms(call, site, row, column, Fetched(call, site, row, column)) {}
+
+  FMHA_DEVICE ScoreTerms(Sequences call, const Site& site, int row, int column, Fetched key_bias)
+      : call_(call), site_(site), row_(row), column_(column), key_bias_(key_bias) {}
+
+  // scores = scores * factor + terms
+  FMHA_DEVICE void scale_and_add(Fragment<kColumns>& scores, float factor) const {
+    if (Fetched::present(call_)) {
+      key_bias_.scale_and_add(call_, scores, factor);
+    } else if (call_.buffers.bias == nullptr) {
+      scores.scale(factor);
+    } else if (call_.problem.bias_is_float32) {
+      add_bias<float>(scores, factor);
+    } else {
+      add_bias<Element>(scores, factor);
+    }
+    if (call_.buffers.alibi_slopes != nullptr) add_alibi(scores);
+  }
+
+ private:
+  template <class Bias>
+  FMHA_DEVICE void add_bias(Fragment<kColumns>& scores, float factor) const {
+    const fmha_score_strides& strides = call_.problem.bias;
+    const Span rows = kTransposed ? site_.sequence.keys : site_.sequence.queries;
+    const Span columns = kTransposed ? site_.sequence.queries : site_.sequence.keys;
+    const int64_t down = kTransposed ? strides.column : strides.row;
+    const int64_t across = kTransposed ? strides.row : strides.column;
+    const int row = row_ + lane_row(), column = column_ + lane_column();
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const Bias* bias = static_cast<const Bias*>(call_.buffers.bias) + site_.offset(strides) +
+                         (rows.start + row + 8 * r) * down + (columns.start + column) * across;
+      const int inside = row + 8 * r < rows.length ? columns.length - column : 0;
+      FMHA_UNROLL
+      for (int i = 0; i < scores.kPerRow; ++i) {
+        const float term = i / 2 * 8 + i % 2 < inside ? static_cast<float>(*bias) : 0.f;
+        scores.at(r, i) = fmaf(scores.at(r, i), factor, term);
+        bias += i % 2 ? 7 * across : across;
+      }
+    }
+  }
+
+  FMHA_DEVICE void add_alibi(Fragment<kColumns>& scores) const {
+    const fmha_problem& problem = call_.problem;
+    const Sequence& sequence = site_.sequence;
+    const float slope = call_.buffers.alibi_slopes[sequence.index * problem.alibi_sequence_stride +
+                                                   site_.flat_head(problem)];
+    const int diagonal = sequence.keys.length - sequence.queries.length;
+    const float distance =
+        row_ + lane_row() - column_ - lane_column() + (kTransposed ? -diagonal : diagonal);
+    FMHA_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int further = i / 2 % 2 * 8 - (i / 4 * 8 + i % 2);
+      scores.values[i] = fmaf(-slope, fabsf(distance + further), scores.values[i]);
+    }
+  }
+};
+
+// All that a variant of kKind does to one fragment. Construct it while the product runs.
+template <class Element, ScoreKind kKind, int kColumns, bool kTransposed = false>
+class Modifiers {
+  struct NoTerms {
+    template <class... Ignored>
+    FMHA_DEVICE explicit NoTerms(const Ignored&...) {}
+  };
+
+  const fmha_problem& problem_;
+  std::conditional_t<kKind >= kAnyTerms, ScoreTerms<Element, kColumns, kTransposed>, NoTerms>
+      terms_;
+  PackedFragment<kColumns> cap_slopes_;
+
+ public:
+  PackedFragment<kColumns> staged_bias;  // For the caller to fill.
+
+  // Takes what ScoreTerms does.
+  template <class... Place>
+  FMHA_DEVICE Modifiers(Sequences call, const Place&... place)
+      : problem_(call.problem), terms_(call, place...) {}
+
+  FMHA_DEVICE void apply(Fragment<kColumns>& scores) {
+    if constexpr (kKind == kStagedBias) {
+      scale_and_add<Element>(scores, problem_.scale, staged_bias);
+    } else if constexpr (kKind == kAnyTerms) {
+      terms_.scale_and_add(scores, problem_.scale);
+    } else if constexpr (kKind == kCapped) {
+      squash<Element>(scores, problem_);
+      FMHA_UNROLL
+      for (int i = 0; i < cap_slopes_.kSize; ++i) {
+        const float low = scores.values[2 * i], high = scores.values[2 * i + 1];
+        cap_slopes_.words[i] = pack<cutlass::half_t>(1.f - low * low, 1.f - high * high);
+      }
+      terms_.scale_and_add(scores, problem_.softcap);
+    }
+  }
+
+  // From the gradient of the scores to that of the scaled products, to 16-bit accuracy.
+  FMHA_DEVICE void undo(Fragment<kColumns>& gradients) const {
+    if constexpr (kKind == kCapped) {
+      FMHA_UNROLL
+      for (int i = 0; i < cap_slopes_.kSize; ++i) {
+        const float2 slopes = unpack<cutlass::half_t>(cap_slopes_.words[i]);
+        gradients.values[2 * i] *= slopes.x;
+        gradients.values[2 * i + 1] *= slopes.y;
+      }
+    }
+  }
+};
+
+}  // namespace fmha

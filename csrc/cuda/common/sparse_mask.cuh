@@ -1,0 +1,300 @@
+// A dense mask, packed into bits, and key ranges for each query: either, both or neither.
+//
+// Positions count within the sequence. What is said about entries past its end is arbitrary, so
+// these answers are always combined with those of the BandMask.
+#pragma once
+
+#include "cuda/common/mask.cuh"
+
+namespace fmha {
+
+// The flags of a tile. One that is not aligned to the mask's cells may have a flag too many.
+enum TileKind : uint32_t { kSomeVisible = 1, kSomeHidden = 2 };
+
+struct SparseMask {
+  static constexpr int kCell = 64;
+
+  Sequences call;
+  const Site& site;
+
+  FMHA_HOST_DEVICE static bool present(const fmha_buffers& buffers) {
+    return buffers.cells != nullptr || buffers.range_start != nullptr;
+  }
+
+  // For one thread. The ranges are not empty, lie in the sequence, and are at most a tile long.
+  template <int kQueries, int kKeys>
+  FMHA_DEVICE uint32_t kind(Range queries, Range keys) const {
+    const Range rows = tiles_over<kCell>(query_rows(queries));
+    const uint32_t dense = dense_kind<kQueries, kKeys>(rows, tiles_over<kCell>(key_rows(keys)));
+    const uint32_t ranged = ranges_kind(rows, key_rows(keys));
+    return (dense & ranged & kSomeVisible) | ((dense | ranged) & kSomeHidden);
+  }
+
+  // Narrows `keys` to a run that holds all those visible to `queries`, which is not empty.
+  FMHA_DEVICE Range seen_keys(Range queries, Range keys) const {
+    if (call.buffers.range_start == nullptr) return keys;
+    const Range rows = tiles_over<kCell>(query_rows(queries));
+    const int count = call.problem.range_count;
+    Range hull{BandMask::kUnbounded, 0};
+    FMHA_NO_UNROLL
+    for (int i = rows.begin * count; i < rows.end * count; ++i) {
+      const int4 bound = __ldg(bounds() + i);
+      if (bound.x < bound.y) hull = {min(hull.begin, bound.x), max(hull.end, bound.y)};
+    }
+    const int start = site.sequence.keys.start;
+    return intersect(keys, {max(hull.begin, 0) - start, hull.end - start});
+  }
+
+  // Likewise for the queries that see any of `keys`.
+  FMHA_DEVICE Range seeing_queries(Range keys, Range queries) const {
+    if (call.buffers.range_start == nullptr) return queries;
+    const int2* const reach = reinterpret_cast<const int2*>(call.buffers.range_reach +
+                                                            site.offset(call.problem.range_reach));
+    const Range columns = tiles_over<kCell>(key_rows(keys));
+    Range hull{BandMask::kUnbounded / kCell, 0};
+    FMHA_NO_UNROLL
+    for (int column = columns.begin; column < columns.end; ++column) {
+      const int2 cells = __ldg(reach + column);
+      if (cells.x < cells.y) hull = {min(hull.begin, cells.x), max(hull.end, cells.y)};
+    }
+    const int start = site.sequence.queries.start;
+    return intersect(queries, {hull.begin * kCell - start, hull.end * kCell - start});
+  }
+
+  // A lane's words of the dense mask for one fragment, as loaded, and those to their right.
+  struct Words {
+    uint32_t own[2] = {~0u, ~0u};
+    uint32_t next[2] = {~0u, ~0u};
+  };
+
+  // Starts the loads for `keep_bits`. Rows are queries or, if kTransposed, keys.
+  template <int kColumns, bool kTransposed = false>
+  FMHA_DEVICE Words fetch(int row, int column) const {
+    static_assert(kColumns <= 128, "each lane of a quad fetches one word of its rows");
+    Words words;
+    if (call.buffers.cells == nullptr) return words;
+    to_tensor_rows<kTransposed>(row, column);
+    const BitMatrix bits = bit_matrix<kTransposed>();
+    const int index = (column >> 5) + min(own_word(), (kColumns - 1) / 32);
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int own_row = row + lane_row() + 8 * r;
+      words.own[r] = __ldg(bits.word(own_row, index));
+      if (column % 32 != 0) words.next[r] = __ldg(bits.word(own_row, index + 1));
+    }
+    return words;
+  }
+
+  // For a whole warp.
+  template <int kColumns, bool kTransposed = false>
+  FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column) const {
+    return keep_bits<kColumns, kTransposed>(row, column, fetch<kColumns, kTransposed>(row, column));
+  }
+
+  template <int kColumns, bool kTransposed = false>
+  FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column, const Words& dense) const {
+    to_tensor_rows<kTransposed>(row, column);
+    uint32_t words[2];
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) words[r] = __funnelshift_r(dense.own[r], dense.next[r], column);
+    if (call.buffers.range_start != nullptr) {
+      if constexpr (kTransposed) {
+        transposed_range_words<kColumns>(words, row, column);
+      } else {
+        FMHA_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          words[r] &= range_word(row + lane_row() + 8 * r, column + own_word() * 32);
+        }
+      }
+    }
+    return own_bits<kColumns>(words);
+  }
+
+  // For a whole warp: starts the bits of kRows rows on their way into the L2 cache.
+  template <int kRows, bool kTransposed = false>
+  FMHA_DEVICE void prefetch(int row, int column) const {
+    if (call.buffers.cells == nullptr) return;
+    const BitMatrix bits = bit_matrix<kTransposed>();
+    to_tensor_rows<kTransposed>(row, column);
+    FMHA_NO_UNROLL
+    for (int own = lane_index(); own < kRows; own += kWarpSize) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(bits.word(row + own, column / 32)));
+    }
+  }
+
+  // For one thread and one entry.
+  FMHA_DEVICE bool visible(int query, int key) const {
+    query += site.sequence.queries.start;
+    key += site.sequence.keys.start;
+    uint32_t word = call.buffers.range_start == nullptr ? 1 : range_word(query, key);
+    if (call.buffers.cells != nullptr) {
+      word &= *bit_matrix<false>().word(query, key / 32) >> key % 32;
+    }
+    return word & 1;
+  }
+
+ private:
+  // From here on, positions are rows of the tensors.
+  struct BitMatrix {
+    const uint32_t* words;
+    int row_stride, rows, row_words;
+
+    FMHA_DEVICE const uint32_t* word(int row, int index) const {
+      return words + int64_t{min(row, rows - 1)} * row_stride + min(index, row_words - 1);
+    }
+  };
+
+  FMHA_DEVICE static int own_word() { return lane_index() % 4; }
+
+  template <bool kTransposed>
+  FMHA_DEVICE void to_tensor_rows(int& row, int& column) const {
+    row += kTransposed ? site.sequence.keys.start : site.sequence.queries.start;
+    column += kTransposed ? site.sequence.queries.start : site.sequence.keys.start;
+  }
+
+  FMHA_DEVICE Range query_rows(Range queries) const {
+    return {queries.begin + site.sequence.queries.start, queries.end + site.sequence.queries.start};
+  }
+
+  FMHA_DEVICE Range key_rows(Range keys) const {
+    return {keys.begin + site.sequence.keys.start, keys.end + site.sequence.keys.start};
+  }
+
+  FMHA_DEVICE const int4* bounds() const {
+    return reinterpret_cast<const int4*>(call.buffers.range_bounds +
+                                         site.offset(call.problem.range_bounds));
+  }
+
+  template <bool kTransposed>
+  FMHA_DEVICE BitMatrix bit_matrix() const {
+    const fmha_problem& p = call.problem;
+    if constexpr (kTransposed) {
+      return {call.buffers.by_key + site.offset(p.by_key), int(p.by_key.row), p.keys,
+              p.by_query.row == 0 ? 1 : ceil_div(p.queries, 128) * 4};
+    } else {
+      return {call.buffers.by_query + site.offset(p.by_query), int(p.by_query.row), p.queries,
+              ceil_div(p.keys, 128) * 4};
+    }
+  }
+
+  // A fixed count of loads, some repeated, are all in flight at once.
+  template <int kQueries, int kKeys>
+  FMHA_DEVICE uint32_t dense_kind(Range rows, Range columns) const {
+    if (call.buffers.cells == nullptr) return kSomeVisible;
+    const uint8_t* const cells = call.buffers.cells + site.offset(call.problem.cells);
+    uint32_t kind = 0;
+    FMHA_UNROLL
+    for (int r = 0; r <= ceil_div(kQueries, kCell); ++r) {
+      const uint8_t* const row = cells + min(rows.begin + r, rows.end - 1) * call.problem.cells.row;
+      FMHA_UNROLL
+      for (int c = 0; c <= ceil_div(kKeys, kCell); ++c) {
+        kind |= __ldg(row + min(columns.begin + c, columns.end - 1));
+      }
+    }
+    return kind;
+  }
+
+  FMHA_DEVICE uint32_t ranges_kind(Range rows, Range keys) const {
+    if (call.buffers.range_start == nullptr) return kSomeVisible;
+    const int count = call.problem.range_count;
+    uint32_t kind = 0;
+    FMHA_NO_UNROLL
+    for (int row = rows.begin; row < rows.end; ++row) {
+      bool full = false;
+      FMHA_NO_UNROLL
+      for (int i = 0; i < count; ++i) {
+        const int4 bound = __ldg(bounds() + row * count + i);
+        if (bound.x < keys.end && keys.begin < bound.y) kind |= kSomeVisible;
+        full |= bound.z <= keys.begin && keys.end <= bound.w;
+      }
+      if (!full) kind |= kSomeHidden;
+    }
+    return kind;
+  }
+
+  // Which of the 32 keys from `key` a query sees.
+  FMHA_DEVICE uint32_t range_word(int query, int key) const {
+    const fmha_problem& problem = call.problem;
+    const int64_t first =
+        site.offset(problem.ranges) + min(query, problem.queries - 1) * problem.ranges.row;
+    uint32_t word = 0;
+    FMHA_NO_UNROLL
+    for (int i = 0; i < problem.range_count; ++i) {
+      word |= bits_between(max(__ldg(call.buffers.range_start + first + i), 0) - key,
+                           max(__ldg(call.buffers.range_end + first + i), 0) - key);
+    }
+    return word;
+  }
+
+  // Each lane answers for two of 64 queries and the 16 keys, and the warp transposes the bits.
+  template <int kColumns>
+  FMHA_DEVICE void transposed_range_words(uint32_t (&words)[2], int key, int query) const {
+    FMHA_UNROLL
+    for (int half = 0; half < ceil_div(kColumns, 64); ++half) {
+      const int own = query + 64 * half + lane_index();
+      uint32_t bits = __byte_perm(range_word(own, key), range_word(own + 32, key), 0x5410);
+      FMHA_UNROLL
+      for (int distance = 16; distance > 0; distance /= 2) {
+        const uint32_t low = ~0u / ((1u << distance) + 1);  // Alternate runs of that many bits.
+        const uint32_t other = __shfl_xor_sync(kAllLanes, bits, distance);
+        bits = lane_index() & distance ? (bits & ~low) | (other >> distance & low)
+                                       : (bits & low) | (other << distance & ~low);
+      }
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const uint32_t word =
+            __shfl_sync(kAllLanes, bits, own_word() % 2 * 16 + lane_row() + 8 * r);
+        if (own_word() / 2 == half) words[r] &= word;
+      }
+    }
+  }
+
+  // A lane owns two bits of each byte. One multiplication gathers a word's eight in its top byte.
+  template <int kColumns>
+  FMHA_DEVICE static KeepBits<kColumns> own_bits(const uint32_t (&words)[2]) {
+    KeepBits<kColumns> keep{};
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      FMHA_UNROLL
+      for (int index = 0; index < ceil_div(kColumns, 32); ++index) {
+        const uint32_t word = __shfl_sync(kAllLanes, words[r], index, 4);
+        keep.rows[r][0] |= (word >> lane_column() & 0x03030303) * 0x01041040 >> 24 << 8 * index;
+      }
+    }
+    return keep;
+  }
+};
+
+// Finds, in order, which of `count` tiles have anything visible. A warp classifies 32 at a time.
+class LiveTiles {
+  int remaining_;  // Not yet classified.
+  int first_ = -kWarpSize;
+  uint32_t live_ = 0;
+  uint32_t partial_ = 0;
+
+ public:
+  struct Tile {
+    int index;  // Negative after the last.
+    bool partial;
+  };
+
+  FMHA_DEVICE explicit LiveTiles(int count) : remaining_(count) {}
+
+  // `kind_of(index)` gives a tile's TileKind flags.
+  template <class KindOf>
+  FMHA_DEVICE Tile next(KindOf kind_of) {
+    while (live_ == 0) {
+      if (remaining_ <= 0) return {-1, false};
+      first_ += kWarpSize;
+      const uint32_t kind = lane_index() < remaining_ ? kind_of(first_ + lane_index()) : 0;
+      remaining_ -= kWarpSize;
+      live_ = __ballot_sync(kAllLanes, kind & kSomeVisible);
+      partial_ = __ballot_sync(kAllLanes, kind & kSomeHidden);
+    }
+    const int lane = __ffs(live_) - 1;
+    live_ &= live_ - 1;
+    return {first_ + lane, (partial_ >> lane & 1) != 0};
+  }
+};
+
+}  // namespace fmha

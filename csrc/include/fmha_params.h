@@ -1,0 +1,82 @@
+/* What the training kernels are called with. Plain C; mirrored by fmha/backends/cutlass/_params.py.
+ *
+ * The sizes are apart from the pointers so that a caller can fill them once for many calls. */
+#ifndef FMHA_PARAMS_H_
+#define FMHA_PARAMS_H_
+
+#include <stdint.h>
+
+/* In elements. The last axis is contiguous; keys and values have no `head` axis. */
+typedef struct {
+  int64_t batch, row, group, head;
+} fmha_strides;
+
+/* Of a tensor with a value for each score; 0 along the axes that it is broadcast over. */
+typedef struct {
+  int64_t batch, row, group, head, column;
+} fmha_score_strides;
+
+typedef struct {
+  fmha_strides q, k, v;
+  fmha_strides out, grad_out; /* Read by the backward. Whatever a kernel writes is contiguous. */
+  fmha_score_strides bias;
+  fmha_strides grad_key_bias;
+  /* A sparse mask's tensors, as fmha/_core/mask.py lays them out; 0 along broadcast axes. */
+  fmha_strides cells, by_query, by_key, ranges, range_bounds, range_reach;
+  int32_t range_count; /* For each query. */
+  int32_t bias_is_float32;
+  int32_t alibi_sequence_stride;
+  float softcap; /* 0 is none. */
+  int32_t device, multiprocessors;
+  int32_t batch, queries, keys; /* The first two axes of the tensors. */
+  int32_t groups, heads;        /* Key/value heads, and the query heads of each. */
+  int32_t key_dim, value_dim;
+  int32_t sequences;             /* `batch`, or the count within a batch of one with `q_start`. */
+  int32_t max_queries, max_keys; /* Bounds on one sequence. */
+  int32_t window_left, window_right; /* Reach from the diagonal; negative is unbounded. */
+  int32_t bottom_right;              /* The diagonal ends at the last query and key. */
+  float scale;                       /* Positive in the forward. */
+  uint32_t dropout_threshold;        /* 16-bit uniforms below it are dropped. */
+  float keep_scale;
+  int32_t out_is_float32;
+  int32_t drain_tiles;   /* How many are dealt longest first, at the end. */
+  int32_t batch_fastest; /* Batch entries that share a large bias run side by side. */
+  int32_t deterministic;
+  int32_t query_splits;   /* Blocks that share one key tile in the backward. */
+  int32_t accumulate_dkv; /* dk and dv are zeroed float32, and are added to. */
+  int32_t head_by_head;   /* A key tile finishes one query head before it starts the next. */
+  int32_t query_tiles;    /* For each head, in the backward's workspace. */
+  int32_t key_splits;     /* Blocks that share one query tile. Above 1, dq is zeroed float32. */
+  /* Of csrc/cuda/bias_grad, which writes `grad_bias`. */
+  int32_t grad_bias_summed;     /* A bit for each axis that it sums over, from keys to sequences. */
+  int32_t grad_bias_splits;     /* Above 1, each writes a float32 share of its own. */
+  int32_t accumulate_grad_bias; /* It is zeroed float32, and is added to. */
+} fmha_problem;
+
+typedef struct {
+  const void *q, *k, *v;
+  void* out;
+  float* lse;                               /* [batch, groups, heads, queries] */
+  const int32_t *q_start, *k_start, *k_len; /* Null when batched; `k_len` also when packed. */
+  const uint64_t* seed;                     /* Null without dropout. */
+  /* Each of these may be null. */
+  const void* bias;
+  const float *alibi_slopes, *sinks; /* [sequences or 1, groups, heads] and [groups, heads] */
+  const uint8_t* cells;
+  const uint32_t *by_query, *by_key;
+  const int32_t *range_start, *range_end, *range_bounds, *range_reach;
+
+  uint32_t* counters; /* Two zeroed words, which are left zeroed. */
+
+  /* The backward alone. */
+  const void* grad_out;
+  const float* grad_lse; /* Laid out as `lse`, or null. */
+  void *dq, *dk, *dv;
+  void* workspace;
+  float*
+      grad_key_bias; /* Of a bias that is broadcast over queries: zeroed, and added to. Or null. */
+  float* row_terms;  /* Written unless null: a RowTerms for each value of `lse`. */
+  void* grad_bias;   /* csrc/hip: zeroed [batch, groups, heads, queries, keys], or null. */
+} fmha_buffers;
+
+#endif /* FMHA_PARAMS_H_ */

@@ -1,0 +1,64 @@
+"""Loads kernels from the cache, compiling them when needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from fmha.native import _cache, _hip
+from fmha.native._compile import BuildError, Unit
+from fmha.native._toolchain import Toolchain, find_toolchain
+
+if TYPE_CHECKING:
+    from fmha.native._launcher import Kernel
+
+
+def unavailable_reasons(prefix: str, toolchain: Toolchain | None = None) -> list[str]:
+    """Why no unit whose name starts with `prefix` can run here. The default toolchain is CUDA's."""
+    if sys.platform != "linux":
+        return [f"native kernels need Linux, and this is {sys.platform}"]
+    reasons = []
+    try:
+        import fmha.native._launcher  # noqa: F401
+    except ImportError as error:
+        reasons.append(f"the kernel launcher does not load ({error}): reinstall fmha with g++")
+    missing_tools = (toolchain or find_toolchain()).reasons
+    if missing_tools and not any(_cache.cache_root().glob(f"{prefix}*/*.so")):
+        reasons += missing_tools
+    return reasons
+
+
+def unit_reasons(unit: Unit) -> list[str]:
+    """Why this one unit cannot run, where others were built ahead of time."""
+    missing_tools = unit.toolchain.reasons
+    if not missing_tools or _cache.find(unit):
+        return []
+    return [f"{unit.name} was not built ahead of time, and {reason}" for reason in missing_tools]
+
+
+@functools.cache
+def load(unit: Unit, symbol: str) -> Kernel:
+    from fmha.native._launcher import Kernel
+
+    library = _cache.build(unit)
+    if unit.is_hip:
+        _hip.share_runtime()
+    try:
+        return Kernel(str(library), symbol)
+    except RuntimeError as error:
+        raise BuildError(f"cannot load {library} ({error}): delete it to rebuild it") from error
+
+
+@functools.cache
+def build_in_background(unit: Unit) -> None:
+    """Starts on a unit that will be wanted soon; `load` then waits on the cache's lock."""
+
+    def build() -> None:
+        with contextlib.suppress(BuildError):  # `load` meets the same failure and reports it.
+            _cache.build(unit)
+
+    if not unit.toolchain.reasons:
+        threading.Thread(target=build, name=f"fmha-build-{unit.name}").start()

@@ -1,0 +1,49 @@
+"""The current stream, and the counters that persistent kernels draw their work from."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+_COUNTER_WORDS = 2
+_counters: dict[tuple[int, int], torch.Tensor] = {}
+
+
+def current_stream(device: int) -> int:
+    # torch.cuda.current_stream builds an object, which takes longer than the launch.
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def work_counters(device: int, stream: int) -> torch.Tensor:
+    """Zeroed int32 words that no concurrent kernel uses. A kernel leaves them zeroed.
+
+    Launches on one stream never overlap, so they share a set and save a fill. A graph may be
+    replayed on any stream, so it gets its own.
+    """
+    if torch._C._cuda_isCurrentStreamCapturing():
+        return _zeros(device)
+    counters = _counters.get((device, stream))
+    if counters is None:
+        counters = _counters[device, stream] = _lasting_zeros(device)
+    return counters
+
+
+def _zeros(device: int) -> torch.Tensor:
+    return torch.zeros(_COUNTER_WORDS, dtype=torch.int32, device=f"cuda:{device}")
+
+
+def _lasting_zeros(device: int) -> torch.Tensor:
+    """On the current stream, but from another thread.
+
+    While torch.compile warms a CUDA graph up, this thread allocates from the graph's private pool,
+    where nothing may outlive the call.
+    """
+    stream = torch.cuda.current_stream(device)
+
+    def allocate() -> torch.Tensor:
+        with torch.cuda.stream(stream):
+            return _zeros(device)
+
+    with ThreadPoolExecutor(1) as elsewhere:
+        return elsewhere.submit(allocate).result()

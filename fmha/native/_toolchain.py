@@ -1,0 +1,143 @@
+"""Finds the sources and the cache of native kernels, and for NVIDIA GPUs nvcc and CUTLASS."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+CUTLASS_VERSION = (4, 2, 0)
+_OLDEST_NVCC = (12, 3)
+_INSTALL_NVCC = "install the [cuda] extra of fmha, or set FMHA_NVCC to a CUDA compiler"
+_PACKAGE = Path(__file__).parent
+
+
+class Toolchain(NamedTuple):
+    """`reasons` says what is missing and how to get it; the rest is valid when it is empty."""
+
+    reasons: tuple[str, ...]
+    compiler: Path = Path()
+    version: str = ""
+    headers: Path = Path()  # CUTLASS's, or composable_kernel's.
+
+
+def source_root() -> Path:
+    """``csrc``, inside an installed package or at the top of a checkout."""
+    installed = _PACKAGE / "_csrc"
+    return installed if installed.is_dir() else _PACKAGE.parents[1] / "csrc"
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("FMHA_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fmha"
+
+
+def included_headers(source: str, root: Path) -> set[Path]:
+    """The files under `root` that `source` reaches. Those are the ones included in quotes."""
+    found: set[Path] = set()
+    pending = [(source, root)]
+    while pending:
+        text, folder = pending.pop()
+        for name in re.findall(r'^\s*#\s*include "(.+)"', text, re.MULTILINE):
+            header = (folder / name if (folder / name).exists() else root / name).resolve()
+            if header not in found and header.exists():
+                found.add(header)
+                pending.append((header.read_text(), header.parent))
+    return found
+
+
+@functools.cache
+def find_toolchain() -> Toolchain:
+    """The first usable nvcc, with the CUTLASS headers. Never raises."""
+    reasons = []
+    refusals = []
+    for nvcc in _nvcc_candidates():
+        version = _nvcc_version(nvcc)
+        refusal = _nvcc_refusal(version) if nvcc.exists() else "was not found"
+        if refusal is None:
+            break
+        refusals.append(f"{nvcc} {refusal}")
+    else:
+        reasons.append(f"{'; '.join(refusals) or 'nvcc was not found'}: {_INSTALL_NVCC}")
+    if not shutil.which(os.environ.get("NVCC_CCBIN", "g++")):
+        reasons.append("nvcc needs a host compiler and g++ was not found: install it")
+    cutlass = next((path for path in _cutlass_candidates() if _is_pinned_cutlass(path)), None)
+    if cutlass is None:
+        pinned = ".".join(map(str, CUTLASS_VERSION))
+        reasons.append(
+            f"the CUTLASS {pinned} headers were not found: run `pip install --no-deps "
+            f"nvidia-cutlass=={pinned}`, or set FMHA_CUTLASS_INCLUDE to their folder"
+        )
+    if reasons or cutlass is None:
+        return Toolchain(tuple(reasons))
+    return Toolchain((), nvcc, ".".join(map(str, version)), cutlass)
+
+
+def _package_folders(name: str) -> list[Path]:
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+def _nvcc_candidates() -> Iterator[Path]:
+    if chosen := os.environ.get("FMHA_NVCC"):
+        yield Path(chosen)
+        return
+    homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
+    homes += [folder / "cu13" for folder in _package_folders("nvidia")]
+    places = [*(home / "bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    yield from dict.fromkeys(Path(found) for found in map(shutil.which, map(str, places)) if found)
+
+
+def _nvcc_version(nvcc: Path) -> tuple[int, ...]:
+    """Empty if the program does not answer as nvcc does."""
+    try:
+        banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    match = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", banner.stdout)
+    return tuple(map(int, match.groups())) if match else ()
+
+
+def _nvcc_refusal(version: tuple[int, ...]) -> str | None:
+    if not version:
+        return "does not run as nvcc"
+    if version < _OLDEST_NVCC:
+        return "is CUDA {}.{}, older than {}.{}".format(*version[:2], *_OLDEST_NVCC)
+    driver = _driver_cuda_major()
+    if driver and version[0] > driver:
+        return f"is CUDA {version[0]}, and the driver runs only up to CUDA {driver}"
+    return None
+
+
+def _driver_cuda_major() -> int:
+    """0 on a machine without a driver, which may still build for another."""
+    version = ctypes.c_int(0)
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return 0
+    return version.value // 1000
+
+
+def _cutlass_candidates() -> list[Path]:
+    if chosen := os.environ.get("FMHA_CUTLASS_INCLUDE"):
+        return [Path(chosen)]
+    wheels = [folder / "source/include" for folder in _package_folders("cutlass_library")]
+    return [_PACKAGE / "_cutlass", *wheels]
+
+
+def _is_pinned_cutlass(include: Path) -> bool:
+    try:
+        header = (include / "cutlass/version.h").read_text()
+    except OSError:
+        return False
+    numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header)
+    return tuple(map(int, numbers)) == CUTLASS_VERSION
