@@ -1,0 +1,116 @@
+// The forward for heads that fit a warp's registers. A block owns a tile of queries, and each warp
+// some of its rows, so probabilities go from one product to the next without leaving registers.
+#pragma once
+
+#include "cuda/sm80/results.cuh"
+#include "cuda/sm80/schedule.cuh"
+
+namespace fmha::sm80::forward {
+
+template <class C>
+struct Shared {
+  Tile<typename C::Element, C::kTileQueries, C::kKeyDim> q;
+  Tile<typename C::Element, C::kTileKeys, C::kKeyDim> k[C::kStages];
+  Tile<typename C::Element, C::kTileKeys, C::kValueDim> v[C::kStages];
+};
+
+// With two stages, the next keys and values arrive during a whole step, behind one barrier. With
+// one, values arrive during Q K^T and the next keys during P V, which takes two.
+template <class C>
+__global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
+    attention_forward(const __grid_constant__ Params<kQueryAxis, C::kTileQueries> params) {
+  using Element = typename C::Element;
+  using ScoreGrid = WarpGrid<C::kTileQueries, C::kTileKeys, C::kWarps, C::kWarps>;
+  using OutputGrid = WarpGrid<C::kTileQueries, C::kValueDim, C::kWarps, C::kWarps>;
+  using Scores = WarpScores<C, ScoreGrid>;
+  constexpr int kThreads = C::kWarps * kWarpSize, kFragments = ScoreGrid::kFragments;
+  constexpr bool kTwoStages = C::kStages == 2;
+
+  const Sequences call = params.call();
+  const Work work = params.schedule.work(call);
+  if (work.rows.empty()) return;
+  Shared<C>& shared = shared_storage<Shared<C>>();
+  const int warp = warp_uniform(threadIdx.x / kWarpSize);
+  const int row = work.rows.begin + ScoreGrid::row(warp);
+  const Inputs<Element> inputs{call, work.site};
+  const Matrix<Element> k = inputs.k(), v = inputs.v();
+  const auto fetch = [&](auto& tile, const Matrix<Element>& matrix, const Step& step) {
+    if (step.exists()) tile.template fill<kThreads>(matrix.from(step.first));
+    commit_copies();
+  };
+
+  shared.q.template fill<kThreads>(inputs.q().from(work.rows.begin));
+  Walk<kQueryAxis, C::kTileQueries, C::kTileKeys, C::kSparse> walk(call, work, 1);
+  Step step = walk.next();
+  fetch(shared.k[0], k, step);
+  if constexpr (kTwoStages) fetch(shared.v[0], v, step);
+
+  const Dropout dropout = Dropout::load<C::kDropout>(call.problem, call.buffers);
+  const float log2_scale = call.problem.scale * kLog2E;
+  // A warp sits out the tiles that lie outside the band for all of its rows.
+  Range seen = BandMask::of(call.problem, work.site.sequence).seen({row, row + ScoreGrid::kHeight});
+  seen = {seen.begin - C::kTileKeys + 1, row < work.rows.end ? seen.end : 0};
+  Sums<OutputGrid> output;
+  OnlineSoftmax<Element, C::kTileKeys, Scores::kNatural> softmax[kFragments];
+  FMHA_UNROLL
+  for (int f = 0; f < kFragments; ++f) softmax[f].reset();
+  bool started = false;
+
+  await_copies();
+  RegisterOperand<Element, kFragments, C::kKeyDim> held_queries;
+  if constexpr (C::kHoldsQueries) held_queries.load(shared.q, ScoreGrid::row(warp));
+
+  for (int stage = 0; step.exists(); stage = kTwoStages ? 1 - stage : 0) {
+    const Step next = walk.next();
+    if constexpr (kTwoStages) fetch(shared.k[1 - stage], k, next);
+    fetch(shared.v[kTwoStages ? 1 - stage : 0], v, kTwoStages ? next : step);
+
+    const bool takes_part = seen.contains(step.first);
+    Scores scores(call, work.site, work.rows.begin, step.first, warp);
+    if (takes_part) {
+      scores.fetch_bias();
+      if constexpr (C::kHoldsQueries) {
+        multiply<C::kKeyDim>(scores, held_queries, rows_of<kRight>(shared.k[stage], 0));
+      } else {
+        multiply_rows<C::kKeyDim>(scores, shared.q, shared.k[stage], warp);
+      }
+    }
+    if constexpr (!kTwoStages) {
+      await_copies();
+      fetch(shared.k[0], k, next);
+    }
+    if (takes_part) {
+      scores.spread_bias();
+      scores.modify();
+      scores.mask(step.partial);
+
+      RegisterOperand<Element, kFragments, C::kTileKeys> probabilities;
+      FMHA_UNROLL
+      for (int f = 0; f < kFragments; ++f) {
+        auto& own = probabilities.fragments[f];
+        if (FMHA_RARELY(!started || !softmax[f].try_add(scores[f], log2_scale, own))) {
+          output[f].scale_rows(softmax[f].rebase(scores[f], log2_scale, own).rows);
+        }
+        scores.drop(dropout, f, own);
+      }
+      started = true;
+      multiply<C::kTileKeys>(output, probabilities,
+                             columns_of<kRightOfRegisters, C::kValueDim>(shared.v[stage], 0));
+    }
+    step = next;
+    if (step.exists()) await_copies();
+  }
+
+  if (row >= work.rows.end) return;
+  FMHA_UNROLL
+  for (int f = 0; f < kFragments; ++f) {
+    write_output<C>(call, work.site, row + f * kFragmentRows, 0, output[f], softmax[f].finish());
+  }
+}
+
+template <class C>
+Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
+  return launch_tiles<C, Shared<C>>(attention_forward<C>, {problem, buffers}, 1, 1, stream);
+}
+
+}  // namespace fmha::sm80::forward

@@ -1,0 +1,93 @@
+// Writes the output, the LSE and the gradients from registers.
+#pragma once
+
+#include "cuda/common/softmax.cuh"
+#include "cuda/sm80/scores.cuh"
+
+namespace fmha::sm80 {
+
+// In a contiguous tensor shaped like the queries, from `row` of the sequence and `column` on.
+FMHA_DEVICE Destination query_destination(const fmha_problem& problem, void* tensor, int dim,
+                                          const Site& site, int row, int column) {
+  const Sequence& sequence = site.sequence;
+  const int64_t heads = problem.groups * problem.heads;
+  const int64_t first = int64_t{sequence.batch} * problem.queries + sequence.queries.start + row;
+  return {tensor, (first * heads + site.flat_head(problem)) * dim + column, heads * dim,
+          sequence.queries.length - row, dim - column};
+}
+
+FMHA_DEVICE Destination key_destination(const fmha_problem& problem, void* tensor, int dim,
+                                        const Site& site, int row, int column) {
+  const Sequence& sequence = site.sequence;
+  const int64_t first = int64_t{sequence.batch} * problem.keys + sequence.keys.start + row;
+  return {tensor, (first * problem.groups + site.group) * dim + column,
+          int64_t{problem.groups} * dim, sequence.keys.length - row, dim - column};
+}
+
+template <class Element, int kColumns>
+FMHA_DEVICE void store_as(Fragment<kColumns>& fragment, const Destination& to) {
+  if constexpr (kIsFloat<Element>) {
+    store_floats</*kAdd=*/false>(fragment, to);
+  } else {
+    store_packed<Element>(narrow<Element>(fragment), to);
+  }
+}
+
+// Adds to a float32 tensor, one value at a time: GPUs before sm90 have no wider atomics.
+template <int kColumns>
+FMHA_DEVICE void add_to(Fragment<kColumns>& fragment, const Destination& to) {
+  FMHA_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const int row = lane_row() + 8 * r;
+    float* const first = to.row<float>(row) + lane_column();
+    const int columns = row < to.rows ? to.columns : 0;
+    FMHA_UNROLL
+    for (int i = 0; i < fragment.kPerRow; ++i) {
+      if (i / 2 * 8 < columns) atomicAdd(first + i / 2 * 8 + i % 2, fragment.at(r, i));
+    }
+  }
+}
+
+// With `accumulates`, several blocks add to the same rows of a zeroed float32 tensor.
+template <class Element, class Grid>
+FMHA_DEVICE void write_gradient(Sums<Grid>& sums, float factor, Destination to, bool accumulates) {
+  FMHA_UNROLL
+  for (int f = 0; f < Grid::kFragments; ++f) {
+    sums[f].scale(factor);
+    if (accumulates) {
+      add_to(sums[f], to);
+    } else {
+      store_as<Element>(sums[f], to);
+    }
+    to.offset += kFragmentRows * to.row_stride;
+    to.rows -= kFragmentRows;
+  }
+}
+
+// Normalises 16 rows of output and writes them. The warp that has their first column adds the LSE.
+template <class C, int kColumns, class Totals>
+FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, int column,
+                              Fragment<kColumns>& output, Totals totals) {
+  const fmha_problem& problem = call.problem;
+  if (call.buffers.sinks != nullptr) {
+    totals.add_sink(call.buffers.sinks[site.flat_head(problem)]);
+  }
+  const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
+  output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
+  const Destination to =
+      query_destination(problem, call.buffers.out, problem.value_dim, site, row, column);
+  if (problem.out_is_float32) {
+    store_as<float>(output, to);
+  } else if constexpr (!kIsFloat<typename C::Element>) {
+    store_as<typename C::Element>(output, to);
+  }
+
+  // Two lanes of each quad write one of its rows each.
+  const int lower = lane_index() % 2, own_row = lane_row() + 8 * lower;
+  if (column == 0 && lane_index() % 4 < 2 && own_row < to.rows) {
+    call.buffers.lse[site.lse_index(problem, row + own_row)] =
+        lower ? totals.lse[1] : totals.lse[0];
+  }
+}
+
+}  // namespace fmha::sm80

@@ -1,0 +1,88 @@
+// What the two backward main loops share: their place in the pipelines and in the tensors.
+#pragma once
+
+#include "cuda/common/row_terms.cuh"
+#include "cuda/common/store.cuh"
+#include "cuda/sm90/backward/gradients.cuh"
+#include "cuda/sm90/backward/layout.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace fmha::sm90::backward {
+
+template <class C>
+struct ConsumerState : WorkReceiver<C> {
+  using WorkReceiver<C>::shared, WorkReceiver<C>::work, WorkReceiver<C>::key_at;
+
+  const Params<C>& params;
+  const int warpgroup;
+  const int warp_row;  // This warp's first row among the warpgroup's 64.
+  const Dropout dropout;
+  Cursor<C::kQueryStages> query_at;
+  Cursor<C::kGradStages> grad_at;
+  Cursor<Shared<C>::kScoreStages> score_at;
+  Cursor<C::kBiasStages> bias_at;
+  Cursor<C::DqSink::kStages> dq_at;
+
+  FMHA_DEVICE ConsumerState(const Params<C>& params, Shared<C>& shared, int warp)
+      : WorkReceiver<C>{shared},
+        params(params),
+        warpgroup(warp / kWarpgroupWarps),
+        warp_row(warp % kWarpgroupWarps * kFragmentRows),
+        dropout(Dropout::load<C::kDropout>(params.problem, params.buffers)) {}
+
+  FMHA_DEVICE auto& k() const { return shared.k[key_at.stage()]; }
+  FMHA_DEVICE auto& v() const { return shared.v[key_at.stage()]; }
+  FMHA_DEVICE auto& q() const { return shared.q[query_at.stage()]; }
+  FMHA_DEVICE auto& grad_out() const { return shared.grad_out[grad_at.stage()]; }
+  FMHA_DEVICE auto& statistics() const { return shared.statistics[query_at.stage()]; }
+  FMHA_DEVICE const Step& step() const { return shared.steps[query_at.stage()]; }
+  FMHA_DEVICE auto& score_grads() const { return shared.score_grads[score_at.stage()]; }
+
+  FMHA_DEVICE void next_stages() {
+    query_at.advance();
+    grad_at.advance();
+    score_at.advance();
+  }
+
+  FMHA_DEVICE ScorePosition position(int row, int column) const {
+    const Site site = step().site(work());
+    return {site.sequence.index, site.flat_head(params.problem), row, column};
+  }
+
+  // Turns scores into the base-2 logarithms of their probabilities. `shift(i)` and `query(i)`
+  // belong to the fragment's i-th value.
+  template <int kColumns, class Shift, class Query>
+  FMHA_DEVICE void normalize(Fragment<kColumns>& scores, Shift shift, Query query) const {
+    FMHA_UNROLL
+    for (int i = 0; i < scores.kSize; ++i) {
+      float& score = scores.values[i];
+      score = C::kNatural ? (score - shift(i)) * kLog2E : fmaf(score, params.log2_scale, -shift(i));
+    }
+    if constexpr (C::kNatural) {
+      if (FMHA_RARELY(warp_uniform(statistics().has_ties))) {
+        const Site site = step().site(work());
+        const RowTerms* const terms = reinterpret_cast<const RowTerms*>(params.buffers.row_terms) +
+                                      site.lse_index(params.problem, 0);
+        FMHA_UNROLL
+        for (int i = 0; i < scores.kSize; ++i) {
+          const int own = min(query(i), site.sequence.queries.length - 1);
+          scores.values[i] -= terms[own].log2_ties;
+        }
+      }
+    }
+  }
+
+  FMHA_DEVICE float dv_scale() const { return C::kDropout ? params.problem.keep_scale : 1.f; }
+
+  // In dk or dv, from `key` of the current tile and `column` on.
+  FMHA_DEVICE Destination destination(void* tensor, int dim, int key, int column) const {
+    const fmha_problem& problem = params.problem;
+    const Sequence& sequence = work().site.sequence;
+    key += work().key_tile * C::kTileKeys;
+    const int64_t row = int64_t{sequence.batch} * problem.keys + sequence.keys.start + key;
+    return {tensor, (row * problem.groups + work().site.group) * dim + column,
+            int64_t{problem.groups} * dim, sequence.keys.length - key, dim - column};
+  }
+};
+
+}  // namespace fmha::sm90::backward

@@ -1,0 +1,93 @@
+// The Hopper backward: row statistics, one persistent block on each SM, then the narrowing of dQ.
+//
+// A block keeps a tile of keys and its dK and dV, and streams the queries of every head in the
+// group past it, so grouped heads need no buffer or pass of their own.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/sm90/backward/producer.cuh"
+#include "cuda/sm90/backward/row_passes.cuh"
+#ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
+#include "cuda/sm90/backward/narrow.cuh"
+#include "cuda/sm90/backward/wide.cuh"
+#endif
+
+namespace fmha::sm90::backward {
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    attention_backward(const __grid_constant__ Params<C> params) {
+  Shared<C>& shared = shared_storage<Shared<C>>();
+  const int warp = warp_uniform(threadIdx.x / kWarpSize);
+  if (threadIdx.x == 0) {
+    params.q.prefetch_map();
+    params.grad_out.prefetch_map();
+    params.k.prefetch_map();
+    params.v.prefetch_map();
+    shared.keys.init(1, kConsumerWarps + kWarpgroups);  // The dQ writers read the work too.
+    shared.queries.init(1, kConsumerWarps);
+    shared.grads.init(1, kConsumerWarps);
+    shared.biases.init(1, kConsumerWarps);
+    shared.scores.init(kConsumerWarps, kConsumerWarps);
+    for (int half = 0; half < kWarpgroups; ++half) shared.dq[half].init();
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
+    if (warp == 0) {
+      Loader<C>(params, shared).run();
+    } else if (warp <= kWarpgroups) {
+      write_dq(params, shared, warp - 1);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
+#ifdef __CUDA_ARCH__
+    using Consumer = std::conditional_t<C::kNarrow, NarrowConsumer<C>, WideConsumer<C>>;
+    Consumer(params, shared, warp - kWarpgroupWarps).run();
+#endif
+  }
+}
+
+template <class Variant>
+Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
+  using C = Config<Variant>;
+  const Sequences call{problem, buffers};
+  const int heads = problem.groups * problem.query_splits;
+  const int tiles = ceil_div(problem.max_keys, C::kTileKeys);
+
+  Params<C> params;
+  params.problem = problem;
+  params.buffers = buffers;
+  params.workspace = C::Scratch::carve(problem, buffers);
+  params.schedule = {buffers.counters,     problem.sequences,         heads,
+                     problem.query_splits, problem.drain_tiles,       tiles,
+                     call.ragged(),        problem.batch_fastest != 0};
+  params.schedule.spaced = problem.deterministic;
+  params.log2_scale = problem.scale * kLog2E;
+  FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim)));
+  FMHA_TRY(params.grad_out.encode(
+      TensorView::of_queries(call, buffers.grad_out, problem.grad_out, problem.value_dim)));
+  FMHA_TRY(params.k.encode(TensorView::of_keys(call, buffers.k, problem.k, problem.key_dim)));
+  FMHA_TRY(params.v.encode(TensorView::of_keys(call, buffers.v, problem.v, problem.value_dim)));
+  if (C::kStagesBias) FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
+
+  const RowPassParams<C> row_params{problem, buffers, params.workspace};
+  const unsigned row_blocks = problem.groups * problem.heads * problem.query_tiles;
+  const LaunchShape row_shape{row_blocks, kRowPassThreads, 0, /*overlaps_previous=*/true};
+  const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
+  const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
+
+  FMHA_TRY(launch(problem.out_is_float32 ? attention_row_statistics<C, float>
+                                         : attention_row_statistics<C, typename C::Element>,
+                  row_params, row_shape, stream));
+  FMHA_TRY(launch(attention_backward<C>, params,
+                  {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream));
+  return launch(attention_finish_dq<C>, row_params, row_shape, stream);
+}
+
+}  // namespace fmha::sm90::backward

@@ -1,0 +1,226 @@
+// The backward main loop for heads up to 128. Each warpgroup owns 64 keys and their dK and dV.
+//
+// Scores are computed transposed, keys by queries. P and dS are then the left operands of dV and dK
+// as they lie in registers, and only dS passes through shared memory, for dQ. That needs the dS of
+// both warpgroups, so it runs a step late: neither waits, and one's exponentials fall under the
+// other's products.
+#pragma once
+
+#include "cuda/sm90/backward/consumer.cuh"
+
+namespace fmha::sm90::backward {
+
+// One of the row statistics, for the columns of a fragment. The first kEarly loads of 16 columns
+// are made on construction, ahead of the wait for a product.
+template <int kEarly>
+class ColumnStatistic {
+  const float4* slots_;
+  float4 early_[kEarly + 1];
+
+ public:
+  FMHA_DEVICE explicit ColumnStatistic(const float* statistic)
+      : slots_(reinterpret_cast<const float4*>(statistic) + lane_index() % 4) {
+    FMHA_UNROLL
+    for (int i = 0; i < kEarly; ++i) early_[i] = slots_[i * 4];
+  }
+
+  // For the fragment's i-th value.
+  FMHA_DEVICE float operator()(int i) const {
+    const float4 four = i / 8 < kEarly ? early_[i / 8] : slots_[i / 8 * 4];
+    const float2 pair = i / 4 % 2 ? float2{four.z, four.w} : float2{four.x, four.y};
+    return i % 2 ? pair.y : pair.x;
+  }
+};
+
+template <class C>
+class NarrowConsumer {
+  using Element = typename C::Element;
+  using Scores = Fragment<C::kTileQueries>;
+  using Dq = typename C::Dq;
+  using DqFragment = Fragment<Dq::kColumns>;
+  // Masking after the exponentials lets them run under the product for dP, at a cost in registers.
+  static constexpr bool kHasSpareRegisters = !C::kSparse && !C::kDropout;
+  using Statistic = ColumnStatistic<kHasSpareRegisters ? 2 : 0>;
+
+  ConsumerState<C> at_;
+  Cursor<Shared<C>::kScoreStages> dq_scores_at_;
+  Fragment<C::kKeyDim> dk_;
+  Fragment<C::kValueDim> dv_;
+  Range unmasked_;
+
+ public:
+  FMHA_DEVICE NarrowConsumer(const Params<C>& params, Shared<C>& shared, int warp)
+      : at_(params, shared, warp) {}
+
+  FMHA_DEVICE void run() {
+    for (; at_.receive(); at_.advance()) {
+      dk_.clear();
+      dv_.clear();
+      const Range unmasked = mask().template unmasked<C::kTileQueries>(first_key());
+      unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(missing_keys() ? 0 : unmasked.end)};
+      if (warp_uniform(at_.work().has_steps)) {
+        bool last = step</*kFirst=*/true>();
+        FMHA_NO_UNROLL
+        while (!last) last = step</*kFirst=*/false>();
+        DqFragment dq;
+        start_dq(dq);
+        await<0>(dq);
+        write_dq(dq);
+      }
+      at_.release_keys();
+      write(dk_, at_.params.problem.scale, at_.params.buffers.dk, at_.params.problem.key_dim);
+      write(dv_, at_.dv_scale(), at_.params.buffers.dv, at_.params.problem.value_dim);
+      __syncwarp();
+    }
+  }
+
+ private:
+  // Returns whether it was the work's last.
+  template <bool kFirst>
+  FMHA_DEVICE bool step() {
+    Shared<C>& shared = at_.shared;
+    const int keys = at_.warpgroup * kWarpgroupRows;
+    Scores p, ds;
+    shared.queries.wait(at_.query_at);
+    multiply<Element, C::kKeyDim, Into::kNew>(p, rows_of(at_.k(), keys), rows_of(at_.q()));
+    shared.grads.wait(at_.grad_at);
+    multiply<Element, C::kValueDim, Into::kNew>(ds, rows_of(at_.v(), keys),
+                                                rows_of(at_.grad_out()));
+    const bool last = warp_uniform(at_.step().last);
+    differentiate(p, ds);
+    auto packed_p = narrow<Element>(p), packed_ds = narrow<Element>(ds);
+    pin(packed_p);
+    pin(packed_ds);
+
+    multiply<Element, C::kTileQueries, Into::kSum>(dv_, packed_p, columns_of(at_.grad_out()));
+    shared.scores.acquire(at_.score_at);
+    at_.score_grads().store(packed_ds, tile_key());
+    DqFragment dq;
+    if constexpr (!kFirst) start_dq(dq);
+    multiply<Element, C::kTileQueries, Into::kSum>(dk_, packed_ds, columns_of(at_.q()));
+
+    await<1>(dv_);
+    shared.grads.release(at_.grad_at);
+    if constexpr (kFirst) {
+      flush_shared_stores();
+    } else {
+      pin(dq);
+      write_dq(dq);  // Flushes dS as well.
+    }
+    shared.scores.publish(at_.score_at);
+    await<0>(dk_);
+    shared.queries.release(at_.query_at);
+    at_.next_stages();
+    return last;
+  }
+
+  // Awaits the two products, and turns them into P and dS.
+  FMHA_DEVICE void differentiate(Scores& p, Scores& ds) {
+    const Sequences call = at_.params.call();
+    const Site site = at_.step().site(at_.work());
+    const int query = warp_uniform(at_.step().query_tile) * C::kTileQueries;
+    const bool partial = C::kSparse && warp_uniform(at_.step().partial);
+    Modifiers<Element, C::kScores, C::kTileQueries, /*kTransposed=*/true> modifiers(
+        call, site, first_key(), query);
+    auto keep = KeepBits<C::kTileQueries>::all();
+    if (partial) {
+      keep = SparseMask{call, site}.keep_bits<C::kTileQueries, /*kTransposed=*/true>(first_key(),
+                                                                                     query);
+    }
+    if constexpr (C::kStagesBias) at_.shared.biases.wait(at_.bias_at);
+    const Statistic shift(at_.statistics().shift);
+
+    await<1>(p);
+    if constexpr (C::kStagesBias) {
+      at_.shared.bias[at_.bias_at.stage()].load_transposed(modifiers.staged_bias, tile_key());
+    }
+    modifiers.apply(p);
+    if constexpr (C::kStagesBias) {
+      at_.shared.biases.release(at_.bias_at);
+      at_.bias_at.advance();
+    }
+    at_.normalize(p, shift, [&](int i) { return query + i / 4 * 8 + lane_column() + i % 2; });
+    if constexpr (kHasSpareRegisters) exponentiate(p);
+    const bool on_edge = !unmasked_.contains(query);
+    if (FMHA_RARELY(on_edge || partial)) {
+      if (on_edge) keep &= keep_bits(query);
+      hide(p, keep, kHasSpareRegisters ? 0.f : -kInfinity);
+    }
+    if constexpr (!kHasSpareRegisters) exponentiate(p);
+
+    const Statistic delta(at_.statistics().delta);
+    await<0>(ds);
+    score_gradients<C::kDropout, /*kTransposed=*/true>(p, ds, delta, at_.dropout, at_.dv_scale(),
+                                                       at_.position(first_key(), query));
+    if constexpr (C::kScores >= kAnyTerms) add_key_bias_gradient(ds);
+    modifiers.undo(ds);
+  }
+
+  FMHA_DEVICE void add_key_bias_gradient(Scores& ds) const {
+    float* const gradient = at_.params.buffers.grad_key_bias;
+    if (gradient == nullptr) return;
+    float sums[2] = {};
+    FMHA_UNROLL
+    for (int i = 0; i < ds.kSize; ++i) sums[i / 2 % 2] += ds.values[i];
+    // Two lanes of each quad add one of its rows each.
+    const int lower = lane_index() % 2, key = first_key() + lane_row() + 8 * lower;
+    float sum =
+        (lower ? sums[1] : sums[0]) + __shfl_xor_sync(kAllLanes, lower ? sums[0] : sums[1], 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    const Site site = at_.step().site(at_.work());
+    if (lane_index() % 4 < 2 && key < site.sequence.keys.length) {
+      atomicAdd(
+          gradient + site.offset(at_.params.problem.grad_key_bias) + site.sequence.keys.start + key,
+          sum);
+    }
+    __syncwarp();
+  }
+
+  FMHA_DEVICE void start_dq(DqFragment& dq) {
+    at_.shared.scores.wait(dq_scores_at_);
+    multiply<Element, C::kTileKeys, Into::kNew>(
+        dq, columns_of(at_.shared.score_grads[dq_scores_at_.stage()], Dq::first_row(at_.warpgroup)),
+        columns_of(at_.k(), Dq::first_column(at_.warpgroup)));
+  }
+
+  FMHA_DEVICE void write_dq(const DqFragment& dq) {
+    at_.shared.scores.release(dq_scores_at_);
+    dq_scores_at_.advance();
+    at_.shared.dq[at_.warpgroup].write(at_.dq_at, dq);
+  }
+
+  // This warp's first, within the tile.
+  FMHA_DEVICE int tile_key() const { return at_.warpgroup * kWarpgroupRows + at_.warp_row; }
+
+  // The same, within the sequence.
+  FMHA_DEVICE int first_key() const { return at_.work().key_tile * C::kTileKeys + tile_key(); }
+
+  FMHA_DEVICE BandMask mask() const { return at_.work().mask.transposed(BandMask::kUnbounded); }
+
+  FMHA_DEVICE bool missing_keys() const {
+    return first_key() + kFragmentRows > at_.work().mask.columns;
+  }
+
+  // Keys past the end are zeros, but their probability could still overflow and spoil dQ.
+  FMHA_DEVICE KeepBits<C::kTileQueries> keep_bits(int query) const {
+    auto keep = mask().template keep_bits<C::kTileQueries>(first_key(), query);
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if (first_key() + lane_row() + 8 * r >= at_.work().mask.columns) keep.rows[r][0] = 0;
+    }
+    return keep;
+  }
+
+  template <int kColumns>
+  FMHA_DEVICE void write(Fragment<kColumns>& gradient, float scale, void* tensor, int dim) const {
+    const Destination to = at_.destination(tensor, dim, tile_key(), 0);
+    gradient.scale(scale);
+    if (at_.params.problem.accumulate_dkv) {
+      store_floats</*kAdd=*/true>(gradient, to);
+    } else {
+      store_packed<Element>(narrow<Element>(gradient), to);
+    }
+  }
+};
+
+}  // namespace fmha::sm90::backward

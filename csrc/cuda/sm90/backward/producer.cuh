@@ -1,0 +1,171 @@
+// The warps that serve the consumers: one draws work and loads its tiles, two write dQ.
+#pragma once
+
+#include "cuda/sm90/backward/layout.cuh"
+
+namespace fmha::sm90::backward {
+
+template <class C>
+class Loader {
+  const Params<C>& params_;
+  Shared<C>& shared_;
+  Scheduler scheduler_;
+  Cursor<C::kKeyStages> key_at_;
+  Cursor<C::kQueryStages> query_at_;
+  Cursor<C::kGradStages> grad_at_;
+  Cursor<C::kBiasStages> bias_at_;
+  Cursor<Shared<C>::kWorkSlots> work_at_;
+
+ public:
+  FMHA_DEVICE Loader(const Params<C>& params, Shared<C>& shared)
+      : params_(params), shared_(shared) {}
+
+  FMHA_DEVICE void run() {
+    // Even the first ticket is drawn: blocks wait for earlier tickets, which must be running.
+    int drawn = Scheduler::draw(params_.schedule);
+    while (true) {
+      const Assignment assignment = scheduler_.assign(params_.schedule, drawn, [&](int index) {
+        return ceil_div(call().keys(index).length, C::kTileKeys);
+      });
+      if (assignment.sequence < 0) break;
+
+      Work& work = post(describe(assignment));
+      if (cute::elect_one_sync()) {
+        params_.k.prefetch(key_position(work));
+        params_.v.prefetch(key_position(work));
+      }
+      Steps<C> steps(call(), work);
+      Step step = steps.next();
+      work.has_steps = step.query_tile >= 0;
+      __syncwarp();
+
+      // A stage of queries is free before the previous work has finished with its keys.
+      bool needs_keys = true;
+      FMHA_NO_UNROLL
+      do {
+        const Step following = steps.next();
+        step.last = following.query_tile < 0;
+        // Late, so that work goes to the block that will be free first.
+        if (step.last) drawn = Scheduler::draw(params_.schedule);
+        if (step.query_tile >= 0) load_step(work, step);
+        if (needs_keys) load_keys(key_position(work));
+        needs_keys = false;
+        step = following;
+      } while (step.query_tile >= 0);
+    }
+    post(Work{{{-1}}});
+    shared_.keys.produce(key_at_, 0, [](int, uint64_t*) {});
+    Scheduler::retire(params_.schedule);
+  }
+
+ private:
+  FMHA_DEVICE Sequences call() const { return params_.call(); }
+
+  FMHA_DEVICE Work describe(const Assignment& assignment) const {
+    const fmha_problem& problem = params_.problem;
+    const Sequence sequence = call()[assignment.sequence];
+    const unsigned splits = problem.query_splits;
+    const int group = assignment.head / splits;
+    Work work{{sequence, group, 0}, BandMask::of(problem, sequence), assignment.rank};
+    const Range tiles = Steps<C>::query_tiles(call(), work, work.key_tile);
+
+    // A split takes the query tiles of one residue, the same for every key tile.
+    const int split = assignment.head - group * splits;
+    const int own_end = ceil_div(max(tiles.end - split, 0), splits);
+    const int own_begin = ceil_div(max(tiles.begin - split, 0), splits);
+    work.last_query_tile = (own_end - 1) * splits + split;
+    work.query_tiles = own_end - own_begin;
+    work.first_workspace_tile = group * problem.heads * problem.query_tiles +
+                                C::Scratch::first_tile(call(), sequence.index);
+    return work;
+  }
+
+  // The others read it once the next stage of keys is full.
+  FMHA_DEVICE Work& post(const Work& work) {
+    Work& slot = shared_.work[work_at_.stage()];
+    if (lane_index() == 0) slot = work;
+    work_at_.advance();
+    __syncwarp();
+    return slot;
+  }
+
+  FMHA_DEVICE TilePosition key_position(const Work& work) const {
+    return TilePosition::of(call(), work.site, work.site.sequence.keys)
+        .down(work.key_tile * C::kTileKeys);
+  }
+
+  FMHA_DEVICE void load_keys(TilePosition at) {
+    constexpr int kBytes = C::KeyTile::kBytes + C::ValueTile::kBytes;
+    shared_.keys.produce(key_at_, kBytes, [&](int stage, uint64_t* barrier) {
+      params_.k.load(shared_.k[stage], at, barrier, CacheHint::EVICT_FIRST);
+      params_.v.load(shared_.v[stage], at, barrier, CacheHint::EVICT_FIRST);
+    });
+  }
+
+  FMHA_DEVICE void load_step(const Work& work, const Step& step) {
+    constexpr int kStatisticsBytes = sizeof(typename C::Statistics);
+    const fmha_problem& problem = params_.problem;
+    const Site site = step.site(work);
+    const int query = step.query_tile * C::kTileQueries, key = work.key_tile * C::kTileKeys;
+    if (C::kSparse && step.partial) {
+      if constexpr (C::kNarrow) {
+        SparseMask{call(), site}.prefetch<C::kTileKeys, /*kTransposed=*/true>(key, query);
+      } else {
+        SparseMask{call(), site}.prefetch<C::kTileQueries>(query, key);
+      }
+    }
+    const TilePosition at = TilePosition::of(call(), site, site.sequence.queries).down(query);
+    shared_.queries.produce(
+        query_at_, C::QueryTile::kBytes + kStatisticsBytes,
+        [&](int stage) { shared_.steps[stage] = step; },
+        [&](int stage, uint64_t* barrier) {
+          params_.q.load(shared_.q[stage], at, barrier);
+          cute::SM90_BULK_COPY_G2S::copy(
+              params_.workspace.statistics + step.workspace_tile(problem, work), barrier,
+              &shared_.statistics[stage], kStatisticsBytes);
+        });
+    shared_.grads.produce(grad_at_, C::GradTile::kBytes, [&](int stage, uint64_t* barrier) {
+      params_.grad_out.load(shared_.grad_out[stage], at, barrier);
+    });
+    if constexpr (C::kStagesBias) {
+      shared_.biases.produce(bias_at_, C::BiasTile::kBytes, [&](int stage, uint64_t* barrier) {
+        params_.bias.load(shared_.bias[stage], TilePosition::of_bias(site, query, key), barrier);
+      });
+    }
+  }
+};
+
+template <class C>
+FMHA_DEVICE void write_dq(const Params<C>& params, Shared<C>& shared, int half) {
+  const fmha_problem& problem = params.problem;
+  const bool zeroed = C::Scratch::starts_zeroed(params.call());
+  Cursor<C::DqSink::kStages> at;
+  for (WorkReceiver<C> receiver{shared}; receiver.receive(); receiver.advance()) {
+    const Work& work = receiver.work();
+    receiver.release_keys();
+    Steps<C> steps(params.call(), work);
+    DqTurn landing{};
+    FMHA_NO_UNROLL
+    while (true) {
+      // Found while the previous write lands, since the first key tile sets the pace of all.
+      const Step step = steps.next();
+      const bool done = step.query_tile < 0;
+      const int predecessor = done || (C::kSparse && zeroed) ? 0 : steps.previous_key_tile(step);
+      if (landing.progress != nullptr) {
+        if (cute::elect_one_sync()) shared.dq[half].confirm(at, landing);
+        __syncwarp();
+        at.advance();
+      }
+      if (done) break;
+      const int tile = step.workspace_tile(problem, work);
+      landing = {&params.workspace.progress[tile][half], work.key_tile, predecessor,
+                 problem.deterministic != 0};
+      if (cute::elect_one_sync()) {
+        shared.dq[half].deliver(at, &params.workspace.dq[tile][half], landing);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+}  // namespace fmha::sm90::backward

@@ -1,0 +1,198 @@
+// The forward main loop. Each warpgroup owns 64 queries of a tile.
+//
+// In its turn a warpgroup starts this tile's Q K^T and the previous tile's P V. Its softmax then
+// runs under the products of the others. This carries on from one work into the next, so the tensor
+// cores do not drain between them.
+#pragma once
+
+#include "cuda/common/dropout.cuh"
+#include "cuda/common/softmax.cuh"
+#include "cuda/sm90/forward/epilogue.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace fmha::sm90::forward {
+
+template <class C>
+class Consumer {
+  using Element = typename C::Element;
+  using Scores = Fragment<C::kTileKeys>;
+  using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain>;
+
+  const Params<C>& params_;
+  Shared<C>& shared_;
+  const int warpgroup_;
+  const int tile_row_;  // This warp's first.
+  const Turns<C::kWarpgroups> turns_;
+  const Dropout dropout_;
+  Cursor<C::kQueryStages> query_at_;
+  Cursor<C::kKeyStages> key_at_;
+  Cursor<C::kKeyStages> value_at_;
+  Cursor<C::kBiasStages> bias_at_;
+  Cursor<Shared<C>::kWorkSlots> work_at_;
+
+  // The current work. What is rarely needed is read from its slot, to save registers.
+  Step step_;
+  SparseMask::Words mask_words_;
+  KeyBias<Element, C::kTileKeys> key_bias_;
+  Range unmasked_;
+  Softmax softmax_;
+  PackedFragment<C::kTileKeys> probabilities_;
+  Fragment<C::kValueDim> output_;
+
+ public:
+  FMHA_DEVICE Consumer(const Params<C>& params, Shared<C>& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        warpgroup_(warp / kWarpgroupWarps),
+        tile_row_(warp * kFragmentRows),
+        turns_(warpgroup_),
+        dropout_(Dropout::load<C::kDropout>(params.problem, params.buffers)) {}
+
+  FMHA_DEVICE void run() {
+    if (!receive_work()) return;
+    first_step();
+    while (true) {
+      FMHA_NO_UNROLL
+      while (!step_.last()) step();
+      const Work& finished = work();
+      query_at_.advance();
+      work_at_.advance();
+      if (!receive_work()) return last_step(finished);
+      step_into_next_work(finished);
+    }
+  }
+
+ private:
+  FMHA_DEVICE void step() {
+    Scores scores;
+    start_scores(scores);
+    start_output();
+    turns_.pass();
+
+    await_scores</*kPending=*/1>(scores);
+    await_output();
+    if (FMHA_RARELY(!softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
+      output_.scale_rows(softmax_.rebase(scores, params_.log2_scale, probabilities_).rows);
+    }
+    drop();
+  }
+
+  FMHA_DEVICE void step_into_next_work(const Work& finished) {
+    Scores scores;
+    start_scores(scores);
+    start_output();
+    turns_.pass();
+
+    await_scores</*kPending=*/1, /*kFirst=*/true>(scores);
+    await_output();
+    const Softmax finished_softmax = softmax_;
+    softmax_.start(scores, params_.log2_scale, probabilities_);
+    drop();
+    write_output(params_, shared_, finished, tile_row_, output_, finished_softmax);
+    output_.clear();
+  }
+
+  FMHA_DEVICE void first_step() {
+    Scores scores;
+    start_scores(scores);
+    turns_.pass();
+
+    await_scores</*kPending=*/0, /*kFirst=*/true>(scores);
+    softmax_.start(scores, params_.log2_scale, probabilities_);
+    drop();
+    output_.clear();
+  }
+
+  FMHA_DEVICE void last_step(const Work& finished) {
+    start_output();
+    await_output();
+    write_output(params_, shared_, finished, tile_row_, output_, softmax_);
+    cute::tma_store_wait<0>();  // Shared memory must outlive the copy that reads it.
+  }
+
+  FMHA_DEVICE const Work& work() const { return shared_.work[work_at_.stage()]; }
+
+  FMHA_DEVICE int first_row() const { return work().rows.begin + tile_row_; }
+  FMHA_DEVICE SparseMask sparse() const { return {params_.call(), work().site}; }
+
+  FMHA_DEVICE bool receive_work() {
+    shared_.queries.wait(query_at_);
+    const Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
+    unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(unmasked.end)};
+    return warp_uniform(work().site.sequence.index) >= 0;
+  }
+
+  FMHA_DEVICE void start_scores(Scores& scores) {
+    shared_.keys.wait(key_at_);
+    turns_.wait();
+    multiply<Element, C::kKeyDim, Into::kNew>(
+        scores, rows_of(shared_.q[query_at_.stage()], warpgroup_ * kWarpgroupRows),
+        rows_of(shared_.k[key_at_.stage()]));
+  }
+
+  // Leaves the scores ready for the softmax. What they need from memory is fetched while they run.
+  template <int kPending, bool kFirst = false>
+  FMHA_DEVICE void await_scores(Scores& scores) {
+    const Step* const posted = shared_.steps[key_at_.stage()];
+    step_ = Step(posted);
+    const int row = first_row(), key = step_.key();
+    const bool partial = C::kSparse && step_.partial();
+    if (kFirst || !C::kFetchesAhead) fetch(step_);
+    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), work().site, row, key,
+                                                           key_bias_);
+    auto keep = KeepBits<C::kTileKeys>::all();
+    if (partial) keep = sparse().template keep_bits<C::kTileKeys>(row, key, mask_words_);
+    if (C::kFetchesAhead && !step_.last()) fetch(Step(posted + 1));
+    if constexpr (C::kStagesBias) shared_.biases.wait(bias_at_);
+
+    await<kPending>(scores);
+    shared_.keys.release(key_at_);
+    key_at_.advance();
+    if (step_.last()) shared_.queries.release(query_at_);
+    if constexpr (C::kStagesBias)
+      shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
+    modifiers.apply(scores);
+    if constexpr (C::kStagesBias) {
+      shared_.biases.release(bias_at_);
+      bias_at_.advance();
+    }
+    const bool on_edge = !unmasked_.contains(key);
+    if (FMHA_RARELY(on_edge || partial)) {
+      if (on_edge) keep &= work().mask.template keep_bits<C::kTileKeys>(row, key);
+      hide(scores, keep, -kInfinity);
+    }
+  }
+
+  FMHA_DEVICE void fetch(Step step) {
+    if constexpr (C::kScores >= kAnyTerms)
+      key_bias_ = {params_.call(), work().site, first_row(), step.key()};
+    mask_words_ = C::kSparse && step.partial()
+                      ? sparse().template fetch<C::kTileKeys>(first_row(), step.key())
+                      : SparseMask::Words{};
+  }
+
+  FMHA_DEVICE void drop() {
+    if constexpr (C::kDropout) {
+      const Site& site = work().site;
+      const ScorePosition at{site.sequence.index, site.flat_head(params_.problem), first_row(),
+                             step_.key()};
+      dropout_.draw<C::kTileKeys>(at).for_each([&](int i, bool kept) {
+        if (!kept) probabilities_.words[i / 2] &= i % 2 ? 0x0000ffff : 0xffff0000;
+      });
+    }
+  }
+
+  FMHA_DEVICE void start_output() {
+    shared_.values.wait(value_at_);
+    multiply<Element, C::kTileKeys, Into::kSum>(output_, probabilities_,
+                                                columns_of(shared_.v[value_at_.stage()]));
+  }
+
+  FMHA_DEVICE void await_output() {
+    await<0>(output_);
+    shared_.values.release(value_at_);
+    value_at_.advance();
+  }
+};
+
+}  // namespace fmha::sm90::forward

@@ -1,0 +1,74 @@
+// The Hopper forward: one persistent block on each SM, with a producer warp and two to four
+// consumer warpgroups.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/sm90/forward/producer.cuh"
+#ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
+#include "cuda/sm90/forward/consumer.cuh"
+#endif
+
+namespace fmha::sm90::forward {
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    attention_forward(const __grid_constant__ Params<C> params) {
+  Shared<C>& shared = shared_storage<Shared<C>>();
+  const int warp = warp_uniform(threadIdx.x / kWarpSize);
+  if (threadIdx.x == 0) {
+    params.q.prefetch_map();
+    params.k.prefetch_map();
+    params.v.prefetch_map();
+    shared.queries.init(1, C::kConsumerWarps);
+    shared.keys.init(1, C::kConsumerWarps);
+    shared.values.init(1, C::kConsumerWarps);
+    shared.biases.init(1, C::kConsumerWarps);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
+    if (warp == 0) Producer<C>(params, shared).run();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
+#ifdef __CUDA_ARCH__
+    Consumer<C>(params, shared, warp - kWarpgroupWarps).run();
+#endif
+  }
+}
+
+template <class Variant>
+Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
+  using C = Config<Variant>;
+  const Sequences call{problem, buffers};
+  const int heads = problem.groups * problem.heads;
+  const int tiles = ceil_div(problem.max_queries, C::kTileQueries);
+
+  Params<C> params;
+  params.problem = problem;
+  params.buffers = buffers;
+  params.schedule = {buffers.counters, problem.sequences,         heads,
+                     problem.heads,    problem.drain_tiles,       tiles,
+                     call.ragged(),    problem.batch_fastest != 0};
+  params.log2_scale = problem.scale * kLog2E;
+  FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim)));
+  FMHA_TRY(params.k.encode(TensorView::of_keys(call, buffers.k, problem.k, problem.key_dim)));
+  FMHA_TRY(params.v.encode(TensorView::of_keys(call, buffers.v, problem.v, problem.value_dim)));
+  if (C::kStagesBias) FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
+  if (C::kStagesOutput && !problem.out_is_float32) {
+    const int64_t dim = problem.value_dim;
+    const fmha_strides strides{heads * dim * problem.queries, heads * dim, problem.heads * dim,
+                               dim};
+    FMHA_TRY(params.out.encode(TensorView::of_queries(call, buffers.out, strides, dim)));
+  }
+
+  const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
+  const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
+  return launch(attention_forward<C>, params,
+                {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream);
+}
+
+}  // namespace fmha::sm90::forward

@@ -1,0 +1,91 @@
+// The forward kernel's launch parameters and shared memory.
+//
+// A Variant is generated from a row of fmha/backends/cutlass/_tuning.py, which explains its fields.
+#pragma once
+
+#include "cuda/common/modifiers.cuh"
+#include "cuda/common/sparse_mask.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/scheduler.cuh"
+#include "cuda/sm90/tma.cuh"
+
+namespace fmha::sm90::forward {
+
+template <class Variant>
+struct Config : Variant {
+  static constexpr int kTileQueries = Variant::kWarpgroups * kWarpgroupRows;
+  static constexpr int kConsumerWarps = Variant::kWarpgroups * kWarpgroupWarps;
+  static constexpr int kThreads = (Variant::kWarpgroups + 1) * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = Variant::kWarpgroups > 2 ? 32
+                                            : Variant::kSparse       ? 40
+                                                                     : 24;
+  static constexpr int kConsumerRegisters =
+      consumer_registers(Variant::kWarpgroups, kProducerRegisters);
+  // Two warpgroups cannot hide a load from global memory, so they start those of the next step.
+  static constexpr bool kFetchesAhead = Variant::kSparse && Variant::kWarpgroups == 2;
+  static constexpr bool kStagesBias = Variant::kScores == kStagedBias;
+
+  using QueryTile = HeadTile<kTileQueries, Variant::kKeyDim>;
+  using KeyTile = HeadTile<Variant::kTileKeys, Variant::kKeyDim>;
+  using ValueTile = HeadTile<Variant::kTileKeys, Variant::kValueDim>;
+  using OutputTile = HeadTile<kTileQueries, Variant::kValueDim>;
+  using BiasTile = SharedTile<kTileQueries, Variant::kTileKeys>;
+};
+
+// One tile of queries of one head.
+struct Work {
+  Site site;   // Its sequence's index is negative when there is no more.
+  Range rows;  // In the sequence. The tile starts at `rows.begin` and may reach past their end.
+  BandMask mask;
+  TilePosition position;  // Of the tile in q and out.
+};
+
+// One of the key tiles that a work visits: at least one, last to first.
+class Step {
+  int word_;  // The flags fit below a multiple of the tile size.
+
+ public:
+  Step() = default;
+  FMHA_DEVICE Step(int key, bool partial, bool last) : word_(key | partial << 1 | last) {}
+  FMHA_DEVICE explicit Step(const Step* posted) : word_(warp_uniform(posted->word_)) {}
+
+  FMHA_DEVICE int key() const { return word_ & ~3; }
+  FMHA_DEVICE bool partial() const { return word_ & 2; }  // The sparse mask hides some of it.
+  FMHA_DEVICE bool last() const { return word_ & 1; }
+};
+
+template <class C>
+struct Params {
+  TensorMap<typename C::QueryTile> q;
+  TensorMap<typename C::KeyTile> k;
+  TensorMap<typename C::ValueTile> v;
+  TensorMap<typename C::OutputTile, kFragmentRows> out;
+  TensorMap<typename C::BiasTile> bias;
+  fmha_problem problem;
+  fmha_buffers buffers;
+  Schedule schedule;
+  float log2_scale;
+
+  FMHA_DEVICE Sequences call() const { return {problem, buffers}; }
+};
+
+template <class C>
+struct Shared {
+  // The slots need no barriers of their own. Work is posted one stage before its queries are
+  // acquired, and last read before the queries of the work after the next are released.
+  static constexpr int kWorkSlots = C::kQueryStages + 3;
+
+  typename C::QueryTile q[C::kQueryStages];
+  typename C::KeyTile k[C::kKeyStages];
+  typename C::ValueTile v[C::kKeyStages];
+  [[no_unique_address]] Optional<C::kStagesBias, typename C::BiasTile[C::kBiasStages]> bias;
+  Optional<C::kStagesOutput, typename C::OutputTile> out;
+  Pipeline<C::kQueryStages> queries;
+  Pipeline<C::kKeyStages> keys;
+  Pipeline<C::kKeyStages> values;
+  Pipeline<C::kBiasStages> biases;
+  Step steps[C::kKeyStages][2];  // That of the stage, and the one after it unless it is the last.
+  Work work[kWorkSlots];
+};
+
+}  // namespace fmha::sm90::forward

@@ -1,0 +1,121 @@
+// How the warps of a block hand buffers and turns to each other.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "cuda/sm90/tile.cuh"
+
+namespace fmha::sm90 {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// A place in a ring of buffers. Each side of a pipeline keeps its own.
+template <int kStages>
+struct Cursor {
+  // With a power of two, both are bits of the count. Otherwise the parity is its top bit.
+  static constexpr bool kPowerOfTwo = (kStages & (kStages - 1)) == 0;
+  static constexpr uint32_t kParityBit = kPowerOfTwo ? kStages : 1u << 31;
+  uint32_t count = 0;
+
+  FMHA_DEVICE uint32_t stage() const { return count % kParityBit; }
+  FMHA_DEVICE uint32_t parity() const { return count / kParityBit % 2; }
+  FMHA_DEVICE void advance() {
+    count += !kPowerOfTwo && stage() == kStages - 1 ? kParityBit - (kStages - 1) : 1;
+  }
+};
+
+// A ring of buffers: the producer calls `acquire` and then has `full` signalled, by TMA or by
+// `publish`; consumers call `wait` and then `release`. Every call is made by a whole warp.
+template <int kStages>
+struct Pipeline {
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  FMHA_DEVICE void init(int producer_warps, int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(producer_warps);
+      empty[stage].init(consumer_warps);
+    }
+  }
+
+  FMHA_DEVICE void acquire(Cursor<kStages> at) { empty[at.stage()].wait(at.parity() ^ 1); }
+  FMHA_DEVICE void publish(Cursor<kStages> at) { arrive(full[at.stage()]); }
+  FMHA_DEVICE void wait(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
+  FMHA_DEVICE void release(Cursor<kStages> at) { arrive(empty[at.stage()]); }
+
+  // Acquires the next stage, has one lane run `write(stage)` and then `copy(stage, barrier)` for
+  // `bytes`, and moves on.
+  template <class Write, class Copy>
+  FMHA_DEVICE void produce(Cursor<kStages>& at, int bytes, Write write, Copy copy) {
+    acquire(at);
+    if (cute::elect_one_sync()) {
+      write(at.stage());
+      full[at.stage()].arrive_and_expect_tx(bytes);
+      copy(at.stage(), reinterpret_cast<uint64_t*>(&full[at.stage()]));
+    }
+    at.advance();
+  }
+
+  template <class Copy>
+  FMHA_DEVICE void produce(Cursor<kStages>& at, int bytes, Copy copy) {
+    produce(at, bytes, [](int) {}, copy);
+  }
+
+  FMHA_DEVICE static void arrive(Barrier& barrier) {
+    if (cute::elect_one_sync()) barrier.arrive();
+  }
+};
+
+// Makes a warp's stores to shared memory visible to TMA and wgmma, ahead of one lane's signal.
+FMHA_DEVICE void flush_shared_stores() {
+  cutlass::arch::fence_view_async_shared();
+  __syncwarp();
+}
+
+// Warpgroups take turns at starting their products, so that the softmax of one runs under the
+// products of another. Warpgroup w waits on hardware barrier w, which its predecessor signals.
+template <int kWarpgroups>
+struct Turns {
+  int own;
+
+  FMHA_DEVICE explicit Turns(int warpgroup) : own(warpgroup) {
+    // The last passes the first turn. A predicate, unlike a branch, keeps the warp provably whole.
+    constexpr int kFirstBarrier = int(cutlass::arch::ReservedNamedBarriers::FirstUserBarrier);
+    asm volatile("{.reg .pred last; setp.eq.s32 last, %0, %1; @last bar.arrive %2, %3;}"
+                 :
+                 : "r"(own), "n"(kWarpgroups - 1), "n"(kFirstBarrier), "n"(2 * kWarpgroupThreads));
+  }
+
+  FMHA_DEVICE void wait() const { cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, own); }
+
+  FMHA_DEVICE void pass() const {
+    const uint32_t next = own + 1 == kWarpgroups ? 0 : own + 1;
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, next);
+  }
+};
+
+// Programmatic dependent launch: a kernel sets itself up while the one before it drains, and
+// touches no global memory before this returns.
+FMHA_DEVICE void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
+FMHA_DEVICE void let_next_kernel_start() { cudaTriggerProgrammaticLaunchCompletion(); }
+
+// What the block was launched with, less the producer's share, among the consumers.
+constexpr int consumer_registers(int warpgroups, int producer_registers) {
+  const int at_launch = 65536 / ((warpgroups + 1) * kWarpgroupThreads) / 8 * 8;
+  return (at_launch * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
+}
+
+// A buffer that only some variants have.
+struct Absent {};
+template <bool kPresent, class Buffer>
+using Optional = std::conditional_t<kPresent, Buffer, Absent>;
+
+template <class Storage>
+FMHA_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= kMaxSharedBytes, "the tiles do not fit in shared memory");
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+}  // namespace fmha::sm90

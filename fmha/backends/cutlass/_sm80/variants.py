@@ -1,0 +1,219 @@
+"""The compiled variants: which one serves a call, and the source that instantiates it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fmha._core.capability import dtype_name
+from fmha._core.target import Target
+from fmha.backends.cutlass import _variants
+from fmha.backends.cutlass._extras import ScoreKind
+from fmha.backends.cutlass._params import Signature
+from fmha.backends.cutlass._sm80 import tuning
+from fmha.backends.cutlass._sm80.tuning import BackwardTuning, ForwardTuning, WideTuning
+from fmha.native._compile import Unit
+from fmha.native._toolchain import find_toolchain
+
+UNIT_PREFIX = "cutlass-sm80"
+ELEMENTS = {torch.float16: "__half", torch.bfloat16: "__nv_bfloat16", torch.float32: "float"}
+# The GPUs that the kernels compile for, and the first release of CUDA that knows each.
+OLDEST_NVCC = {
+    **dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0)], (11, 8)),
+    **dict.fromkeys([(10, 0), (12, 0)], (12, 8)),
+    **dict.fromkeys([(10, 3), (12, 1)], (12, 9)),
+    (11, 0): (13, 0),
+}
+
+
+def compiler_reasons(target: Target) -> list[str]:
+    version = find_toolchain().version
+    needed = OLDEST_NVCC[target.capability or (8, 0)]
+    if not version or tuple(map(int, version.split("."))) >= needed:
+        return []
+    return [f"nvcc is {version}; {target} needs {needed[0]}.{needed[1]} or newer"]
+
+
+class Machine(NamedTuple):
+    """What the kernels need to know of a GPU."""
+
+    arch: str  # As nvcc spells it.
+    shared_limit: int  # One of `tuning.SHARED_LIMITS`.
+    wide_atomics: bool
+    has_wgmma: bool
+    multiprocessors: int
+
+    @staticmethod
+    @functools.cache
+    def of(target: Target) -> Machine:
+        major, minor = target.capability or (8, 0)
+        fitting = [limit for limit in tuning.SHARED_LIMITS if limit <= target.shared_memory]
+        limit = max(fitting, default=tuning.SMALL)
+        return Machine(f"{major}{minor}", limit, major >= 9, major == 9, target.multiprocessors)
+
+
+class Entry(NamedTuple):
+    """One launch function: a template of ``csrc/cuda``, and the constants it is given."""
+
+    header: str
+    function: str  # With {} for the struct of constants.
+    element: str
+    constants: Mapping[str, int]
+
+    def source(self, symbol: str) -> str:
+        lines = [
+            f'#include "cuda/{self.header}"',
+            f"struct Variant_{symbol} {{",
+            f"  using Element = {self.element};",
+            *(_variants.constant(name, value) for name, value in self.constants.items()),
+            "};",
+            f"FMHA_EXPORT({symbol}, fmha_problem, fmha_buffers,",
+            f"            fmha::{self.function.format(f'Variant_{symbol}')})",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def unit_of(name: str, machine: Machine, entries: Sequence[Entry]) -> Unit:
+    source = "".join(entry.source(_variants.symbol(index)) for index, entry in enumerate(entries))
+    return Unit(name, machine.arch, source)
+
+
+class Variant(NamedTuple):
+    """Everything that is fixed at compile time. Lengths, layouts and bands are not."""
+
+    machine: Machine
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    dropout: bool
+    scores: ScoreKind
+    sparse: bool
+
+    @staticmethod
+    @functools.cache
+    def serving(
+        machine: Machine,
+        dtype: torch.dtype,
+        sizes: tuple[int, int],
+        dropout: bool = False,
+        scores: ScoreKind = ScoreKind.PLAIN,
+        sparse: bool = False,
+    ) -> Variant:
+        """The one with the smallest head sizes that hold these; the rest is padded with zeros."""
+        rows = [row for row in tuning.FORWARD[machine.shared_limit] if row[0] == dtype.itemsize]
+        row = min(row for row in rows if row[1] >= sizes[0] and row[2] >= sizes[1])
+        variant = Variant(machine, dtype, *row[1:], dropout, scores, sparse or bool(scores))
+        if scores is ScoreKind.STAGED_BIAS and not _reads_aligned_bias(
+            variant.forward_tuning, dtype
+        ):
+            return variant._replace(scores=ScoreKind.ANY_TERMS)
+        return variant
+
+    @staticmethod
+    def of(call: Signature, machine: Machine) -> Variant:
+        # Plain scores are masked and compared before they are scaled.
+        scores = call.scores or (ScoreKind.PLAIN if call.scale > 0 else ScoreKind.ANY_TERMS)
+        sizes = (call.key_dim, call.value_dim)
+        return Variant.serving(machine, call.dtype, sizes, call.p > 0, scores, call.sparse)
+
+    @property
+    def forward_tuning(self) -> ForwardTuning | WideTuning:
+        return tuning.FORWARD[self.machine.shared_limit][self._row]
+
+    @property
+    def backward_tuning(self) -> BackwardTuning | WideTuning:
+        return tuning.BACKWARD[self.machine.shared_limit][self._row]
+
+    def forward_entries(self) -> list[Entry]:
+        row = self.forward_tuning
+        if isinstance(row, WideTuning):
+            return [self._entry(row, "wide", "run_pass<{}, fmha::sm80::wide::kOutput>")]
+        return [self._entry(row, "forward", "run<{}>")]
+
+    def backward_entries(self, deterministic: bool) -> list[Entry]:
+        """To be launched in this order."""
+        row = self.backward_tuning
+        if isinstance(row, WideTuning):
+            return [self._entry(row, "wide", "run_backward<{}>")]
+        flags = {"deterministic": deterministic, "wide_atomics": self.machine.wide_atomics}
+        entries = [self._entry(row, "backward", "run<{}>", **flags)]
+        if deterministic:
+            second = tuning.query_gradient_pass(self.dtype.itemsize, self.key_dim)
+            function = "run_pass<{}, fmha::sm80::wide::kQueryGradient>"
+            entries.append(self._entry(second, "wide", function))
+        return entries
+
+    @property
+    def forward_unit(self) -> Unit:
+        return _unit(self, "forward", False)
+
+    @property
+    def backward_unit(self) -> Unit:
+        return _unit(self, "backward", False)
+
+    @property
+    def deterministic_backward_unit(self) -> Unit:
+        return _unit(self, "backward", isinstance(self.backward_tuning, BackwardTuning))
+
+    @property
+    def _row(self) -> tuning.Row:
+        return self.dtype.itemsize, self.key_dim, self.value_dim
+
+    def _least_shared_memory(self, row: ForwardTuning | BackwardTuning | WideTuning) -> int:
+        """Among the targets that use this row: it must fit all of them."""
+        return min(
+            (
+                limit
+                for table in (tuning.FORWARD, tuning.BACKWARD)
+                for limit, rows in table.items()
+                if rows[self._row] == row
+            ),
+            default=tuning.SMALL,
+        )
+
+    def _entry(
+        self,
+        row: ForwardTuning | BackwardTuning | WideTuning,
+        kernel: str,
+        function: str,
+        **more: int,
+    ) -> Entry:
+        scores = self.scores
+        if scores is ScoreKind.STAGED_BIAS and not _reads_aligned_bias(row, self.dtype):
+            scores = ScoreKind.ANY_TERMS
+        constants = {
+            "key_dim": self.key_dim,
+            "value_dim": self.value_dim,
+            "dropout": self.dropout,
+            "scores": scores,
+            "sparse": self.sparse,
+            "shared_limit": self._least_shared_memory(row),
+            **row._asdict(),
+            **more,
+        }
+        element = ELEMENTS[self.dtype]
+        return Entry(f"sm80/{kernel}.cuh", f"sm80::{kernel}::{function}", element, constants)
+
+
+def _reads_aligned_bias(
+    row: ForwardTuning | BackwardTuning | WideTuning, dtype: torch.dtype
+) -> bool:
+    """That takes 16-bit elements, and warps whose scores are whole groups of 32 keys wide."""
+    if isinstance(row, WideTuning) or dtype == torch.float32:
+        return False
+    row_warps = row.score_row_warps if isinstance(row, BackwardTuning) else row.warps
+    return row.tile_keys * row_warps // row.warps % 32 == 0
+
+
+@functools.cache
+def _unit(variant: Variant, direction: str, deterministic: bool) -> Unit:
+    words = [UNIT_PREFIX, direction, dtype_name(variant.dtype)]
+    words += [f"k{variant.key_dim}", f"v{variant.value_dim}"]
+    words += [variant.scores.name.lower() if variant.scores else "sparse"] * variant.sparse
+    words += ["dropout"] * variant.dropout + ["deterministic"] * deterministic
+    is_forward = direction == "forward"
+    entries = variant.forward_entries() if is_forward else variant.backward_entries(deterministic)
+    return unit_of("-".join(words), variant.machine, entries)
