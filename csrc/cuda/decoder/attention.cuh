@@ -1,0 +1,228 @@
+// One team's attention: 16 rows against 16 keys at a time, with an online softmax.
+//
+// A 16-bit item of a quantized row holds several elements, and each goes to a product of its own.
+// So operand [chunk][index] has, in its column x, element (8 * chunk + x) * kPerHalf + index of
+// the head. Queries are loaded, and results stored, in that order.
+#pragma once
+
+#include "cache.cuh"
+#include "partial.cuh"
+
+namespace fmha::decoder {
+
+FMHA_DEVICE const char* query_row(const Params& p, const Sequence& sequence, int group, int row) {
+  return rows_of(p.buffers.q, p.q, sequence, group) +
+         (sequence.queries.begin + p.by_heads.quotient(row)) * p.q.row +
+         p.by_heads.remainder(row) * p.q_head_stride;
+}
+
+// What the teams leave for the block to merge. The padding spreads rows over the banks.
+template <class C>
+struct TeamResults {
+  Columns columns[C::kBlockRows][C::kDim / Columns::kCount + 2];
+  Weight weights[C::kBlockRows];
+};
+
+template <class C>
+class TeamAttention {
+ public:
+  // Takes rows from `first_row`, and of the keys only those before `end`.
+  FMHA_DEVICE TeamAttention(const Params& p, const Sequence& sequence, int group, int first_row,
+                            int end)
+      : softcap_(p.softcap * kLog2E) {
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int row = first_row + 8 * r + fragment_row();
+      const int query = p.by_heads.quotient(row), head = p.by_heads.remainder(row);
+      load_query(r, reinterpret_cast<const Pair*>(query_row(p, sequence, group, row)),
+                 query < sequence.queries.size() ? p.head_dim : 0);
+      scale_[r] = p.softcap ? __fdividef(p.scale, p.softcap) : p.scale * kLog2E;
+      if constexpr (!std::is_same_v<Operand, typename C::Element>) scale_[r] *= convert_query(r);
+      if (p.buffers.alibi_slopes) {
+        const float* slopes = p.buffers.alibi_slopes + sequence.index * p.slope_stride;
+        slope_[r] = slopes[group * p.heads + head] * kLog2E;
+        own_position_[r] = sequence.keys.end - sequence.queries.size() + query;
+      }
+      // A row that does not exist is never stored. It copies a mask, so as not to need one.
+      visible_[r] = sequence.visible(p, min(query, sequence.queries.size() - 1));
+      visible_[r].end = min(visible_[r].end, end);
+    }
+    if (!p.softcap && !p.buffers.alibi_slopes) {
+      plain_ = {visible_[1].begin, visible_[0].end - kTeamKeys + 1};
+    }
+  }
+
+  // `position` is that of the first key of `data`.
+  FMHA_DEVICE void attend(const KeysAndValues<C>& data, int position) {
+    float scores[2][4] = {};  // [eight keys][row, key]
+    multiply_keys(scores, data);
+    FMHA_UNROLL
+    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] *= scale_[i / 2 % 2];
+    if (!plain_.contains(position)) modify_and_mask(scores, position);
+    follow_maxima(scores);
+    Pair probabilities[4];
+    exponentiate(probabilities, scores);
+    multiply_values(probabilities, data);
+  }
+
+  FMHA_DEVICE void store(TeamResults<C>& to) const {
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int row = team_index() * kTeamRows + 8 * r + fragment_row();
+      to.weights[row] = {weight_[r].max, row_sum(weight_[r].sum)};
+      float* own = reinterpret_cast<float*>(to.columns[row]) + fragment_column() * kPerHalf;
+      FMHA_UNROLL
+      for (int chunk = 0; chunk < C::kChunks; ++chunk) {
+        FMHA_UNROLL
+        for (int i = 0; i < 2 * kPerHalf; ++i) {
+          own[8 * chunk * kPerHalf + i] = out_[chunk][i % kPerHalf][2 * r + i / kPerHalf];
+        }
+      }
+    }
+  }
+
+ private:
+  using Operand = typename C::Operand;
+  static constexpr int kPerHalf = C::kPerHalf;
+
+  FMHA_DEVICE Pair& query_pair(int r, int chunk, int index) {
+    return query_[chunk / 2][index][chunk % 2 * 2 + r];
+  }
+
+  FMHA_DEVICE void load_query(int r, const Pair* row, int size) {
+    FMHA_UNROLL
+    for (int chunk = 0; chunk < C::kChunks; ++chunk) {
+      const int first = (8 * chunk + fragment_column()) * kPerHalf;
+      Pair pairs[kPerHalf];
+      FMHA_UNROLL
+      for (int i = 0; i < kPerHalf; ++i) pairs[i] = first < size ? row[first / 2 + i] : 0;
+      FMHA_UNROLL
+      for (int i = 0; i < kPerHalf; ++i) {
+        const Pair left = pairs[i / 2], right = pairs[(kPerHalf + i) / 2];
+        query_pair(r, chunk, i) = kPerHalf == 1 ? left
+                                  : i % 2       ? high_halves(left, right)
+                                                : low_halves(left, right);
+      }
+    }
+  }
+
+  // From bfloat16 to float16, divided by the returned power of two, which brings it into range.
+  FMHA_DEVICE float convert_query(int r) {
+    constexpr int kPairs = C::kChunks * kPerHalf;
+    float largest = 0x1p-100f;
+    FMHA_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      const Pair pair = query_pair(r, i / kPerHalf, i % kPerHalf);
+      largest =
+          fmaxf(largest, fmaxf(fabsf(BFloat16::widen(pair)), fabsf(BFloat16::widen(pair >> 16))));
+    }
+    constexpr uint32_t kExponentBits = 0x7f800000;
+    const float unit =
+        bit_cast<float>(bit_cast<uint32_t>(row_max(largest)) & kExponentBits) * 0x1p-14f;
+    const float inverse = 1 / unit;
+    FMHA_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      Pair& pair = query_pair(r, i / kPerHalf, i % kPerHalf);
+      pair = Float16::pack(BFloat16::widen(pair) * inverse, BFloat16::widen(pair >> 16) * inverse);
+    }
+    return unit;
+  }
+
+  FMHA_DEVICE void multiply_keys(float (&scores)[2][4], const KeysAndValues<C>& data) const {
+    const int key = fragment_row();
+    const Dequantizer<C> widen[2] = {{data, key, key}, {data, key + 8, key + 8}};
+    FMHA_UNROLL
+    for (int chunk = 0; chunk < C::kChunks; chunk += 2) {
+      Pair blocks[4];
+      data.keys.template load<false>(blocks, chunk);
+      FMHA_UNROLL
+      for (int i = 0; i < kPerHalf; ++i) {
+        FMHA_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          multiply_blocks<Operand>(scores[half], query_[chunk / 2][i],
+                                   widen[half](blocks[2 * half], i),
+                                   widen[half](blocks[2 * half + 1], i));
+        }
+      }
+    }
+  }
+
+  FMHA_DEVICE void modify_and_mask(float (&scores)[2][4], int position) const {
+    if (softcap_ != 0) {
+      FMHA_UNROLL
+      for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] = softcap_ * tanhf(scores[i / 4][i % 4]);
+    }
+    FMHA_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int r = i / 2 % 2, key = position + i / 4 * 8 + fragment_column() + i % 2;
+      const float penalty = slope_[r] * fabsf(static_cast<float>(own_position_[r] - key));
+      float& score = scores[i / 4][i % 4];
+      score = visible_[r].contains(key) ? score - penalty : -kInfinity;
+    }
+  }
+
+  // Scores count from an earlier maximum until one passes it by the headroom, which is rare after
+  // a row's first keys. The final division makes that exact.
+  FMHA_DEVICE void follow_maxima(const float (&scores)[2][4]) {
+    constexpr float kHeadroom = 2;
+    float own[2];
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      own[r] = fmaxf(fmaxf(scores[0][2 * r], scores[0][2 * r + 1]),
+                     fmaxf(scores[1][2 * r], scores[1][2 * r + 1]));
+    }
+    const auto passes = [&](int r) { return own[r] - weight_[r].max > kHeadroom; };
+    if (!any_in_wave(passes(0) | passes(1))) return;
+    float decay[2];
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float max = fmaxf(weight_[r].max, row_max(own[r]));
+      decay[r] = fast_exp2(weight_[r].max - finite_max(max));
+      weight_[r] = {max, weight_[r].sum * decay[r]};
+    }
+    FMHA_UNROLL
+    for (int i = 0; i < C::kDim / 2; ++i) {
+      out_[i / 4 / kPerHalf][i / 4 % kPerHalf][i % 4] *= decay[i / 2 % 2];
+    }
+  }
+
+  FMHA_DEVICE void exponentiate(Pair (&probabilities)[4], const float (&scores)[2][4]) {
+    FMHA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int r = i % 2;
+      const float first = fast_exp2(scores[i / 2][2 * r] - finite_max(weight_[r].max));
+      const float second = fast_exp2(scores[i / 2][2 * r + 1] - finite_max(weight_[r].max));
+      weight_[r].sum += first + second;
+      probabilities[i] = Operand::pack(first, second);
+    }
+  }
+
+  FMHA_DEVICE void multiply_values(const Pair (&probabilities)[4], const KeysAndValues<C>& data) {
+    const int key = kTeamKeys + fragment_column();
+    const Dequantizer<C> widen[2] = {{data, key, key + 1}, {data, key + 8, key + 9}};
+    FMHA_UNROLL
+    for (int chunk = 0; chunk < C::kChunks; chunk += 2) {
+      Pair blocks[4];
+      data.values.template load<true>(blocks, chunk);
+      FMHA_UNROLL
+      for (int i = 0; i < kPerHalf; ++i) {
+        FMHA_UNROLL
+        for (int next = 0; next < 2; ++next) {
+          multiply_blocks<Operand>(out_[chunk + next][i], probabilities, widen[0](blocks[next], i),
+                                   widen[1](blocks[2 + next], i));
+        }
+      }
+    }
+  }
+
+  // An index `r` picks one of the lane's two rows, which are eight apart.
+  Pair query_[C::kChunks / 2][kPerHalf][4];
+  float out_[C::kChunks][kPerHalf][4] = {};
+  Weight weight_[2];  // The sums are of this lane's keys alone.
+  float scale_[2], softcap_, slope_[2] = {};
+  int own_position_[2] = {};
+  Range visible_[2];  // The second row's begins and ends no earlier than the first's.
+  Range plain_{};     // Keys that start at these positions need only the scale.
+};
+
+}  // namespace fmha::decoder

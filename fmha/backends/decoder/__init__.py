@@ -1,0 +1,18 @@
+"""The native split-K decoder on NVIDIA GPUs, compiled from ``csrc/cuda/decoder`` on first use."""
+
+from fmha._core.target import Target
+from fmha.backends._native_decoder import NativeDecoderOp
+
+__all__ = ["FwOp"]
+
+
+class FwOp(NativeDecoderOp):
+    """Streams the cache once, at the speed of memory, for a few queries a sequence."""
+
+    NAME = "decoderF"
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = (8, 0)
+    _GPUS = "an NVIDIA GPU, sm80 or newer"
+
+    @classmethod
+    def _runs_on(cls, target: Target) -> bool:
+        return (target.capability or (0, 0)) >= cls.CUDA_MINIMUM_COMPUTE_CAPABILITY

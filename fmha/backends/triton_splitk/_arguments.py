@@ -1,0 +1,99 @@
+"""What the host hands to the kernels. Strides count elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Config:
+    """What is fixed when a kernel is compiled."""
+
+    head_size: int
+    block_size: int  # The head size, rounded up to a power of two.
+    block_rows: int
+    block_keys: int
+    page_size: int
+    int4_groups: int  # 0 unless the cache is int4.
+    fp8_factor: float  # Restores the exponent of a code that was moved into float16's fields.
+    converts_fp8: bool  # The GPU has an instruction for that.
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    """The part of a `Config` that the merge depends on."""
+
+    head_size: int
+    block_size: int
+
+
+class Rows(NamedTuple):
+    """A tensor whose last axis is contiguous."""
+
+    ptr: Any
+    batch: int
+    row: int
+    group: int
+    head: int
+
+
+class Scores(NamedTuple):
+    """A tensor that broadcasts to ``[B, G, H, M, N]``."""
+
+    ptr: Any
+    batch: int
+    group: int
+    head: int
+    row: int
+    key: int
+
+
+class Operands(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    k_scale_shift: Any  # `Rows` if the cache is FP8, else None.
+    v_scale_shift: Any
+    dense: Any  # `Scores` or None.
+    bias: Any
+    slopes: Any  # `Rows` or None; its batch axis counts sequences.
+    # Triton 3.6 loses a stride of 1 in an inner tuple, unless a constant of the outer one follows.
+    end: None = None
+
+
+class Lengths(NamedTuple):
+    """The tensors of a `Layout`; all None when batched."""
+
+    q_start: Any
+    k_start: Any
+    k_len: Any
+    pages: Any
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+    sinks: Any
+    # Of the sequences that were cut:
+    columns: Any  # [slots, G, rows, K], not yet divided by the sum.
+    weights: Any  # [slots, G, rows, 2]: the largest score, and the sum of exp(score - largest).
+    pieces: Any  # [S, 2]: the worker that has the first tile, and the number of pieces.
+
+
+class Sizes(NamedTuple):
+    """Passed one by one, since only then does Triton not compile anew for special values."""
+
+    sequences: Any
+    queries: Any  # Axis 1 of the query, and of the key.
+    keys: Any
+    groups: Any
+    heads: Any  # Of a group. A row is one query and one of these; heads vary fastest.
+    max_queries: Any  # Bounds on one sequence.
+    max_keys: Any
+    window_left: Any  # Reach from the diagonal; negative is unbounded.
+    window_right: Any
+    bottom_right: Any
+    table_width: Any
+    splits: Any  # Pieces of every sequence, or 0 to divide the batch evenly among `workers`.
+    workers: Any  # Programs for each group and block of rows.

@@ -1,0 +1,1 @@
+"""Triton source. Importing any module here imports Triton."""

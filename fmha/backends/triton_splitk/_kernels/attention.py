@@ -1,0 +1,176 @@
+"""The two kernels: attention over pieces of sequences, and the merge of sequences that were cut."""
+
+import triton
+import triton.language as tl
+
+from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Scores, Sizes
+from fmha.backends.triton_splitk._kernels.cache import (
+    cache_rows,
+    load_rows,
+    load_tile,
+    row_pointers,
+)
+from fmha.backends.triton_splitk._kernels.partial import finish, finite, merge_parked, park
+from fmha.backends.triton_splitk._kernels.schedule import (
+    SEQUENCE_COST,
+    Sequence,
+    find_share,
+    needed,
+    read_queries,
+    read_sequence,
+    slot_of,
+    visible,
+)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero, where the exponential form cancels, its series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def _load_scores(
+    tensor: Scores, place: tl.tuple, query: tl.tensor, head: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    first = tensor.ptr + place[0].to(tl.int64) * tensor.batch + place[1].to(tl.int64) * tensor.group
+    rows = first + head.to(tl.int64) * tensor.head + query.to(tl.int64) * tensor.row
+    return tl.load(rows[:, None] + place[2][None, :] * tensor.key, mask, other=0)
+
+
+@triton.jit
+def _attend(
+    operands: Operands,
+    lengths: Lengths,
+    sizes: Sizes,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    sequence: Sequence,
+    group: tl.tensor,
+    rows: tl.tensor,
+    span: tl.tuple,
+    config: tl.constexpr,
+) -> tl.tuple:
+    """The partial result of `rows` over the positions in `span`."""
+    exists = rows < sequence.queries * sizes.heads
+    query, head = sequence.first_query + rows // sizes.heads, rows % sizes.heads
+    pointers = row_pointers(operands.q, sequence.batch, group, query)
+    pointers += head.to(tl.int64) * operands.q.head
+    q = load_rows(pointers, exists, config.head_size, config.block_size)
+    first_visible, end_visible = visible(sequence, sizes, rows // sizes.heads)
+    end_visible = tl.where(exists, tl.minimum(end_visible, span[1]), 0)
+    if operands.slopes is not None:
+        slopes = row_pointers(operands.slopes, sequence.index, group, head * 0)
+        slopes = tl.load(slopes + head * operands.slopes.head)
+        own_position = sequence.first_key + sequence.keys - sequence.queries + rows // sizes.heads
+
+    largest = tl.full([config.block_rows], -float("inf"), tl.float32)
+    total = tl.full([config.block_rows], 0, tl.float32)
+    columns = tl.full([config.block_rows, config.block_size], 0, tl.float32)
+    for first in range(span[0], span[1], config.block_keys):
+        positions = first + tl.arange(0, config.block_keys)
+        valid = positions < span[1]
+        key_rows = cache_rows(lengths, sizes, sequence, positions, valid, config)
+        place = sequence.batch, group, key_rows
+        seen = (positions >= first_visible[:, None]) & (positions < end_visible[:, None])
+        if operands.dense is not None:
+            seen = _load_scores(operands.dense, place, query, head, seen) != 0
+            valid = tl.max(seen.to(tl.int32), 0) != 0  # Keys that no row sees are not read.
+        k = load_tile(operands.k, operands.k_scale_shift, place, valid, q.dtype, config)
+        v = load_tile(operands.v, operands.v_scale_shift, place, valid, q.dtype, config)
+
+        scores = tl.dot(q, tl.trans(k)) * scale
+        if softcap is not None:
+            scores = softcap * _tanh(scores / softcap)
+        if operands.bias is not None:
+            scores += _load_scores(operands.bias, place, query, head, seen).to(tl.float32)
+        if operands.slopes is not None:
+            scores -= slopes[:, None] * tl.abs(own_position[:, None] - positions).to(tl.float32)
+        scores = tl.where(seen, scores, -float("inf"))
+
+        # Natural units: a bias at its dtype's minimum would overflow in units of log2.
+        peak = tl.maximum(largest, tl.max(scores, 1))
+        decay, weights = tl.exp(largest - finite(peak)), tl.exp(scores - finite(peak)[:, None])
+        largest, total = peak, total * decay + tl.sum(weights, 1)
+        columns = tl.dot(weights.to(q.dtype), v, columns * decay[:, None])
+    return largest, total, columns
+
+
+# fmt: off
+@triton.jit(do_not_specialize=Sizes._fields)
+def attend_to_pieces(
+    operands: Operands, lengths: Lengths, results: Results, scale: tl.tensor, softcap: tl.tensor,
+    sequences: tl.int32, queries: tl.int32, keys: tl.int32, groups: tl.int32, heads: tl.int32,
+    max_queries: tl.int32, max_keys: tl.int32, window_left: tl.int32, window_right: tl.int32,
+    bottom_right: tl.int32, table_width: tl.int32, splits: tl.int32, workers: tl.int32,
+    config: tl.constexpr,
+) -> None:
+    sizes = Sizes(
+        sequences, queries, keys, groups, heads, max_queries, max_keys,
+        window_left, window_right, bottom_right, table_width, splits, workers,
+    )
+    # fmt: on
+    # Programs that start together take the same keys, for other rows and of adjacent groups.
+    program, row_blocks = tl.program_id(0), tl.cdiv(max_queries * heads, config.block_rows)
+    first_row = program % row_blocks * config.block_rows
+    group, worker = program // row_blocks % groups, program // row_blocks // groups
+    rows = first_row + tl.arange(0, config.block_rows)
+    if splits > 0:
+        share, index, offset = worker * 0 + 1, worker // splits, worker
+    else:
+        share, index, offset = find_share(lengths, sizes, worker, config)
+
+    while (index < sequences) & (offset < (worker + 1) * share):
+        sequence = read_sequence(lengths, sizes, index)
+        begin, end, tiles = needed(sequence, sizes, config)
+        if splits > 0:  # The cuts depend on this sequence alone, and so do its bits.
+            each = tl.cdiv(tiles, splits)
+            first_worker, count = index * splits, tl.cdiv(tiles, each)
+            first_tile = (worker - first_worker) * each
+        else:
+            each, first_worker = share, offset // share
+            count = (offset + tiles - 1) // share - first_worker + 1
+            first_tile = worker * share - offset
+        first_tile, end_tile = tl.maximum(first_tile, 0), tl.minimum(first_tile + each, tiles)
+
+        if (splits != 1) & (worker == first_worker) & (group == 0) & (first_row == 0):
+            tl.store(results.pieces + 2 * index, first_worker)
+            tl.store(results.pieces + 2 * index + 1, count)
+        if (first_tile < end_tile) & (first_row < sequence.queries * heads):
+            end = tl.minimum(begin + end_tile * config.block_keys, end)
+            span = begin + first_tile * config.block_keys, end
+            partial = _attend(
+                operands, lengths, sizes, scale, softcap, sequence, group, rows, span, config
+            )
+            if count == 1:
+                finish(results, sizes, sequence, group, rows, partial, config)
+            else:
+                slot = slot_of(sizes, first_worker, worker - first_worker)
+                park(results, sizes, slot, group, rows, partial, config)
+        index, offset = index + 1, offset + tiles + SEQUENCE_COST
+
+
+# fmt: off
+@triton.jit(do_not_specialize=Sizes._fields)
+def merge_pieces(
+    q_start: tl.tensor, results: Results,
+    sequences: tl.int32, queries: tl.int32, keys: tl.int32, groups: tl.int32, heads: tl.int32,
+    max_queries: tl.int32, max_keys: tl.int32, window_left: tl.int32, window_right: tl.int32,
+    bottom_right: tl.int32, table_width: tl.int32, splits: tl.int32, workers: tl.int32,
+    config: tl.constexpr,
+) -> None:
+    sizes = Sizes(
+        sequences, queries, keys, groups, heads, max_queries, max_keys,
+        window_left, window_right, bottom_right, table_width, splits, workers,
+    )
+    # fmt: on
+    program, max_rows = tl.program_id(0), max_queries * heads
+    row, group = program % max_rows, program // max_rows % groups
+    sequence = read_queries(q_start, sizes, program // max_rows // groups)
+    recorded = results.pieces + 2 * sequence.index
+    pieces = tl.load(recorded), tl.load(recorded + 1)
+    if (pieces[1] > 1) & (row < sequence.queries * heads):
+        partial = merge_parked(results, sizes, pieces, group, row, config)
+        finish(results, sizes, sequence, group, row + tl.arange(0, 1), partial, config)

@@ -1,0 +1,110 @@
+"""Reads tiles of a cache, paged or quantized, as ``[keys, block_size]`` in the query's dtype."""
+
+import triton
+import triton.language as tl
+
+from fmha.backends.triton_splitk._arguments import Lengths, Rows, Sizes
+from fmha.backends.triton_splitk._kernels.schedule import Sequence, clamp
+
+
+@triton.jit
+def cache_rows(
+    lengths: Lengths,
+    sizes: Sizes,
+    sequence: Sequence,
+    positions: tl.tensor,
+    valid: tl.tensor,
+    config: tl.constexpr,
+) -> tl.tensor:
+    rows = positions
+    if lengths.pages is not None:
+        table = lengths.pages + sequence.index.to(tl.int64) * sizes.table_width
+        pages = tl.load(table + positions // config.page_size, mask=valid, other=0)
+        pages = clamp(pages, 0, sizes.keys // config.page_size - 1)
+        rows = pages * config.page_size + positions % config.page_size
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def row_pointers(tensor: Rows, batch: tl.tensor, group: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    head = tensor.ptr + batch.to(tl.int64) * tensor.batch + group.to(tl.int64) * tensor.group
+    return head + rows.to(tl.int64) * tensor.row
+
+
+@triton.jit
+def load_rows(
+    pointers: tl.tensor, valid: tl.tensor, size: tl.constexpr, block: tl.constexpr
+) -> tl.tensor:
+    """Zeros where not `valid`, since unused slots may hold NaN."""
+    columns = tl.arange(0, block)[None, :]
+    mask = valid[:, None]
+    if size < block:
+        mask = mask & (columns < size)
+    return tl.load(pointers[:, None] + columns, mask=mask, other=0)
+
+
+@triton.jit
+def _scaled(codes: tl.tensor, words: tl.tensor) -> tl.tensor:
+    scale = words.to(tl.int16).to(tl.float16, bitcast=True)
+    shift = (words >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    return codes.to(tl.float32) * scale.to(tl.float32) + shift.to(tl.float32)
+
+
+@triton.jit
+def _fp8_codes(pointers: tl.tensor, valid: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    octets = load_rows(pointers, valid, config.head_size, config.block_size)
+    if config.converts_fp8:
+        codes = octets.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = octets.to(tl.uint16)
+        bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+        codes = bits.to(tl.float16, bitcast=True) * config.fp8_factor
+    return codes
+
+
+@triton.jit
+def _nibbles(words: tl.tensor, coefficients: tl.tensor, index: tl.constexpr) -> tl.tensor:
+    """The values of nibbles `index` and `index + 4` of each word, side by side."""
+    # The last mantissa bit of 2**23 counts ones, which spares a slow conversion.
+    low = (words >> 4 * index & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    high = (words >> 4 * index + 16 & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    return tl.interleave(_scaled(low, coefficients), _scaled(high, coefficients))
+
+
+@triton.jit
+def _int4_values(pointers: tl.tensor, valid: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Interleaving keeps a word's elements in the thread that loaded it."""
+    groups: tl.constexpr = config.int4_groups
+    count: tl.constexpr = config.head_size // 8
+    block: tl.constexpr = config.block_size // 8
+    words = load_rows(pointers + groups, valid, count, block)
+    # Gathered in one load, the coefficients would lay the whole tile out with keys adjacent.
+    coefficients = tl.load(pointers, mask=valid, other=0)[:, None]
+    for group in tl.static_range(1, groups):
+        reached = tl.arange(0, block)[None, :] >= group * count // groups
+        own = tl.load(pointers + group, mask=valid, other=0)
+        coefficients = tl.where(reached, own[:, None], coefficients)
+    even = tl.interleave(_nibbles(words, coefficients, 0), _nibbles(words, coefficients, 2))
+    odd = tl.interleave(_nibbles(words, coefficients, 1), _nibbles(words, coefficients, 3))
+    return tl.interleave(even, odd)
+
+
+@triton.jit
+def load_tile(
+    cache: Rows,
+    scale_shift: Rows,
+    place: tl.tuple,
+    valid: tl.tensor,
+    dtype: tl.constexpr,
+    config: tl.constexpr,
+) -> tl.tensor:
+    """`place` is the batch entry, the group and the rows."""
+    pointers = row_pointers(cache, place[0], place[1], place[2])
+    if config.int4_groups > 0:
+        tile = _int4_values(pointers, valid, config)
+    elif scale_shift is not None:
+        words = tl.load(row_pointers(scale_shift, place[0], place[1], place[2]), valid, other=0)
+        tile = _scaled(_fp8_codes(pointers, valid, config), words[:, None])
+    else:
+        tile = load_rows(pointers, valid, config.head_size, config.block_size)
+    return tile.to(dtype)
