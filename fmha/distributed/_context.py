@@ -1,0 +1,220 @@
+"""The public class."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fmha._api import _options
+from fmha._core.inputs import Bias
+from fmha._core.ops import AttentionOp, FwOpType
+from fmha.distributed import _allgather, _ring, _ulysses, _validation
+from fmha.distributed._agreement import Statement, agree
+from fmha.distributed._call import Call, Strategy, Tensor, check_ops, one_head, repeats_one_head
+from fmha.distributed._gather import Unshard
+from fmha.distributed._link import Link
+from fmha.distributed._pattern import NO_MASK, Pattern, pattern_of
+from fmha.distributed._sharding import Shard, positions
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+_STRATEGIES: dict[str, Strategy] = {"ring": _ring, "allgather": _allgather, "ulysses": _ulysses}
+_REMEMBERED_LENGTHS = 1024
+
+
+class ContextParallel:
+    """Divides a sequence among the ranks of a group, and attends over the whole of it.
+
+    Every method takes the mask of the whole sequence. `attention`, its backward and `unshard` are
+    collective: each rank of the group must call them, in the same order.
+
+    Args:
+        group: A process group, or one dimension of a `DeviceMesh`. By default, all ranks.
+        strategy: "ring" fetches one rank's keys at a time, while it computes. "allgather" fetches
+            them all at once. "ulysses" gives each rank the whole sequence for some of the heads.
+    """
+
+    def __init__(
+        self, group: ProcessGroup | DeviceMesh | None = None, strategy: str = "ring"
+    ) -> None:
+        if not isinstance(strategy, str) or strategy not in _STRATEGIES:
+            raise ValueError(f"strategy is {strategy!r}; it must be one of {list(_STRATEGIES)}.")
+        self._link = Link(_validation.process_group(group))
+        self._strategy_name = strategy
+        self._sharded: dict[int, set[bool]] = {}  # By length: whether `shard` was given documents.
+
+    @property
+    def group(self) -> ProcessGroup:
+        return self._link.group
+
+    @property
+    def strategy(self) -> str:
+        return self._strategy_name
+
+    @property
+    def _strategy(self) -> Strategy:
+        return _STRATEGIES[self._strategy_name]
+
+    def __repr__(self) -> str:
+        return f"ContextParallel(rank {self._link.rank} of {self._link.size}, {self.strategy!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ContextParallel:
+        """A process group cannot be copied, so copies of a model share this object."""
+        return self
+
+    def shard(self, x: Tensor, attn_bias: Bias = None, *, dim: int | None = None) -> Tensor:
+        """This rank's tokens of `x`, which is the same on every rank. Sends nothing.
+
+        Which tokens those are depends on the strategy and on the mask's documents, but not on
+        whether the mask is causal or has a window. Shards differ in length by at most one.
+
+        Args:
+            x: Of any dtype: token ids, labels, positions, activations.
+            attn_bias: The mask that `attention` will get.
+            dim: The axis of the tokens. By default 1, or 0 for a tensor of rank 1.
+        """
+        axis, pattern = _validation.sequence_axis(x, dim), pattern_of(attn_bias)
+        length = x.shape[axis]
+        pattern.check_length(f"x (axis {axis} of {list(x.shape)})", length)
+        if len(self._sharded) >= _REMEMBERED_LENGTHS:
+            self._sharded.clear()
+        count = len(pattern.documents or ())  # A lone document is cut as a plain sequence is.
+        self._sharded.setdefault(length, set()).update([False, True] if count == 1 else [count > 1])
+        index = positions(self._shards(pattern, length)[self._link.rank], x.device)
+        if axis != x.ndim - 2 and x.is_floating_point() and repeats_one_head(x):
+            rows = one_head(x).index_select(axis, index)
+            return rows.expand(*rows.shape[:-2], *x.shape[-2:-1], -1)
+        return x.index_select(axis, index)
+
+    def unshard(self, x: Tensor, attn_bias: Bias = None, *, dim: int | None = None) -> Tensor:
+        """The inverse of `shard`: the whole tensor, on every rank.
+
+        Its backward sends nothing. It takes this rank's rows of the gradient, which is right when
+        every rank computes the same loss from the result.
+        """
+        if torch.compiler.is_compiling():
+            return _eagerly(self.unshard, x, attn_bias, dim=dim)
+
+        def check() -> tuple[tuple[int, Pattern], Statement]:
+            axis, pattern = _validation.sequence_axis(x, dim), pattern_of(attn_bias)
+            self._check_sharded_alike(pattern, x.shape[axis])
+            facts = self._facts("unshard", pattern) | {"x": _describe(x, axis)}
+            return (axis, pattern), Statement(facts, [x.shape[axis]])
+
+        (axis, pattern), (rows,) = agree(self._link, check)
+        shards = self._shards(pattern, _validation.whole_length("x", rows, pattern))
+        return Unshard.apply(x.movedim(axis, 0), self._link, shards).movedim(0, axis).contiguous()
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_bias: Bias = None,
+        p: float = 0.0,
+        scale: float | None = None,
+        *,
+        op: AttentionOp | FwOpType | str | None = None,
+        output_dtype: torch.dtype | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """This rank's rows of `fmha.memory_efficient_attention` over the whole sequence.
+
+        The query, key and value are this rank's shards. `attn_bias` is None, a causal or window
+        mask, or packed documents; `p` must be 0. Only "ulysses" takes `alibi_slopes`. The gradient
+        of `sinks` is this rank's share, as that of any other parameter is.
+
+        Raises:
+            ValueError: On every rank, before any tensor is sent, if one rank's arguments are
+                wrong or the ranks disagree.
+        """
+        if torch.compiler.is_compiling():
+            keywords = {"op": op, "output_dtype": output_dtype, "softcap": softcap, "sinks": sinks}
+            keywords["alibi_slopes"] = alibi_slopes
+            return _eagerly(self.attention, query, key, value, attn_bias, p, scale, **keywords)
+        link, strategy = self._link, self._strategy
+
+        def check() -> tuple[Call, Statement]:
+            options = _options(p, scale, output_dtype, op, softcap)
+            call = _validation.check_call(
+                (query, key, value), attn_bias, options, sinks, alibi_slopes
+            )
+            strategy.check(call, link.size)
+            self._check_sharded_alike(call.pattern, query.shape[1])
+            is_forced = bool(options.forward or options.backward or options.overrides)
+            facts = self._facts("attention", call.pattern) | _facts_of(call)
+            return call, Statement(facts, [query.shape[1], key.shape[1], is_forced])
+
+        call, (query_rows, key_rows, forced) = agree(link, check)
+        queries = _validation.whole_length("query", query_rows, call.pattern)
+        keys = _validation.whole_length("key", key_rows, call.pattern)
+        if queries != keys and call.pattern != NO_MASK:
+            raise ValueError(
+                f"The ranks hold {queries} queries and {keys} keys. With a mask, context "
+                "parallelism needs equally many; only attn_bias=None allows them to differ."
+            )
+        call = call._replace(lengths=(queries, keys))
+
+        def check_blocks() -> tuple[None, Statement]:
+            check_ops(strategy.local_calls(link, call))
+            return None, Statement({})
+
+        if any(forced):  # An op may refuse a block that only some ranks have.
+            agree(link, check_blocks)
+        return strategy.attend(link, call).view(*query.shape[:-1], value.shape[-1])
+
+    def _shards(self, pattern: Pattern, length: int) -> tuple[Shard, ...]:
+        return self._strategy.divide(pattern.documents or (length,), self._link.size)
+
+    def _facts(self, method: str, pattern: Pattern) -> dict[str, object]:
+        return {"method": method, "strategy": self.strategy, "attn_bias": pattern}
+
+    def _check_sharded_alike(self, pattern: Pattern, rows: int) -> None:
+        """Shapes cannot show that the documents were left out of `shard`, or of a later call."""
+        ranks, is_packed = self._link.size, pattern.documents is not None
+        if self._strategy is _ulysses or ranks == 1:
+            return
+        # The lengths of which this rank would hold that many rows.
+        last = rows * ranks + self._link.rank
+        lengths = (
+            [sum(pattern.documents)] if pattern.documents else range(last - ranks + 1, last + 1)
+        )
+        seen = {kind for length in lengths for kind in self._sharded.get(length, ())}
+        if seen == {not is_packed} and len(pattern.documents or ()) != 1:
+            raise ValueError(
+                f"attn_bias has {'' if is_packed else 'no '}documents, but shard() has cut this "
+                f"many tokens only {'without' if is_packed else 'with'} them, which orders the "
+                "tokens differently. Pass the same mask to shard(), attention() and unshard()."
+            )
+
+
+def _eagerly(method: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    """Breaks a compiled graph. As a decorator, this would import the compiler for every user."""
+    return torch.compiler.disable(method)(*arguments, **keywords)
+
+
+def _describe(x: Tensor, axis: int = 1) -> str:
+    sizes = ("tokens" if index == axis else str(size) for index, size in enumerate(x.shape))
+    return f"{x.dtype} [{', '.join(sizes)}] on {x.device.type}"
+
+
+def _facts_of(call: Call) -> dict[str, object]:
+    tensors = {"query": call.q, "key": call.k, "value": call.v, "sinks": call.sinks}
+    trained = [name for name, x in tensors.items() if x is not None and x.requires_grad]
+    options = call.options
+    return {
+        "query": _describe(call.q),
+        "key": _describe(call.k),
+        "value": _describe(call.v),
+        "sinks": call.sinks is not None,
+        "alibi_slopes": call.slopes is not None and list(call.slopes.shape),
+        "requires_grad": trained if call.needs_gradient else [],
+        "scale": None if options.scale is None else float(options.scale),
+        "softcap": None if options.softcap is None else float(options.softcap),
+        "output_dtype": options.output_dtype or call.q.dtype,
+    }

@@ -1,0 +1,54 @@
+"""The masks that context parallelism takes, as plain numbers that ranks can compare."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from fmha.attn_bias import AttentionBias, BlockDiagonalMask
+from fmha.attn_bias._batched import _BatchedBias
+
+
+class Pattern(NamedTuple):
+    """Position ``i`` sees positions ``i - left`` to ``i + right`` of its own document."""
+
+    documents: tuple[int, ...] | None = None  # Their lengths. Otherwise each batch entry is one.
+    left: int | None = None  # None is unbounded.
+    right: int | None = None
+
+    def check_length(self, name: str, length: int) -> None:
+        if self.documents is not None and sum(self.documents) != length:
+            raise ValueError(
+                f"attn_bias describes {sum(self.documents)} tokens, but the whole of {name} has "
+                f"{length}. The mask must describe the whole sequence, not one rank's shard."
+            )
+
+
+NO_MASK = Pattern()
+
+
+def pattern_of(attn_bias: object) -> Pattern:
+    if attn_bias is None:
+        return NO_MASK
+    if not (
+        isinstance(attn_bias, (_BatchedBias, BlockDiagonalMask))
+        and type(attn_bias).materialize is AttentionBias.materialize
+        and attn_bias._tensor() is None
+    ):
+        found = "tensor" if isinstance(attn_bias, torch.Tensor) else type(attn_bias).__name__
+        raise ValueError(
+            f"attn_bias is a {found}, which context parallelism cannot divide among ranks. Pass "
+            "None, a causal or window mask, or one of the BlockDiagonalMask family."
+        )
+    documents = None
+    if isinstance(attn_bias, BlockDiagonalMask):
+        if attn_bias.q_seqinfo.seqstart_py != attn_bias.k_seqinfo.seqstart_py:
+            raise ValueError(
+                "attn_bias gives its documents other key lengths than query lengths; context "
+                "parallelism needs them equal. Build it with from_seqlens(lengths) alone."
+            )
+        documents = tuple(end - begin for begin, end in attn_bias.q_seqinfo.intervals())
+    # With as many keys as queries, both alignments of a band are the same.
+    band = attn_bias._band()
+    return Pattern(documents) if band is None else Pattern(documents, band.left, band.right)

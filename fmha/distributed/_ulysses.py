@@ -1,0 +1,98 @@
+"""Ulysses: ranks trade their rows of every head for every row of some heads, and back.
+
+Ranks form a grid. Its first axis divides the groups of heads. Where groups are too few for that,
+its second divides the query heads of a group, and those ranks each get that group's one key head.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fmha._api import _attend
+from fmha._autograd.arguments import Arguments
+from fmha.attn_bias._lowering import lower
+from fmha.distributed._call import Call, Tensor, unfilled
+from fmha.distributed._link import Link
+from fmha.distributed._sharding import contiguous, shard_sizes
+
+divide = contiguous  # Every rank runs the whole mask, so the order of rows balances nothing.
+
+
+def check(call: Call, ranks: int) -> None:
+    if (heads := math.prod(call.q.shape[2:-1])) % ranks:
+        raise ValueError(
+            f"strategy='ulysses' divides the query's heads among the ranks, but there are {heads} "
+            f"heads and {ranks} ranks. Use a number of ranks that divides {heads}, or "
+            "strategy='ring'."
+        )
+
+
+def _grid(q: Tensor, ranks: int) -> tuple[int, int]:
+    across_groups = math.gcd(q.shape[2], ranks)
+    return across_groups, ranks // across_groups
+
+
+def _by_rank(x: Tensor, grid: tuple[int, int]) -> Tensor:
+    """A view ``[*grid, rows, B, G, H, K]`` of each rank's heads of ``[B, rows, G, (H,) K]``."""
+    x = x if x.ndim == 5 else x.unsqueeze(3)
+    groups, heads = x.shape[2:4]
+    x = x.unflatten(3, (1, 1) if heads == 1 else (grid[1], heads // grid[1]))
+    x = x.unflatten(2, (grid[0], groups // grid[0])).permute(2, 4, 1, 0, 3, 5, 6)
+    return x.expand(*grid, *x.shape[2:])
+
+
+def _for_attention(x: Tensor, rank: int) -> Tensor:
+    """``[length, B, G, H, K]`` in the caller's order of axes."""
+    return x.transpose(0, 1) if rank == 5 else x.transpose(0, 1).squeeze(3)
+
+
+def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
+    grid, (queries, keys) = _grid(call.q, link.size), call.lengths
+    q, k, v = (
+        _for_attention(x.new_empty(()).expand(length, *_by_rank(x, grid).shape[3:]), x.ndim)
+        for x, length in ((call.q, queries), (call.k, keys), (call.v, keys))
+    )
+    yield unfilled(call, (q.shape, k.shape, v.shape), lower(call.attn_bias, q, k), call.options)
+
+
+def attend(link: Link, call: Call) -> Tensor:
+    grid = _grid(call.q, link.size)
+    query_rows, key_rows = (shard_sizes(length, link.size) for length in call.lengths)
+
+    def own_heads(x: Tensor, rows: Sequence[int]) -> Tensor:
+        dealt = _by_rank(x, grid).flatten(0, 2)
+        return _for_attention(_AllToAll.apply(dealt, link, [x.shape[1]] * link.size, rows), x.ndim)
+
+    q = own_heads(call.q, query_rows)
+    k, v = own_heads(call.k, key_rows), own_heads(call.v, key_rows)
+
+    def own_numbers(x: Tensor) -> Tensor:
+        """From a number for each head, or for each sequence and head."""
+        dealt = _by_rank(x.reshape(1, -1, *call.q.shape[2:-1], 1), grid)
+        return dealt.flatten(0, 1)[link.rank].reshape(-1, *q.shape[2:-1])
+
+    sinks = None if call.sinks is None else own_numbers(call.sinks)[0]
+    slopes = None if call.slopes is None else own_numbers(call.slopes)
+    out = _attend(q, k, v, call.attn_bias, call.options, False, None, sinks, slopes)[0]
+
+    rows = call.q.shape[1]
+    out = (out if out.ndim == 5 else out.unsqueeze(3)).transpose(0, 1)
+    out = _AllToAll.apply(out, link, query_rows, [rows] * link.size)
+    return out.unflatten(0, (*grid, rows)).permute(3, 2, 0, 4, 1, 5, 6).contiguous()
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, link: Link, rows_to: Sequence[int], rows_from: Sequence[int]
+    ) -> Tensor:
+        ctx.reverse = link, rows_from, rows_to
+        return link.all_to_all(x, rows_to, rows_from)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _AllToAll.apply(grad, *ctx.reverse), None, None, None

@@ -1,0 +1,67 @@
+"""xFormers' interface for training through a merge.
+
+`fmha.memory_efficient_attention_partial` and `fmha.merge_attentions` are differentiable
+themselves, so new code needs only those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fmha._api import memory_efficient_attention_partial
+from fmha._core.inputs import Bias
+from fmha._core.ops import AttentionOp, FwOpType
+from fmha._merge import merge_attentions
+
+__all__ = ["Partial", "memory_efficient_attention_partial_autograd", "merge_attentions_autograd"]
+
+
+class Partial:
+    """Attention over one chunk of the keys. `placeholder` is accepted, and not needed."""
+
+    def __init__(
+        self, attn: torch.Tensor, lse: torch.Tensor, placeholder: torch.Tensor | None = None
+    ) -> None:
+        self._attn = attn
+        self._lse = lse
+
+    def is_bmghk(self) -> bool:
+        return self._attn.ndim == 5
+
+    def apply(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> Partial:
+        """Runs `fn`, which must leave the last axis alone, on the output and on the LSE.
+
+        For that, the LSE is arranged as the output is: ``[B, M, (G,) H, 1]``.
+        """
+        lse = fn(self._lse.movedim(-1, 1).unsqueeze(-1))
+        return Partial(fn(self._attn), lse.squeeze(-1).movedim(1, -1))
+
+
+def memory_efficient_attention_partial_autograd(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | FwOpType | str | None = None,
+    output_dtype: torch.dtype | None = None,
+    **modifiers: Any,
+) -> Partial:
+    """`fmha.memory_efficient_attention_partial`, with its results in a `Partial`."""
+    return Partial(
+        *memory_efficient_attention_partial(
+            query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype, **modifiers
+        )
+    )
+
+
+def merge_attentions_autograd(*partials: Partial) -> torch.Tensor:
+    """The output of attention over the keys of all the `partials`."""
+    if not partials:
+        raise ValueError("No partials to merge; give at least one.")
+    return merge_attentions([x._attn for x in partials], [x._lse for x in partials])[0]
