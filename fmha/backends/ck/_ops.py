@@ -1,0 +1,113 @@
+"""What the composable_kernel instances can run."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from fmha._core.capability import either
+from fmha._core.mask import MaskPart
+from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.target import Target
+from fmha.backends.ck import _arguments, _backward, _forward, _limits, _variants
+from fmha.backends.ck._variants import ARCHITECTURES, Variant
+from fmha.backends.cutlass import _alignment
+from fmha.native import _hip, _load
+from fmha.native._compile import Selection, Unit
+
+
+class _CkOp(AttentionOpBase):
+    SUPPORTED_DEVICES = frozenset({"cuda"})  # As ROCm's torch calls them.
+    SUPPORTED_DTYPES = frozenset(_variants.ELEMENTS)
+    SUPPORTED_MAX_K = _variants.MAX_HEAD_SIZE
+    SUPPORTED_MASK_PARTS = frozenset(
+        {MaskPart.PACKED, MaskPart.PADDED, MaskPart.BAND, MaskPart.BIAS}
+    )
+    SUPPORTS_DROPOUT = True
+    SUPPORTS_CUSTOM_SCALE = True
+    SUPPORTS_DIFFERENT_VALUE_EMBED = True
+    SUPPORTS_OUTPUT_DTYPE = True
+    SUPPORTS_BMGHK = True
+    SUPPORTS_PARTIAL = True
+    DROPOUT_GENERATOR = "ck"
+
+    @classmethod
+    def _native_units(cls, target: Target, selection: Selection) -> list[Unit]:
+        if target.arch not in ARCHITECTURES:
+            return []
+        sizes = [max(pair) for pair in selection.head_sizes or ()]
+        sizes = sizes or [row.head_size for row in _variants.ROWS]
+        dtypes = [dtype for dtype in selection.dtypes if dtype in cls.SUPPORTED_DTYPES]
+        biases, dropouts = ((False, True)[: 1 + x] for x in (selection.masks, selection.dropout))
+        return [
+            _variants.unit(Variant.serving(dtype, size, bias, dropout), cls._DIRECTION, target.arch)
+            for size, dtype, bias, dropout in itertools.product(sizes, dtypes, biases, dropouts)
+            if size <= _variants.MAX_HEAD_SIZE
+        ]
+
+    @classmethod
+    def unavailable_reasons(cls, target: Target) -> list[str]:
+        wanted = either(ARCHITECTURES)
+        if target.vendor != "amd":
+            return [f"the target is {target}; needs an AMD GPU ({wanted})"]
+        if not target.arch.startswith("gfx9"):
+            return [f"{target} lacks the MFMA matrix instructions that CK uses; needs {wanted}"]
+        if target.arch not in ARCHITECTURES:
+            return [f"GPU is {target}; needs {wanted}"]
+        if target.hypothetical:
+            return []
+        return _load.unavailable_reasons(_variants.PREFIX, _hip.find_toolchain(True))
+
+    @classmethod
+    def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
+        reasons = list(_limits.reasons(problem, cls._DIRECTION))
+        if _has_variant(problem) and not target.hypothetical:
+            unit = _variants.unit(Variant.of(problem), cls._DIRECTION, target.arch)
+            reasons += [] if cls.unavailable_reasons(target) else _load.unit_reasons(unit)
+        return reasons
+
+    @classmethod
+    def resources(cls, problem: Problem, target: Target) -> Resources:
+        copies = _alignment.copies(query=problem.q, key=problem.k, value=problem.v)
+        bias = problem.mask.bias
+        if bias is not None and _arguments.must_copy_bias(bias, problem.k.shape[1]):
+            copies += ("bias (its rows are not contiguous)",)
+        return Resources(copies)
+
+
+def _has_variant(problem: Problem) -> bool:
+    head_size = max(problem.q.shape[-1], problem.v.shape[-1])
+    return problem.q.dtype in _variants.ELEMENTS and head_size <= _variants.MAX_HEAD_SIZE
+
+
+class FwOp(_CkOp, AttentionFwOpBase):
+    """ck_tile's forward. It rounds to the query's dtype, even where float32 is asked for."""
+
+    NAME = "ckF"
+    SUPPORTED_MASK_PARTS = _CkOp.SUPPORTED_MASK_PARTS | {MaskPart.GAPPY}
+
+    @classmethod
+    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        return _forward.forward(problem)
+
+
+class BwOp(_CkOp, AttentionBwOpBase):
+    """ck_tile's backward. It overwrites dk and dv, so sequences cannot share keys."""
+
+    NAME = "ckB"
+    SUPPORTS_ATTN_BIAS_GRAD = True
+    IS_DETERMINISTIC = False  # dq is added up with atomics.
+
+    @classmethod
+    def resources(cls, problem: Problem, target: Target) -> Resources:
+        copies = super().resources(problem, target).copies
+        if problem.mask.bias is not None and Variant.of(problem).may_swamp:
+            copies += ("bias (clamped, so that scaling it cannot overflow)",)
+        scratch = _backward.workspace_bytes(problem) + _backward.accumulator_bytes(problem)
+        return Resources(copies, scratch)
+
+    @classmethod
+    def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+        return _backward.backward(problem, saved)
