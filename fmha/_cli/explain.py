@@ -1,0 +1,128 @@
+"""Show which ops would run a call, and why the others would not.
+
+Nothing is allocated, compiled or launched. The exit status is 1 if no op can run the call.
+
+examples:
+  python -m fmha explain --shape 4,4096,16,128 --causal --backward
+  python -m fmha explain --shape 1,8192,32,128 --kv-heads 8 --documents 5000,3192 --target sm80
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+import torch
+
+from fmha import attn_bias as biases
+from fmha._cli import _options
+from fmha._core.inputs import Bias
+from fmha.dispatch import explain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _options.add_tensors(
+        parser, "the query's: B,M,H,K or B,M,K or B,M,G,H,K (default: %(default)s)"
+    )
+    parser.set_defaults(shape="1,4096,16,128", dtype="bfloat16")
+    add = _options.add_mask(parser).add_argument
+    add("--bias", choices=("fixed", "trainable", "bool"), help="a tensor with an entry a score")
+    add("--mask", choices=("tiles", "ranges"), help="a TileMask or a KeyRangeMask")
+
+    add = parser.add_argument_group("call").add_argument
+    add("--backward", action="store_true", help="gradients are needed")
+    add("--dropout", type=float, default=0.0, metavar="P", help="the dropout probability")
+    add("--scale", type=float, help="a custom scale")
+    add("--softcap", type=float, metavar="CAP", help="scores are capped with tanh")
+    add("--alibi", action="store_true", help="each head has an ALiBi slope")
+    add("--sinks", action="store_true", help="each head has an attention sink")
+    add("--partial", action="store_true", help="partial attention, for a later merge")
+    add("--deterministic", action="store_true", help="as torch.use_deterministic_algorithms(True)")
+    add("--op", metavar="BACKEND", help="force this backend")
+
+    parser.add_argument("--target", help="answer for another machine: sm80, gfx942, cpu, ...")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    query, key, value = _tensors(arguments)
+    trains = arguments.backward or arguments.bias == "trainable"
+    for_each_head = query.new_empty(query.shape[2:-1], dtype=torch.float32)
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(was_deterministic or arguments.deterministic)
+    try:
+        decision = explain(
+            query,
+            key,
+            value,
+            _bias(arguments, query, key),
+            arguments.dropout,
+            arguments.scale,
+            target=arguments.target,
+            op=arguments.op,
+            softcap=arguments.softcap,
+            alibi_slopes=for_each_head if arguments.alibi else None,
+            sinks=for_each_head if arguments.sinks else None,
+            is_partial=arguments.partial,
+            needs_gradient=trains,
+        )
+    finally:
+        torch._C._set_deterministic_algorithms(was_deterministic)
+    print(json.dumps(decision.to_dict(), indent=2) if arguments.json else decision)
+    return int(decision.forward is None or (trains and decision.backward is None))
+
+
+def _tensors(arguments: argparse.Namespace) -> list[torch.Tensor]:
+    if not 3 <= len(arguments.shape) <= 5:
+        raise ValueError(f"--shape has {len(arguments.shape)} sizes; give 3, 4 or 5.")
+    batch, rows, *heads, size = arguments.shape
+    if (groups := arguments.kv_heads) is not None:
+        if len(heads) != 1 or groups == 0 or heads[0] % groups:
+            raise ValueError(f"--kv-heads {groups} needs --shape B,M,H,K, with H a multiple of it.")
+        heads = [groups, heads[0] // groups]
+    kv_heads = [heads[0], 1] if len(heads) == 2 else heads
+    keys = rows if arguments.keys is None else arguments.keys
+    value_size = size if arguments.value_size is None else arguments.value_size
+    shapes = (
+        (batch, rows, *heads, size),
+        (batch, keys, *kv_heads, size),
+        (batch, keys, *kv_heads, value_size),
+    )
+    return [
+        torch.empty(shape, dtype=_options.DTYPES[arguments.dtype], device="meta")
+        for shape in shapes
+    ]
+
+
+def _bias(arguments: argparse.Namespace, query: torch.Tensor, key: torch.Tensor) -> Bias:
+    bias = _positional_bias(arguments)
+    scores = (query.shape[0], *query.shape[2:-1], query.shape[1], key.shape[1])
+    if arguments.mask == "tiles":
+        tiles = biases.TileMask.from_dense(query.new_empty(scores, dtype=torch.bool))
+        bias = tiles if bias is None else biases.MaskedBias(tiles, base=bias)
+    elif arguments.mask == "ranges":
+        ranges = biases.KeyRangeMask(0, query.new_empty(query.shape[1], dtype=torch.int32))
+        bias = ranges if bias is None else biases.MaskedBias(ranges, base=bias)
+    if not arguments.bias:
+        return bias
+    is_mask = arguments.bias == "bool"
+    tensor = query.new_empty(
+        scores,
+        dtype=torch.bool if is_mask else query.dtype,
+        requires_grad=arguments.bias == "trainable",
+    )
+    if bias is None:
+        return tensor
+    return biases.MaskedBias(*((tensor, None) if is_mask else (None, tensor)), base=bias)
+
+
+def _positional_bias(arguments: argparse.Namespace) -> Bias:
+    window = arguments.window
+    if arguments.documents:
+        packed = biases.BlockDiagonalMask.from_seqlens(arguments.documents, device="cpu")
+        if window is not None:
+            return packed.make_local_attention(window)
+        return packed.make_causal() if arguments.causal else packed
+    if window is not None:
+        return biases.LowerTriangularFromBottomRightLocalAttentionMask(window)
+    return biases.LowerTriangularMask() if arguments.causal else None

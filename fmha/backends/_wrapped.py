@@ -1,0 +1,199 @@
+"""What it takes to run one of PyTorch's own fused kernels under our contract for results.
+
+Those kernels share their habits: one dtype in and out, one axis of heads, aligned rows, no
+gradient for the LSE, and dropout drawn from torch's generator at launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fmha._core.mask import Band
+from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.target import Target
+
+Tensor = torch.Tensor
+Triple = tuple[Tensor, Tensor, Tensor]
+
+_NEWEST_GPU = (12, 1)
+_ALIGNMENT_ELEMENTS = 8
+_ALIGNMENT_BYTES = 16
+_MAX_GRID = 65535  # The batch and the heads each take one of the grid's short axes.
+
+
+class Operands(NamedTuple):
+    """``[B, rows, heads, size]``, readable by the kernels. The query's heads are ``G * H``."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+    @classmethod
+    def of(cls, problem: Problem) -> Operands:
+        q = problem.q.flatten(2, 3)
+        return cls(
+            q if _is_readable(q) and _is_in_order(q) and _is_aligned(q) else _copy(q),
+            *(x if _is_readable(x) and _is_aligned(x) else _copy(x) for x in problem[1:3]),
+        )
+
+
+def _is_readable(x: Tensor) -> bool:
+    *outer, last = x.stride()
+    return last == 1 and all(step and not step % _ALIGNMENT_ELEMENTS for step in outer)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return not x.data_ptr() % _ALIGNMENT_BYTES
+
+
+def _is_in_order(q: Tensor) -> bool:
+    """The kernels lay their output out as the query is, and ours must be contiguous."""
+    steps = [step for size, step in zip(q.shape, q.stride(), strict=True) if size > 1]
+    return steps == sorted(steps, reverse=True)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    x = x.to(dtype)
+    return x if x.is_contiguous() and _is_readable(x) and _is_aligned(x) else _copy(x)
+
+
+def effective_band(problem: Problem) -> Band | None:
+    """The problem's band, less any side that hides nothing."""
+    layout, band = problem.mask.layout, problem.mask.band
+    if band is None:
+        return None
+    if layout is None:
+        queries, keys = problem.q.shape[1], problem.k.shape[1]
+    else:
+        queries, keys = layout.max_q, layout.max_k
+    # The farthest that a key can lie to the left and to the right of the diagonal.
+    to_left, to_right = (keys - 1, queries - 1) if band.bottom_right else (queries - 1, keys - 1)
+    left = None if band.left is None or band.left >= to_left else band.left
+    right = None if band.right is None or band.right >= to_right else band.right
+    return None if left is None and right is None else Band(left, right, band.bottom_right)
+
+
+class WrappedOp(AttentionOpBase):
+    SUPPORTED_DEVICES = frozenset({"cuda"})
+    SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16})
+    SUPPORTED_MAX_K = 256
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = (8, 0)
+    CUDA_MAXIMUM_COMPUTE_CAPABILITY = _NEWEST_GPU
+    SUPPORTS_CUSTOM_SCALE = True
+    SUPPORTS_BMGHK = True
+    SUPPORTS_PARTIAL = True
+    SUPPORTS_OUTPUT_DTYPE = True  # By widening a rounded result, so dispatch prefers other ops.
+    DROPOUT_FOLLOWS_SEED = False
+
+    @classmethod
+    def unavailable_reasons(cls, target: Target) -> list[str]:
+        if target.capability is None:
+            return [f"the target is {target}; needs an NVIDIA GPU"]
+        oldest = cls.CUDA_MINIMUM_COMPUTE_CAPABILITY
+        if not oldest <= target.capability <= _NEWEST_GPU:
+            return [f"GPU is {target}; needs sm{oldest[0]}{oldest[1]} to sm121"]
+        return [] if target.hypothetical else cls._missing()
+
+    @classmethod
+    def _missing(cls) -> list[str]:
+        """What this build of torch lacks."""
+        return []
+
+    @classmethod
+    def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
+        return list(cls._obstacles(problem, target))
+
+    @classmethod
+    def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:
+        batch, _, groups, heads, size = problem.q.shape
+        for each in sorted({size, problem.v.shape[-1]}):
+            if each % _ALIGNMENT_ELEMENTS:
+                yield f"head size is {each}; needs a multiple of {_ALIGNMENT_ELEMENTS}"
+        if problem.scale <= 0:  # The kernels take the row's maximum before they scale it.
+            yield f"scale is {problem.scale:g}; needs a positive one"
+        if problem.p == 1:
+            yield "p is 1; needs less"
+        layout = problem.mask.layout
+        counts = {"sequences": layout.num_sequences if layout else batch, "heads": groups * heads}
+        for name, count in counts.items():
+            if count > _MAX_GRID:
+                yield f"there are {count} {name}; needs at most {_MAX_GRID}"
+
+    @classmethod
+    def resources(cls, problem: Problem, target: Target) -> Resources:
+        # On the meta device, so that merging the head axes copies nothing.
+        q = torch.empty_strided(problem.q.shape, problem.q.stride(), device="meta")
+        merged = q.flatten(2, 3)
+        copies = [
+            f"{name} (not in aligned runs of {_ALIGNMENT_BYTES} bytes)"
+            for name, x in {"query": problem.q, "key": problem.k, "value": problem.v}.items()
+            if x.storage_offset() % _ALIGNMENT_ELEMENTS
+            or not _is_readable(merged if x is problem.q else x)
+        ]
+        if merged._base is None or not _is_in_order(merged):
+            copies.append("query (its axes do not lie in the order batch, length, heads)")
+        return Resources(tuple(copies), cls._workspace_bytes(problem))
+
+    @classmethod
+    def _workspace_bytes(cls, problem: Problem) -> int:
+        return 0
+
+
+class WrappedFwOp(WrappedOp, AttentionFwOpBase):
+    @classmethod
+    def _forward(cls, problem: Problem, operands: Operands) -> Triple:
+        """The output, the LSE ``[B, heads, M]`` and, with dropout, int64 generator state."""
+        raise NotImplementedError
+
+    @classmethod
+    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[Tensor, Tensor]:
+        out, lse, state = cls._forward(problem, Operands.of(problem))
+        if problem.seed is not None:
+            problem.seed.set_(state)  # type: ignore[call-overload]
+        heads = problem.q.shape[2:4]
+        out = out.to(problem.out_dtype).contiguous().unflatten(2, heads)
+        return out, lse.contiguous().unflatten(1, heads) if problem.wants_lse else out
+
+
+class WrappedBwOp(WrappedOp, AttentionBwOpBase):
+    IS_DETERMINISTIC = False
+
+    @classmethod
+    def _backward(
+        cls, problem: Problem, operands: Operands, out: Tensor, lse: Tensor, grad_out: Tensor
+    ) -> Triple:
+        """dq, dk and dv, laid out as the operands. The other tensors are contiguous."""
+        raise NotImplementedError
+
+    @classmethod
+    def _workspace_bytes(cls, problem: Problem) -> int:
+        """dq in float32, and with grouped heads dk and dv for each query head."""
+        heads = problem.q.shape[3]
+        repeated = heads * (problem.k.numel() + problem.v.numel()) * (heads > 1)
+        return 4 * problem.q.numel() + 2 * repeated
+
+    @classmethod
+    def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+        operands, dtype = Operands.of(problem), problem.q.dtype
+        out, grad_out = (_dense(x.flatten(2, 3), dtype) for x in (saved.out, saved.grad_out))
+        lse = saved.lse.flatten(1, 2).contiguous()
+        lse = lse if _is_aligned(lse) else lse.clone()
+        dq, dk, dv = cls._backward(problem, operands, out, lse, grad_out)
+        if saved.grad_lse is not None:
+            # The kernel forms dS = P * (dO.V - dO.O). With V = 0, O = -e and dO = grad_lse * e for
+            # a unit vector e, that is the LSE's own term, P * grad_lse.
+            minus_unit, scaled_unit = torch.zeros_like(out), torch.zeros_like(out)
+            minus_unit[..., 0] = -1
+            scaled_unit[..., 0] = saved.grad_lse.flatten(1, 2).transpose(1, 2)
+            operands = operands._replace(v=operands.v.new_zeros(operands.v.shape))
+            more_dq, more_dk, _ = cls._backward(problem, operands, minus_unit, lse, scaled_unit)
+            dq, dk = dq.add_(more_dq), dk.add_(more_dk)
+        return ProblemGradients(dq.unflatten(2, problem.q.shape[2:4]), dk, dv)

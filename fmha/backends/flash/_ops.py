@@ -1,0 +1,146 @@
+"""The operators. The kernels align every band to the bottom right, and mark empty rows by +inf."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fmha._core.mask import MaskPart
+from fmha._core.problem import Problem
+from fmha._core.target import Target
+from fmha.backends._wrapped import (
+    Operands,
+    Triple,
+    WrappedBwOp,
+    WrappedFwOp,
+    WrappedOp,
+    effective_band,
+)
+
+Tensor = torch.Tensor
+
+_FORWARD = torch.ops.aten._flash_attention_forward.default
+_BACKWARD = torch.ops.aten._flash_attention_backward.default
+
+_DROPOUT_LEVELS = 256  # The kernels draw one byte for a score.
+# The backward of wide heads needs the shared memory of a data-centre card.
+_ROOMY_SHARED_MEMORY = 144 * 1024
+_WIDEST_WITHOUT_IT = 192
+
+
+def _arguments(problem: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those that the forward and backward share, from ``cum_seq_q`` on."""
+    layout, band = problem.mask.layout, effective_band(problem)
+    options: dict[str, Any] = {"scale": problem.scale}
+    # They scale by the p that they are given, which is unbiased only if they can drop at that rate.
+    p = round(problem.p * _DROPOUT_LEVELS) / _DROPOUT_LEVELS
+    causal = band is not None and band.left is None and band.right == 0
+    if band is not None and not causal:
+        options["window_size_left"] = -1 if band.left is None else band.left
+        options["window_size_right"] = -1 if band.right is None else band.right
+    if layout is None:
+        return (None, None, problem.q.shape[1], problem.k.shape[1], p, causal), options
+    # Told that no sequence has more than one query, the kernel assumes that each has exactly one.
+    max_q = max(layout.max_q, 2)
+    return (layout.q_start, layout.k_start, max_q, max(layout.max_k, 1), p, causal), options
+
+
+def _attends_to_itself(problem: Problem) -> bool:
+    """Whether each sequence has as many keys as queries, so that no row is empty."""
+    layout = problem.mask.layout
+    if layout is None:
+        return problem.q.shape[1] == problem.k.shape[1]
+    return layout.kind is MaskPart.PACKED and layout.k_start is layout.q_start
+
+
+def _may_have_empty_rows(problem: Problem) -> bool:
+    if problem.mask.layout is None:
+        return problem.mask.band is not None and problem.q.shape[1] > problem.k.shape[1]
+    return not _attends_to_itself(problem)
+
+
+class _FlashOp(WrappedOp):
+    VERSION = "2"
+    SUPPORTS_DROPOUT = True
+    DROPOUT_GENERATOR = "flash"
+    _DROPOUT_LEVELS = _DROPOUT_LEVELS
+
+    @classmethod
+    def _missing(cls) -> list[str]:
+        if torch.backends.cuda.is_flash_attention_available():
+            return []
+        return [f"torch {torch.__version__} was built without FlashAttention"]
+
+    @classmethod
+    def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:
+        yield from super()._obstacles(problem, target)
+        if 0 < problem.p < 1 and round(problem.p * _DROPOUT_LEVELS) % _DROPOUT_LEVELS == 0:
+            yield f"p is {problem.p:g}; needs 1/{_DROPOUT_LEVELS} to 1 - 1/{_DROPOUT_LEVELS}"
+        band, layout = effective_band(problem), problem.mask.layout
+        if band is None or _attends_to_itself(problem):
+            return
+        queries, keys = problem.q.shape[1], problem.k.shape[1]
+        if layout is not None:
+            queries, keys = layout.max_q, layout.max_k
+        if not band.bottom_right:
+            yield "the band is aligned to the top left; needs as many keys as queries for that"
+        elif (queries - 1 if band.right is None else band.right) >= max(keys, 1):
+            # The kernel takes such a reach for unbounded, and an unbounded one for `keys`.
+            yield f"the window reaches {keys} keys or more to the right; needs fewer than there are"
+
+
+class FwOp(_FlashOp, WrappedFwOp):
+    """PyTorch's FlashAttention-2 forward. It needs no compiler."""
+
+    NAME = "flashF"
+    OPERATOR = _FORWARD
+    SUPPORTED_MASK_PARTS = frozenset(
+        {MaskPart.PACKED, MaskPart.PADDED, MaskPart.GAPPY, MaskPart.BAND}
+    )
+
+    @classmethod
+    def _forward(cls, problem: Problem, operands: Operands) -> Triple:
+        layout, (arguments, options) = problem.mask.layout, _arguments(problem)
+        if layout is None:
+            out, lse, state, _, _ = _FORWARD(*operands, *arguments, False, **options)
+        else:
+            rows = (x[0] for x in operands)
+            out, lse, state, _, _ = _FORWARD(
+                *rows, *arguments, False, seqused_k=layout.k_len, **options
+            )
+            out, lse = out[None], lse[None]
+        if _may_have_empty_rows(problem):
+            lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf)
+        return out, lse, state.view(torch.int64) if problem.p else state
+
+
+class BwOp(_FlashOp, WrappedBwOp):
+    """PyTorch's FlashAttention-2 backward. A gradient for the LSE costs a second pass."""
+
+    NAME = "flashB"
+    OPERATOR = _BACKWARD
+    SUPPORTED_MASK_PARTS = frozenset({MaskPart.PACKED, MaskPart.BAND})
+
+    @classmethod
+    def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:
+        yield from super()._obstacles(problem, target)
+        size = problem.q.shape[-1]
+        if size > _WIDEST_WITHOUT_IT and 0 < target.shared_memory < _ROOMY_SHARED_MEMORY:
+            yield f"head size is {size}; needs at most {_WIDEST_WITHOUT_IT} on {target}"
+
+    @classmethod
+    def _backward(
+        cls, problem: Problem, operands: Operands, out: Tensor, lse: Tensor, grad_out: Tensor
+    ) -> Triple:
+        arguments, options = _arguments(problem)
+        if _may_have_empty_rows(problem):
+            lse = lse.nan_to_num(torch.nan, torch.inf, torch.inf)
+        seed = lse.new_empty(2, dtype=torch.int64) if problem.seed is None else problem.seed
+        arguments += (seed.view(torch.uint64),) * 2
+        tensors = (grad_out, *operands, out, lse)
+        if problem.mask.layout is None:
+            return _BACKWARD(*tensors, *arguments, **options)
+        dq, dk, dv = _BACKWARD(*(x[0] for x in tensors), *arguments, **options)
+        return dq[None], dk[None], dv[None]

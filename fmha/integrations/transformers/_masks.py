@@ -1,0 +1,161 @@
+"""The mask interface: from transformers' mask functions to a `Structure`.
+
+Those functions are closures, built from a few known parts. We read their parameters, so that work
+and memory stay linear in the length. Any other function is evaluated, and stored as a `TileMask`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import masking_utils
+
+from fmha import attn_bias
+from fmha.attn_bias import AttentionBias, KeyRangeMask, TileMask
+from fmha.integrations.transformers._structure import Structure, StructuredMask
+
+Tensor = torch.Tensor
+MaskFunction = Callable[..., Any]
+
+
+@dataclass
+class _Rule:
+    """Query ``i`` sees keys ``i - left`` to ``i + right`` that are in its own document."""
+
+    left: int | None = None
+    right: int | None = None
+    documents: Tensor | None = None  # [B, M]: numbers that rise from one document to the next.
+
+    def read(self, function: MaskFunction) -> bool:
+        """Narrows the rule by `function`. False if that has a part which we do not know."""
+        if function is masking_utils.bidirectional_mask_function:
+            return True
+        if function is masking_utils.causal_mask_function:
+            self.right = 0
+            return True
+        if torch.compiler.is_compiling():  # It cannot look into a closure.
+            return False
+        if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
+            return False
+        cells = (cell.cell_contents for cell in function.__closure__ or ())
+        held = dict(zip(function.__code__.co_freevars, cells, strict=True))
+        match function.__qualname__.partition(".")[0], held:
+            case "and_masks", {"mask_functions": parts}:
+                # Last first: the documents are added last, and what precedes them may need them.
+                return all(self.read(part) for part in reversed(parts))
+            case "packed_sequence_mask_function", {"packed_sequence_mask": Tensor() as documents}:
+                is_first, self.documents = self.documents is None, documents
+                return is_first
+            case "remap_positions_for_packed_sequence", {"mask_function": inner}:
+                # Within a document, positions and indices differ by a constant: bands are alike.
+                return self.documents is not None and self.read(inner)
+            case "sliding_window_overlay", {"sliding_window": int(size)} if size > 0:
+                self.left = _smaller(self.left, size - 1)
+            case "sliding_window_bidirectional_overlay", {"sliding_window": int(size)} if size >= 0:
+                self.left, self.right = _smaller(self.left, size), _smaller(self.right, size)
+            case _:
+                return False
+        return True
+
+    def band(self, keys: int) -> AttentionBias | None:
+        if self.left is None and self.right is None:
+            return None
+        if self.right == 0 and (self.left is None or self.left >= keys - 1):
+            return attn_bias.LowerTriangularFromBottomRightMask()
+        left, right = (2**30 if reach is None else reach for reach in (self.left, self.right))
+        return attn_bias.LocalAttentionFromBottomRightMask(left, right)
+
+
+def _smaller(reach: int | None, other: int) -> int:
+    return other if reach is None else min(reach, other)
+
+
+def create_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    use_vmap: bool = False,
+    **unused: Any,
+) -> Tensor:
+    """Never None, which a model that attends by itself would take for "see everything"."""
+
+    def evaluated(evaluate: MaskFunction) -> Tensor:
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        options = {"dtype": dtype, "device": device, "use_vmap": use_vmap}
+        return evaluate(
+            *sizes, mask_function, attention_mask, allow_is_causal_skip=False, **options
+        )
+
+    # A static cache's step is compiled and replayed, so it takes a plain tensor: one row an entry.
+    if q_length == 1 and (isinstance(q_offset, Tensor) or not unused.get("allow_is_causal_skip")):
+        return evaluated(masking_utils.eager_mask)
+    rule, padding = (
+        _Rule(),
+        masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset),
+    )
+    if padding is not None:
+        padding = padding[:, kv_offset : kv_offset + kv_length].bool()
+    # Our bands put the last query on the last key, which a static cache's spare slots do not.
+    is_aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+    is_known = rule.read(mask_function)
+    if is_known and rule.documents is None and (is_aligned or rule.band(kv_length) is None):
+        structure = _padded(rule, padding, q_length, kv_length)
+    elif is_known and rule.documents is not None and padding is None and q_length == kv_length:
+        structure = _packed(rule, rule.documents)
+    else:
+        visible = evaluated(masking_utils.sdpa_mask).unsqueeze(1)
+        structure = Structure(keys=TileMask.from_dense(visible))
+    return StructuredMask.of(structure, (batch_size, 1, q_length, kv_length), dtype, device)
+
+
+def _padded(rule: _Rule, padding: Tensor | None, queries: int, keys: int) -> Structure:
+    band = rule.band(keys)
+    if padding is None:
+        return Structure(band)
+    if masking_utils.is_tracing(padding):  # Or capturing: the values cannot be read.
+        return Structure(band, padding[:, None, None, None])
+    start, count = padding.byte().argmax(1), padding.sum(1)
+    end = keys - padding.flip(1).byte().argmax(1)
+    starts, ends, counts = torch.stack([start, end, count]).tolist()
+    if min(counts, default=keys) == keys:
+        return Structure(band)
+    if any(n and n != b - a for a, b, n in zip(starts, ends, counts, strict=True)):
+        return Structure(band, padding[:, None, None, None])  # It has holes.
+    bounds = (x[:, None, None].expand(-1, queries, 1) for x in (start, start + count))
+    structure = Structure(band, KeyRangeMask(*bounds, check=False))
+    if queries == 1:
+        first = 0 if rule.left is None else keys - 1 - rule.left
+        structure.spans = [
+            (max(a, first), max(a + n, first)) for a, n in zip(starts, counts, strict=True)
+        ]
+    return structure
+
+
+def _packed(rule: _Rule, documents: Tensor) -> Structure:
+    documents = documents.contiguous()
+    start, end = (torch.searchsorted(documents, documents, right=side) for side in (False, True))
+    ranges = KeyRangeMask(start[..., None], end[..., None], check=False)
+    structure = Structure(rule.band(documents.shape[1]), ranges)
+    is_causal = rule.right == 0
+    if (is_causal or structure.band is None) and not masking_utils.is_tracing(documents):
+        rows = documents.cpu()
+        lengths = [
+            n for row in rows for n in row.unique_consecutive(return_counts=True)[1].tolist()
+        ]
+        packed = attn_bias.BlockDiagonalMask.from_seqlens(lengths, device=documents.device)
+        if rule.left is not None:
+            packed = packed.make_local_attention(rule.left + 1)
+        elif is_causal:
+            packed = packed.make_causal()
+        structure.documents = packed
+    return structure
