@@ -1,0 +1,1 @@
+"""Measures fmha against its peers. See docs/benchmarks.md."""
