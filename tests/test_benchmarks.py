@@ -1,0 +1,102 @@
+"""The benchmark harness, apart from its clocks: a wrong result must never get a time."""
+
+import pytest
+import torch
+
+from benchmarks import contenders, markdown, masked, masks, report
+from benchmarks.contest import run_contest
+from benchmarks.suite import FORWARD, TRAINING, Bar, Figures, Options, Result
+from benchmarks.workload import Shape, Workload
+
+SHAPES = [
+    Shape(2, 40, 2, 16, keys=23, value_size=8, dtype=torch.float32),
+    Shape(2, 40, 4, 16, causal=True, kv_heads=2, dtype=torch.float32),
+    Shape(1, 40, 4, 16, causal=True, kv_heads=2, window=7, dtype=torch.float32),
+    Shape(1, 40, 4, 16, causal=True, kv_heads=2, documents=(9, 1, 30), dtype=torch.float32),
+]
+
+
+@pytest.fixture
+def contest():
+    def run(shape, name):
+        options = Options([name], [FORWARD, TRAINING], 1, False)
+        workload = Workload(shape, "cpu")
+        return run_contest(workload, [name], options, lambda steps, _: dict.fromkeys(steps, 1.0))[
+            name
+        ]
+
+    return run
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_right_result_is_timed(contest, shape):
+    figures = contest(shape, "reference")
+    assert figures.failure is None
+    assert set(figures.times) == {FORWARD, TRAINING}
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+@pytest.mark.parametrize("spoiled", range(4), ids=["out", "dq", "dk", "dv"])
+def test_a_wrong_result_is_not_timed(contest, monkeypatch, spoiled, factor):
+    def faulty(workload):
+        calls = contenders.prepare("reference", workload)
+        results = [x * factor if i == spoiled else x for i, x in enumerate(calls.training())]
+        return calls._replace(training=lambda: results)
+
+    monkeypatch.setitem(contenders.PEERS, "faulty", faulty)
+    figures = contest(SHAPES[1], "faulty")
+    assert figures.wrong
+    assert not figures.times
+
+
+def test_dropout_passes_the_check_unless_it_is_biased():
+    workload = Workload(Shape(1, 512, 1, 64, causal=True, dropout=0.1, dtype=torch.float32), "cpu")
+    calls = contenders.prepare("SDPA", workload)
+    for _ in range(10):
+        results = [*map(calls.to_bmhk, calls.training())]
+        assert workload.error(results) < workload.tolerance / 2
+    assert workload.error([0.9 * x for x in results]) > workload.tolerance
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_flops_count_the_visible_scores(shape):
+    visible = Workload(shape, "cpu").visible(
+        torch.arange(shape.queries)[:, None], torch.arange(shape.keys)
+    )
+    scores = shape.batch * shape.heads * visible.expand(shape.queries, shape.keys).sum().item()
+    assert shape.flops()[FORWARD] == 2 * scores * (shape.size + shape.value_size)
+
+
+@pytest.mark.parametrize("row", masks.ROWS)
+def test_masked_rows_check_every_gradient(row):
+    small = masks.ROWS[row]._replace(shape=Shape(2, 256, 2, 16, dtype=torch.float32))
+    workload = small._replace(bias_rows=small.bias_rows and min(small.bias_rows, 256)).workload(
+        "cpu"
+    )
+    results = masked.prepare("reference", workload).training()
+    assert len(results) == 4 + bool(small.bias_rows)
+    assert workload.error(results) < workload.tolerance
+    assert workload.error([*results[:-1], results[-1] * 1.01]) > workload.tolerance
+
+
+def test_a_bar_may_differ_by_pass_and_limit_memory():
+    bar = Bar(1.4, ["peer"], training_speedup=1.6, most_mib=600)
+    figures = {
+        "ours": Figures({FORWARD: 2.0, TRAINING: 4.0}, peak_mib=512, bar=bar),
+        "peer": Figures({FORWARD: 3.0, TRAINING: 6.0}),
+    }
+    line = list(report.row_lines(Result("row", "", "ms", figures)))[1]
+    assert line.endswith("bar 1.40x / 1.60x: MISSED  bar 600 MiB: met")
+
+
+def test_saved_results_are_judged_against_the_best_peer(tmp_path):
+    figures = {
+        "ours": Figures({FORWARD: 2.0, TRAINING: 4.0}, bar=Bar(1.0, ["slow", "fast", "absent"])),
+        "slow": Figures({FORWARD: 8.0, TRAINING: 9.0}),
+        "fast": Figures({FORWARD: 1.0, TRAINING: 6.0}),
+    }
+    report.save(tmp_path / "run.json", {}, [Result("row", "", "ms", figures)])
+    _, (result,) = report.load(tmp_path / "run.json")
+    assert "0.50x fast / 1.50x fast, bar 1.00x: MISSED" in list(report.row_lines(result))[1]
+    *_, line = markdown.table_lines([result], ["ours", "fast", "absent"])
+    assert line == "| `row` |  | 2.000 / 4.00 | 1.000 / 6.00 | - | 0.50x / 1.50x |"

@@ -1,0 +1,249 @@
+"""Compiling, caching and loading. A stand-in for nvcc keeps these quick and lets them misbehave."""
+
+import ctypes
+import dataclasses
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import fmha
+from fmha._cli import main
+from fmha._core.target import parse_target
+from fmha.backends.cutlass import _params
+from fmha.native import _cache, _load
+from fmha.native._compile import BuildError, Unit
+from fmha.native._toolchain import find_toolchain, source_root
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
+)
+
+FAKE_NVCC = """#!/bin/sh
+here=$(dirname "$0")
+[ "$1" = --version ] && exec cat "$here/version"
+echo $$ >> "$here/compiles"
+[ -e "$here/stall" ] && exec sleep 60
+grep -q kernel.cuh unit.cu && exec cp unit.cu unit.so
+exec g++ -shared -fPIC -x c++ unit.cu -o unit.so
+"""
+SOURCE = """extern "C" const char* add(const int* amount, int* const* buffers, void*) {
+  *buffers[0] += *amount;
+  return *amount < 0 ? "the amount is negative" : nullptr;
+}"""
+HOPPER = dataclasses.replace(parse_target("sm90"), hypothetical=False)
+UNIT = Unit("adder", "90a", SOURCE)
+BUILD = f"from fmha.native import _cache; _cache.build(_cache.Unit(*{tuple(UNIT)!r}))"
+
+
+class Compiler:
+    def __init__(self, folder):
+        self.folder = folder
+        self.path = folder / "nvcc"
+        self.path.write_text(FAKE_NVCC)
+        self.path.chmod(0o755)
+        self.report("12.8.93")
+
+    def report(self, version):
+        (self.folder / "version").write_text(f"Cuda compilation tools, V{version}")
+        find_toolchain.cache_clear()
+
+    def remove(self):
+        self.path.unlink()
+        find_toolchain.cache_clear()
+
+    def processes(self):
+        record = self.folder / "compiles"
+        return [int(line) for line in record.read_text().split()] if record.exists() else []
+
+
+@pytest.fixture
+def nvcc(tmp_path, monkeypatch):
+    headers = tmp_path / "include/cutlass"
+    headers.mkdir(parents=True)
+    (headers / "version.h").write_text(
+        "#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 2\n#define CUTLASS_PATCH 0\n"
+    )
+    monkeypatch.setenv("FMHA_CUTLASS_INCLUDE", str(headers.parent))
+    monkeypatch.setenv("FMHA_NVCC", str(tmp_path / "nvcc"))
+    monkeypatch.setenv("FMHA_CACHE_DIR", str(tmp_path / "a cache; with $odd 'name'"))
+    yield Compiler(tmp_path)
+    find_toolchain.cache_clear()
+
+
+def load(unit=UNIT):
+    return _load.load.__wrapped__(unit, "add")
+
+
+def add(kernel, amount):
+    total = ctypes.c_int(40)
+    kernel.launch(bytes(ctypes.c_int(amount)), (ctypes.addressof(total),), 0)
+    return total.value
+
+
+def start_build():
+    return subprocess.Popen([sys.executable, "-c", BUILD], cwd=Path(__file__).parents[1])
+
+
+def test_compiles_once_with_one_line(nvcc, capsys):
+    assert add(load(), 2) == 42
+    assert re.fullmatch(r"fmha: compiling adder, once, into .*\n", capsys.readouterr().err)
+    assert add(load(), 3) == 43
+    assert capsys.readouterr().err == "" and len(nvcc.processes()) == 1
+
+
+def test_a_failed_launch_raises(nvcc):
+    with pytest.raises(RuntimeError, match="the amount is negative"):
+        add(load(), -1)
+
+
+def test_the_key_covers_source_flags_and_compiler(nvcc):
+    units = [UNIT, UNIT._replace(source=SOURCE + "\n"), UNIT._replace(arch="80")]
+    libraries = [_cache.build(unit) for unit in units]
+    nvcc.report("12.9.1")
+    assert len({*libraries, _cache.build(UNIT)}) == len(nvcc.processes()) == 4
+
+
+def test_the_key_covers_included_headers(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "source_root", lambda: tmp_path)
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    digests = set()
+    for text in "one", "two":
+        (tmp_path / "inner.h").write_text(text)
+        digests.add(_cache._recipe_digest.__wrapped__(UNIT._replace(source='#include "outer.h"')))
+    assert len(digests) == 2
+
+
+def test_eight_processes_compile_once(nvcc):
+    forking = f"import os, fmha\nfor _ in range(3): os.fork()\n{BUILD}\nprint('built')"
+    result = subprocess.run(
+        [sys.executable, "-c", forking],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert result.stdout.count("built") == 8
+    assert len(nvcc.processes()) == 1
+
+
+def test_a_killed_build_heals(nvcc):
+    (nvcc.folder / "stall").touch()
+    builder = start_build()
+    while not nvcc.processes():
+        assert builder.poll() is None
+        time.sleep(0.05)
+    builder.kill()
+    builder.wait()
+    (nvcc.folder / "stall").unlink()
+    try:
+        assert add(load(), 2) == 42  # While the orphaned compiler is still running.
+    finally:
+        os.kill(nvcc.processes()[0], signal.SIGKILL)
+    assert not list(_cache.cache_root().glob("*/scratch-*"))
+
+
+@pytest.mark.parametrize("keep", [0, 1000])
+def test_a_corrupt_entry_heals(nvcc, keep):
+    library = _cache.build(UNIT)
+    library.write_bytes(library.read_bytes()[:keep])
+    assert add(load(), 2) == 42 and len(nvcc.processes()) == 2
+
+
+def test_a_compile_error_names_its_log(nvcc):
+    with pytest.raises(BuildError) as raised:
+        load(UNIT._replace(source="#error the broken line"))
+    log = re.search(r"the log is (.*\.log)", str(raised.value))[1]
+    assert "the broken line" in Path(log).read_text()
+
+
+def test_an_unwritable_cache_names_the_fix(nvcc, monkeypatch):
+    monkeypatch.setenv("FMHA_CACHE_DIR", str(nvcc.path / "below a file"))
+    with pytest.raises(BuildError, match="set FMHA_CACHE_DIR"):
+        load()
+
+
+def test_the_cache_serves_without_a_compiler(nvcc):
+    _cache.build(UNIT)
+    nvcc.remove()
+    assert add(load(), 2) == 42
+    with pytest.raises(BuildError, match=r"nvcc was not found: install the \[cuda\] extra"):
+        load(UNIT._replace(name="other"))
+
+
+def reasons_on_hopper():
+    return fmha.cutlass.FwOp.unavailable_reasons(HOPPER)
+
+
+def test_what_is_missing_is_the_reason(nvcc, monkeypatch):
+    assert reasons_on_hopper() == []
+    nvcc.report("11.8.89")
+    assert re.search(r"is CUDA 11.8, older than .*\[cuda\] extra", *reasons_on_hopper())
+    nvcc.remove()
+    monkeypatch.setenv("FMHA_CUTLASS_INCLUDE", str(nvcc.folder))
+    compiler, headers = reasons_on_hopper()
+    assert "nvcc was not found" in compiler and "pip install --no-deps nvidia-cutlass" in headers
+
+
+def test_another_op_runs_without_a_compiler(nvcc):
+    q = torch.empty(1, 512, 2, 64, dtype=torch.bfloat16, device="meta")
+    nvcc.remove()
+    decision = fmha.explain(q, q, q, target=HOPPER)
+    assert decision.forward not in (None, fmha.cutlass.FwOp)  # Which one depends on the torch.
+    assert "nvcc was not found" in " ".join(str(decision).split())  # Lines wrap by the path.
+
+
+def test_build_command(nvcc, capsys):
+    command = "build --target sm90 --backend cutlass --dtype bfloat16 --head-size 40 48 192/128"
+    command += " --no-masks"
+    assert main([*command.split(), "--no-dropout"]) == 0
+    output = capsys.readouterr()
+    assert "4 of 4" in output.out and "4/4" in output.err
+    nvcc.remove()
+    assert main([*command.split(), "--no-dropout"]) == 0
+    assert "0 compiled now" in capsys.readouterr().out
+    assert main([*command.split(), "--list"]) == 0
+    assert capsys.readouterr().out.count("missing") == 4
+    assert main(command.split()) == 1
+    assert "nvcc was not found" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--head-size 0", "not a positive"),
+        ("--head-size 5000", "no native kernel"),
+        ("--backend triton", "the native backends are"),
+    ],
+)
+def test_build_refuses_bad_options(options, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["build", "--target", "sm90", *options.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_python_mirrors_the_c_struct(tmp_path):
+    struct = _params.ProblemStruct
+    checks = [f"sizeof(fmha_problem) == {ctypes.sizeof(struct)}"] + [
+        f"offsetof(fmha_problem, {name}) == {getattr(struct, name).offset}"
+        for name, _ in struct._fields_
+    ]
+    source = '#include <stddef.h>\n#include "include/fmha_params.h"\n'
+    source += "".join(f'_Static_assert({check}, "");\n' for check in checks)
+    command = ["g++", "-fsyntax-only", "-x", "c", f"-I{source_root()}", "-"]
+    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_native_code_includes_no_torch_header():
+    files = [path for path in source_root().rglob("*") if path.suffix.startswith((".c", ".h"))]
+    assert files
+    for path in files:
+        assert not re.search(r"#\s*include\s*.(torch|ATen|c10)/", path.read_text()), path

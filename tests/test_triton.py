@@ -1,0 +1,155 @@
+"""What only the Triton backend promises. Its results are judged with every other op's."""
+
+import cases
+import oracle
+import pytest
+import torch
+
+import fmha
+from fmha import attn_bias
+from fmha._core.problem import BackwardInputs
+from fmha._core.target import parse_target
+from fmha.backends.triton import _plan, _tuning
+
+pytest.importorskip("triton")
+
+from compile_attention import make_problem, meta, plan, with_every_option
+
+from fmha.backends.triton import _compiler, _launcher
+
+TRITON = (fmha.triton.FwOp, fmha.triton.BwOp)
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90", "gfx942", "gfx1030", "gfx1100", "cpu"])
+@pytest.mark.parametrize("kind", _tuning.Kind, ids=lambda kind: kind.name)
+def test_tables_keep_their_invariants(arch, kind):
+    table = _tuning.table_for(parse_target(arch), kind)
+    assert max(table) == 2 * fmha.triton.FwOp.SUPPORTED_MAX_K
+    for tuning in table.values():
+        assert tuning.backward_queries.queries % tuning.backward_keys.queries == 0
+        if arch.startswith("gfx"):
+            assert not any(tiling.tma or tiling.registers for tiling in tuning)
+
+
+def test_lengths_counts_and_bands_share_one_variant():
+    problems = [
+        make_problem(),
+        make_problem(queries=1, keys=1, batch=1, heads=1),
+        make_problem(queries=16, keys=4097, batch=65536, heads=3),
+        make_problem(queries=77, keys=77, bias=attn_bias.LowerTriangularMask()),
+        make_problem(bias=attn_bias.LocalAttentionFromBottomRightMask(1, 16)),
+    ]
+    target = parse_target("sm90")
+    assert len({tuple(map(_compiler.variant_of, plan(each, target))) for each in problems}) == 1
+
+
+def test_a_variant_determines_the_signature():
+    """Or a cached kernel would be called with arguments that it was not compiled for."""
+    lengths, table = [100, 156], torch.zeros(2, 16, dtype=torch.int32)
+    biases = [
+        None,
+        attn_bias.BlockDiagonalMask.from_seqlens(lengths),
+        attn_bias.BlockDiagonalPaddedKeysMask.from_seqlens(lengths, 128, [3, 4]),
+        attn_bias.BlockDiagonalGappyKeysMask.from_seqlens(lengths, [0, 0, 256], [3, 4]),
+        attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens(lengths, [3, 4], table, 16),
+        attn_bias.PagedBlockDiagonalGappyKeysMask.from_seqlens(lengths, [1, 2], [3, 4], table, 16),
+    ]
+    for dtype in (torch.float16, torch.float32):
+        for shape in ((2, 2, 256, 256), (1, 2, 256, 256), (2, 2, 1, 256), (2, 2, 256, 1)):
+            scores = meta(1, *shape, dtype=dtype)
+            biases += [scores, scores.mT]
+    problems = [make_problem(batch=1, bias=bias) for bias in biases]
+    changes = {"out_dtype": torch.float32, "scale": -1, "softcap": 2, "sinks": meta(2, 2)}
+    for base in problems[0], problems[-1]:
+        problems += [base._replace(**{name: value}) for name, value in changes.items()]
+        problems.append(with_every_option(base))
+    problems += [make_problem(bias=torch.ones(rows, 256).bool().to("meta")) for rows in (1, 256)]
+    signatures = {}
+    for problem in problems:
+        for launch in plan(problem, parse_target("sm90")):
+            signature = vars(_compiler.Signature(launch))
+            assert signatures.setdefault(_compiler.variant_of(launch), signature) == signature
+
+
+@pytest.mark.gpu
+def test_new_document_lengths_do_not_compile(monkeypatch):
+    def train(lengths):
+        x = torch.randn(1, sum(lengths), 2, 64, device="cuda").half().requires_grad_()
+        bias = attn_bias.BlockDiagonalCausalMask.from_seqlens(lengths)
+        fmha.memory_efficient_attention(x, x, x, bias, op=fmha.triton).sum().backward()
+
+    train([100, 37])
+    monkeypatch.setattr(_compiler, "compile_launch", lambda *_: pytest.fail("compiled again"))
+    for lengths in ([1], [16, 16], [700, 1, 64]):
+        train(lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", [128, 256])
+def test_float32_with_wide_heads(head):
+    cases.check(TRITON, *cases.qkv(1, 391, 530, head=head, dtype=torch.float32), cases.CAUSAL)
+
+
+@pytest.mark.parametrize("arch", cases.sized(["gfx1030", "sm86"], ["gfx1030"]))
+def test_tiles_of_other_gpus(arch, monkeypatch, request):
+    """Their tiles are narrower than a word of the mask's bits, or than a cell."""
+    other = parse_target(arch)
+    monkeypatch.setattr(_plan, "tuning_for", lambda _, *rest: _tuning.tuning_for(other, *rest))
+    _launcher._prepare.cache_clear()
+    request.addfinalizer(_launcher._prepare.cache_clear)
+    queries, keys = cases.sized((200, 330), (18, 50))
+    mask = torch.rand(queries, keys, device=cases.DEVICE) < 0.5
+    bias = attn_bias.MaskedBias(mask, cases.randn(queries, keys).requires_grad_())
+    cases.check_with_dropout(TRITON, *cases.qkv(1, queries, keys, (1,)), bias, 0.2)
+
+
+def test_a_kept_plan_takes_new_tensors():
+    """The first call passes one tensor three times, which its plan must not rely on."""
+    q, k, v = cases.qkv(1, 20, 20, (1,))
+    cases.run(TRITON, q, q, q)
+    planned = _launcher._prepare.cache_info().misses
+    results = cases.run(TRITON, q, k, v)
+    assert _launcher._prepare.cache_info().misses == planned
+    oracle.assert_accurate(results, q, k, v, None, torch.ones_like(q))
+
+
+def test_a_bad_page_table_stays_inside_the_cache(device):
+    """The cache is the middle of a tensor of NaN, so that a stray read shows."""
+    storage = torch.full((1, 192, 2, 32), torch.nan, device=device, dtype=torch.float16)
+    cache = storage[:, 64:128].normal_()
+    table = torch.arange(4, dtype=torch.int32, device=device)[None]
+    bias = attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([5], [64], table, 16)
+    problem = fmha.Inputs(torch.randn_like(cache[:, :5]), cache, cache, bias).to_problem()
+    problem.mask.layout.pages[0] = torch.tensor([-1, 4, 2**31 - 1, -(2**31)])
+    problem.mask.layout.k_len[0] = 1000
+    out, lse = fmha.triton.FwOp.run(problem, True)
+    grads = fmha.triton.BwOp.run(problem, BackwardInputs(out, lse, out, None, False))
+    assert all(tensor.isfinite().all() for tensor in (out, lse, *grads[:3]))
+
+
+@pytest.mark.parametrize("kind", ["bits", "ranges"])
+@pytest.mark.parametrize("long_axis", cases.sized(["keys", "queries"], ["keys"]))
+def test_live_tiles_far_apart(kind, long_axis):
+    """More tiles than one word of the walk holds, with its highest bit in use."""
+    length, spots = 64 * 128 + 70, torch.tensor([3, 63 * 64, 63 * 128 + 5, 64 * 128 + 69])
+    start = spots[None] if long_axis == "keys" else torch.zeros(length, 1, dtype=torch.int64)
+    end = start + 1 if long_axis == "keys" else start.index_fill(0, spots, 5)
+    keys = length if long_axis == "keys" else 9
+    mask = attn_bias.KeyRangeMask(start.to(cases.DEVICE), end.to(cases.DEVICE))
+    if kind == "bits":
+        mask = mask.materialize((len(start), keys), device=cases.DEVICE) == 0
+    inputs = (*cases.qkv(1, len(start), keys, (1,)), mask)
+    if cases.ON_GPU:
+        cases.check(TRITON, *inputs)
+    else:  # The interpreter takes long over the backward's many programs.
+        out = fmha.memory_efficient_attention(*inputs, op=TRITON)
+        oracle.assert_accurate({"out": out}, *inputs)
+
+
+def test_sequences_that_share_a_large_bias_run_together(monkeypatch):
+    monkeypatch.setattr(_plan, "_SECTION_BYTES", 2**14)
+    q, k, v = cases.qkv(3, 70, 72, (2, 1))
+    bias = cases.randn(1, 2, 1, 70, 72).requires_grad_()
+    launches = plan(fmha.Inputs(q, k, v, bias).to_problem(), parse_target("sm90"))
+    assert all(launch.schedule.sequences_first for launch in launches)
+    cases.check(TRITON, q, k, v, bias)
