@@ -25,7 +25,7 @@ from fmha._core.ops import BwOpType, FwOpType
 from fmha._core.validation import check_types
 from fmha.attn_bias._broadcast import in_rank_five
 from fmha.dispatch._queries import choose_backward, route_of
-from fmha.dispatch._record import observers
+from fmha.dispatch._record import notify
 from fmha.dispatch._registry import requested_ops
 
 Tensor = torch.Tensor
@@ -91,8 +91,7 @@ def _memory_efficient_attention_forward_requires_grad(
 def _forward(inputs: Inputs, op: FwOpType | None, needs_gradient: bool) -> tuple[Tensor, Any]:
     # Only dropout ties the forward to a backward op.
     route = route_of(inputs, op, needs_gradient and bool(inputs.p))
-    for observe in observers:
-        observe(route.decision)
+    notify(route.decision)
     out, context = applied.forward(route.forward, route.geometry, inputs, needs_gradient)
     if context is not None and inputs.p and context.op_bw is None:
         context.op_bw = route.backward

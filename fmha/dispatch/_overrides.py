@@ -1,24 +1,15 @@
-"""`force` and `disable`, and their environment variables.
-
-They act on the whole process, as torch's own backend switches do: a checkpointed forward is run
-again on one of autograd's threads, and must get the same op there.
-"""
+"""`force` and `disable`, and their environment variables."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import threading
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
-from fmha.dispatch import _registry
-
-
-class Rule(NamedTuple):
-    source: str  # What set it: a variable or a function, as messages name it.
-    names: tuple[str, ...]
+from fmha.dispatch import _blocks, _registry
 
 
 class Overrides(NamedTuple):
@@ -34,34 +25,30 @@ OP_ARGUMENT = "the op argument"
 _DISABLING = ("FMHA_DISABLE", "fmha.disable")
 
 
-class _State:
-    """The rules in effect, outermost first.
-
-    They are also held as `text`, which can key a cache and be a constant of a compiled graph.
-    """
-
-    def __init__(self) -> None:
-        self.text = ""
-        self._rules: list[Rule] = []
-        self._lock = threading.Lock()
-        for source in ("FMHA_OP", "FMHA_DISABLE"):
-            if names := os.environ.get(source, "").replace(",", " ").replace(";", " ").split():
-                self.add(Rule(source, tuple(names)))
-
-    def add(self, rule: Rule) -> None:
-        with self._lock:
-            self._set([*self._rules, rule])
-
-    def remove(self, rule: Rule) -> None:
-        with self._lock:
-            self._set([other for other in self._rules if other is not rule])
-
-    def _set(self, rules: list[Rule]) -> None:
-        self._rules = rules
-        self.text = ";".join(",".join((rule.source, *rule.names)) for rule in rules)
+def _environment_rules() -> Iterator[str]:
+    for source in ("FMHA_OP", "FMHA_DISABLE"):
+        if names := os.environ.get(source, "").replace(",", " ").replace(";", " ").split():
+            yield ",".join((source, *names))
 
 
-state = _State()
+# A rule is what set it, as messages name that, and then the names of its ops, joined by commas.
+_FROM_ENVIRONMENT = ";".join(_environment_rules())
+_rules_by_block: dict[int, str] = {}  # Of all threads. An inner block has a higher number.
+
+
+class _State(types.ModuleType):
+    """A module, because Dynamo guards on the value of a module's property and does not trace it."""
+
+    @property
+    def text(self) -> str:
+        """The caller's rules, in a form that can key a cache and be a constant of a graph."""
+        if not _rules_by_block:
+            return _FROM_ENVIRONMENT
+        own = map(_rules_by_block.get, sorted(_blocks.entered()))
+        return ";".join(filter(None, (_FROM_ENVIRONMENT, *own)))
+
+
+state = _State(f"{__name__}.state")
 
 
 def with_named_op(text: str, name: str) -> str:
@@ -95,12 +82,12 @@ def _keys(op: Any) -> list[str]:
 
 @contextlib.contextmanager
 def _in_effect(source: str, keys: list[str]) -> Iterator[None]:
-    rule = Rule(source, tuple(keys))
-    state.add(rule)
-    try:
-        yield
-    finally:
-        state.remove(rule)
+    with _blocks.block() as number:
+        _rules_by_block[number] = ",".join((source, *keys))
+        try:
+            yield
+        finally:
+            del _rules_by_block[number]
 
 
 def force(op: Any) -> contextlib._GeneratorContextManager[None]:
@@ -108,6 +95,7 @@ def force(op: Any) -> contextlib._GeneratorContextManager[None]:
 
     `op` is a backend or its name, an op class, or a ``(forward, backward)`` pair. A half that it
     leaves out is chosen as usual. ``force(None)`` undoes an outer `force` or ``FMHA_OP``.
+    It acts on this thread, and on the backward passes that this thread starts.
     """
     return _in_effect("fmha.force", _keys(op))
 

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fmha.dispatch import _blocks
 from fmha.dispatch._decision import Decision
 from fmha.dispatch._text import plural, table
 
 # Each is called with the decision of every call.
 observers: list[Callable[[Decision], None]] = []
 _MOST_ROWS = 20
+_MOST_LOGGED = 2048  # Decisions that FMHA_LOG remembers having printed.
 
 
 @dataclass
@@ -65,11 +67,10 @@ class Record:
             lines += ["", heading, *table(rows, right={0})]
         return "\n".join(lines)
 
-    def _add(self, decision: Decision) -> int:
+    def _add(self, decision: Decision) -> None:
         with self._lock:
             entry = self._entries.setdefault(decision._group, RecordEntry(decision, 0))
             entry.count += 1
-            return entry.count
 
 
 def _heading(decision: Decision) -> str:
@@ -88,24 +89,35 @@ def _notes(decision: Decision) -> list[str]:
 
 @contextlib.contextmanager
 def record() -> Iterator[Record]:
-    """Collects the decision of every call made inside the block, on any thread."""
+    """Collects the decision of every call that this thread, or its backward, makes in the block."""
     report = Record()
+    with _blocks.block() as number:
 
-    def observe(decision: Decision) -> None:
-        report._add(decision)
+        def observe(decision: Decision) -> None:
+            if number in _blocks.entered():
+                report._add(decision)
 
-    observers.append(observe)
-    try:
-        yield report
-    finally:
-        observers.remove(observe)
+        observers.append(observe)
+        try:
+            yield report
+        finally:
+            observers.remove(observe)
+
+
+def notify(decision: Decision) -> None:
+    # Over a copy: another thread that leaves its block would make this one skip an observer.
+    for observe in observers.copy():
+        observe(decision)
 
 
 def _log_to_stderr() -> Callable[[Decision], None]:
-    seen = Record()
+    seen: set[tuple[object, ...]] = set()
 
     def observe(decision: Decision) -> None:
-        if seen._add(decision) == 1:
+        if decision._group not in seen:
+            if len(seen) >= _MOST_LOGGED:
+                seen.clear()
+            seen.add(decision._group)
             lines = [f"{_heading(decision)}: {decision.call.line()}"]
             lines += [f"  {note}" for note in _notes(decision)]
             print("\n".join(f"[fmha] {line}" for line in lines), file=sys.stderr)
