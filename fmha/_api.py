@@ -38,8 +38,8 @@ def memory_efficient_attention(
 ) -> Tensor:
     """``dropout(softmax(scale * query @ key.T + attn_bias), p) @ value``, for each head.
 
-    Differentiable once, in the query, key, value, a bias tensor and sinks. A query that sees no key
-    gives zeros.
+    Differentiable in the query, key, value, a bias tensor and sinks: twice with the portable and
+    reference backends, and once with the others. A query that sees no key gives zeros.
 
     Args:
         query: ``[B, M, H, K]``; ``[B, M, K]`` for one head; ``[B, M, G, H, K]`` for grouped heads.

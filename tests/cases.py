@@ -62,6 +62,28 @@ def qkv(batch, queries, keys, heads=(2,), head=HEAD, value_head=None, dtype=DTYP
     )
 
 
+def _misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def _swapped(first, second):
+    return lambda x: x.transpose(first, second).contiguous().transpose(first, second)
+
+
+# Tensors of the same shape that lie differently in memory. The last ones also change the values.
+VIEWS = {
+    "heads-first": _swapped(1, 2),
+    "length-first": _swapped(0, 1),
+    "length-last": _swapped(1, -1),
+    "unbound": lambda x: torch.stack([x + torch.nan, x, x + torch.nan], dim=2)[:, :, 1],
+    "odd-stride": lambda x: torch.nn.functional.pad(x, (0, 3), value=torch.nan)[..., :-3],
+    "misaligned": _misaligned,
+    "expanded-batch": lambda x: x[:1].expand_as(x),
+    "expanded-heads": lambda x: x[:, :, :1].expand_as(x),
+    "expanded-length": lambda x: x[:, :1].expand_as(x),
+}
+
+
 def require(op, q, k, v, bias=None, **options):
     """Skips the test unless both halves of `op` claim these inputs."""
     options.pop("sinks", None)  # Every op serves them.

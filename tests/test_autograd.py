@@ -248,16 +248,6 @@ def test_a_mask_from_inference_mode_can_train():
     check(attention, *tensors(batch=1), mask)
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_second_derivatives_raise(mapped):
-    q, k, v = tensors()
-    out = torch.vmap(attention)(q[None], k[None], v[None]) if mapped else attention(q, k, v)
-    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    oracle.assert_accurate({"dq": dq}, q, k, v, None, torch.ones_like(q))
-    with pytest.raises(NotImplementedError, match="Second derivatives"):
-        (dq.square().sum() + q.sum()).backward()
-
-
 def test_forward_mode_raises():
     q, k, v = tensors(grad=False)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"[Ff]orward"):

@@ -122,7 +122,7 @@ def test_a_batch_of_output_gradients():
 
 def test_a_second_derivative_through_the_sinks_raises():
     options = modifiers()
-    out = attention(*tensors(grad=False), CAUSAL, **options)
+    out = attention(*tensors(grad=False), CAUSAL, **options, op="triton")
     (dsinks,) = torch.autograd.grad(out.sum(), options["sinks"], create_graph=True)
     with pytest.raises(NotImplementedError, match="Second derivatives"):
         dsinks.sum().backward()

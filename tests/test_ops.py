@@ -6,7 +6,7 @@ import cases
 import oracle
 import pytest
 import torch
-from cases import CAUSAL, HEAD, LAYOUTS, MASKS, WINDOW, M, N, check, every_op, qkv, randn, sized
+from cases import CAUSAL, HEAD, LAYOUTS, MASKS, VIEWS, WINDOW, M, N, check, every_op, qkv, randn, sized
 
 import fmha
 from fmha import attn_bias as ab
@@ -170,23 +170,6 @@ def test_frozen_mask(op, kind, shape):
         "causal-bool": CAUSAL.add_bias(visible),
     }
     check(op, *qkv(2, M, N), bias[kind])
-
-
-def _misaligned(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-
-
-VIEWS = {
-    "heads-first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "length-first": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
-    "length-last": lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
-    "unbound": lambda x: torch.stack([x + torch.nan, x, x + torch.nan], dim=2)[:, :, 1],
-    "odd-stride": lambda x: torch.nn.functional.pad(x, (0, 3), value=torch.nan)[..., :-3],
-    "misaligned": _misaligned,
-    "expanded-batch": lambda x: x[:1].expand_as(x),
-    "expanded-heads": lambda x: x[:, :, :1].expand_as(x),
-    "expanded-length": lambda x: x[:, :1].expand_as(x),
-}
 
 
 @every_op

@@ -15,10 +15,16 @@ Tensor = torch.Tensor
 
 
 def problem_of(
-    route: Route, query: Tensor, key: Tensor, value: Tensor, mask: MaskSpec, seed: Tensor | None
+    route: Route,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: MaskSpec,
+    seed: Tensor | None,
+    slopes: Tensor | None = None,
 ) -> Problem:
     geometry = route.geometry
-    return Problem(
+    problem = Problem(
         geometry.lower_query(query),
         geometry.lower_key(key),
         geometry.lower_key(value),
@@ -30,6 +36,7 @@ def problem_of(
         route.deterministic,
         route.options.softcap,
     )
+    return problem if slopes is None else with_slopes(problem, slopes)
 
 
 def _needs_guard(route: Route) -> bool:
@@ -51,11 +58,9 @@ def forward(
     wants_lse: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The output and LSE in the problem's form."""
-    problem = problem_of(route, query, key, value, mask, seed)
+    problem = problem_of(route, query, key, value, mask, seed, slopes)
     if scale_shift is not None:
         problem = with_scale_shift(problem, route.geometry, scale_shift)
-    if slopes is not None:
-        problem = with_slopes(problem, slopes)
     if sinks is None:
         if not wants_lse and route.forward._MAY_SKIP_LSE:
             problem = problem._replace(wants_lse=False)
@@ -86,9 +91,7 @@ def backward(
 ) -> ProblemGradients:
     """Gradients in the caller's rank; `saved` is in the problem's form."""
     assert route.backward is not None
-    problem = problem_of(route, *tensors, mask, seed)
-    if slopes is not None:
-        problem = with_slopes(problem, slopes)
+    problem = problem_of(route, *tensors, mask, seed, slopes)
     arguments = (route.backward, route.geometry, problem, saved, mask.bias)
     if not _needs_guard(route):
         return execution.run_backward(*arguments)

@@ -20,7 +20,7 @@ from fmha._core.sinks import add_sinks, sinks_gradient
 from fmha._core.validation import check_tensors, check_types
 from fmha._tiles import classify
 from fmha.attn_bias._lowering import lower
-from fmha.dispatch._record import observers
+from fmha.dispatch._record import notify, observers
 from fmha.dispatch._routes import Options, Route, find_route
 
 Tensor = torch.Tensor
@@ -70,8 +70,8 @@ def attend(
         unrounded = options._replace(output_dtype=lse_dtype(query.dtype))
         out, lse = attend(query, key, value, attn_bias, unrounded, True, scale_shift, None, slopes)
         return add_sinks(out, lse, sinks, route.output_dtype)
-    for observe in observers:
-        observe(route.decision)
+    if observers:
+        notify(route.decision)
 
     if route.uses_apply:
         inputs = options.inputs(query, key, value, attn_bias, scale_shift, slopes)
@@ -84,6 +84,8 @@ def attend(
     if needs_gradient:
         if route.classifies:
             mask = _classified(mask, query, key)
+        # A second derivative flows through the LSE too, so that has to be in the graph.
+        wants_lse = wants_lse or route.has_second_derivatives or sinks is not None
         result = _apply_direct(query, key, value, bias, (route, mask, wants_lse, slopes), sinks)
         out, lse = result if wants_lse else (result, None)
     else:
@@ -166,8 +168,9 @@ class FmhaAttention(torch.autograd.Function):
         saved = ctx.saved_tensors
         if grad_lse is None and (gradients := _bound_gradients(ctx, saved, grad_out)):
             return *gradients, None, None, None
-        if _is_batched(grad_out) or _is_batched(grad_lse):
-            return _batched_gradients(ctx, saved, grad_out, grad_lse)
+        records_graph = torch.is_grad_enabled() and ctx.route.has_second_derivatives
+        if records_graph or _is_batched(grad_out) or _is_batched(grad_lse):
+            return _operator_gradients(ctx, saved, grad_out, grad_lse)
         if torch.is_grad_enabled():
             with torch.no_grad():
                 gradients, sources = _direct_gradients(ctx, saved, grad_out, grad_lse)
@@ -218,10 +221,10 @@ def _is_batched(grad: Tensor | None) -> bool:
     return grad is not None and not _has_storage(grad)
 
 
-def _batched_gradients(
+def _operator_gradients(
     ctx: Any, tensors: Any, grad_out: Tensor | None, grad_lse: Tensor | None
 ) -> Any:
-    """Through the operator, which torch can map where it cannot map a kernel."""
+    """Through the operator, which torch can map and differentiate, unlike a kernel."""
     query, key, value, out, lse, seed, sinks, slopes, *mask_tensors = tensors
     route, mask = ctx.route, ctx.mask.with_tensors(mask_tensors)
     options = route.options._replace(forward=route.forward, backward=route.backward)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fmha._autograd import applied, direct, second_order
+from fmha._autograd import applied, direct
 from fmha._autograd.arguments import SCHEMA, TENSOR_COUNT, Arguments
 from fmha._autograd.rebuild import rebuild_bias
 from fmha._core import execution
@@ -20,7 +20,7 @@ from fmha._core.mask import MaskSpec
 from fmha._core.problem import BackwardInputs
 from fmha._core.sinks import add_sinks, sinks_gradient
 from fmha.dispatch import _overrides, _registry
-from fmha.dispatch._record import observers
+from fmha.dispatch._record import notify
 from fmha.dispatch._routes import Route, find_route
 
 Tensor = torch.Tensor
@@ -29,7 +29,7 @@ RESULTS_SCHEMA = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse"
 RESULT_COUNT = 4
 
 
-def _dispatch(call: Arguments) -> tuple[Route, Inputs, MaskSpec]:
+def dispatch(call: Arguments) -> tuple[Route, Inputs, MaskSpec]:
     mask, options = call.mask(), call.options()
     forced = _overrides.parse(options.overrides)[:2]
     attn_bias = None
@@ -45,10 +45,9 @@ def _dispatch(call: Arguments) -> tuple[Route, Inputs, MaskSpec]:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Arguments(*arguments)
-    route, inputs, mask = _dispatch(call)
+    route, inputs, mask = dispatch(call)
     geometry = route.geometry
-    for observe in observers:
-        observe(route.decision)
+    notify(route.decision)
     if not route.uses_apply:
         extras = call.scale_shift(), call.sinks, call.contiguous_slopes()
         out, lse = direct.forward(route, *call[:3], mask, call.seed, *extras)
@@ -80,11 +79,29 @@ def _check_context_survives(route: Route, context: Context, mask: MaskSpec) -> N
         )
 
 
+def backward_inputs(
+    route: Route,
+    call: Arguments,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+) -> BackwardInputs:
+    geometry = route.geometry
+    return BackwardInputs(
+        geometry.lower_query(out.to(route.kernel_dtype)),
+        geometry.lower_lse(lse),
+        geometry.lower_query(grad_out.to(route.kernel_dtype)),
+        None if grad_lse is None else geometry.lower_lse(grad_lse),
+        call.needs_bias_grad,
+    )
+
+
 def _backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
     call = Arguments(*arguments)
-    route, inputs, mask = _dispatch(call)
+    route, inputs, mask = dispatch(call)
     geometry = route.geometry
     if route.uses_apply:
         assert route.backward is not None
@@ -94,13 +111,7 @@ def _backward(
         context = Context(lse, out, grad_lse=grad_lse)
         gradients = applied.backward(route.backward, geometry, inputs, mask, context, grad_out)
     else:
-        saved = BackwardInputs(
-            geometry.lower_query(out.to(route.kernel_dtype)),
-            geometry.lower_lse(lse),
-            geometry.lower_query(grad_out.to(route.kernel_dtype)),
-            None if grad_lse is None else geometry.lower_lse(grad_lse),
-            call.needs_bias_grad,
-        )
+        saved = backward_inputs(route, call, out, lse, grad_out, grad_lse)
         slopes = call.contiguous_slopes()
         gradients = direct.backward(route, call[:3], mask, call.seed, saved, slopes)
     return tuple(
@@ -171,4 +182,3 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
 
 
 attention.register_autograd(_differentiate, setup_context=setup_context)
-attention_backward.register_autograd(second_order.refuse)

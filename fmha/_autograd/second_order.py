@@ -1,4 +1,4 @@
-"""Makes a second derivative an error, not a silently missing term."""
+"""Makes a derivative that no op computes an error, not a silently missing term."""
 
 from __future__ import annotations
 
@@ -12,8 +12,16 @@ _Tensors = Sequence[torch.Tensor | None]
 
 def refuse(*_: object) -> NoReturn:
     raise NotImplementedError(
-        "Second derivatives of fmha's attention are not supported: its gradients cannot be "
-        "differentiated again. Write attention with matmul and softmax where you need them."
+        "Second derivatives are not supported by the backward op of this attention call. The "
+        'portable and reference backends have them: pass op="portable", or run the forward inside '
+        'fmha.force("portable"). Context parallelism has none.'
+    )
+
+
+def refuse_third(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "Third derivatives of fmha's attention are not supported. Write attention with matmul and "
+        "softmax where you need them. In place of torch.autograd.functional.hvp, use vhp."
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fmha._autograd import operators, second_order
+from fmha._autograd import double_backward, operators, second_order
 from fmha._autograd.arguments import TENSOR_COUNT, Arguments
 
 Tensor = torch.Tensor
@@ -38,13 +38,27 @@ class _AttentionBackward(torch.autograd.Function):
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
         return operators.attention_backward(*arguments)
 
+    setup_context = staticmethod(double_backward.setup_context)
+
+    @staticmethod
+    def backward(ctx: Any, *direction: Tensor | None) -> Any:
+        return double_backward.differentiate(_AttentionDoubleBackward.apply, ctx, *direction)
+
+
+class _AttentionDoubleBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return double_backward.attention_double_backward(*arguments)
+
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         """Saves nothing, since the backward only raises."""
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> NoReturn:
-        second_order.refuse()
+        second_order.refuse_third()
 
 
 def _batched(
@@ -103,7 +117,9 @@ def _fold(
     )
 
 
-operators.attention.register_vmap(functools.partial(_batched, operators.attention, 0))
-operators.attention_backward.register_vmap(
-    functools.partial(_batched, operators.attention_backward, operators.RESULT_COUNT)
-)
+for _operator, _leading in (
+    (operators.attention, 0),
+    (operators.attention_backward, operators.RESULT_COUNT),
+    (double_backward.attention_double_backward, double_backward.LEADING_COUNT),
+):
+    _operator.register_vmap(functools.partial(_batched, _operator, _leading))

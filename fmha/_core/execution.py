@@ -49,12 +49,21 @@ def run_backward(
         dbias = None if problem.mask.bias is None else torch.zeros_like(problem.mask.bias)
     else:
         dq, dk, dv, dbias = op.run(problem, saved)
-    if bias is not None and saved.needs_bias_grad:
-        if dbias is None:
-            raise RuntimeError(f"{op.NAME} declares SUPPORTS_ATTN_BIAS_GRAD but returned none.")
-        dbias = geometry.restore_bias_gradient(dbias, bias.shape)
-    else:
+    if bias is None or not saved.needs_bias_grad:
         dbias = None
+    elif dbias is None:
+        raise RuntimeError(f"{op.NAME} declares SUPPORTS_ATTN_BIAS_GRAD but returned none.")
+    return restore_gradients(geometry, (dq, dk, dv, dbias), bias)
+
+
+def restore_gradients(
+    geometry: Geometry,
+    gradients: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None],
+    bias: torch.Tensor | None,
+) -> ProblemGradients:
+    dq, dk, dv, dbias = gradients
+    if bias is not None and dbias is not None:
+        dbias = geometry.restore_bias_gradient(dbias, bias.shape)
     return ProblemGradients(
         geometry.restore_query(dq),
         geometry.restore_key_gradient(dk, geometry.k_shape),

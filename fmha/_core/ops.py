@@ -19,7 +19,7 @@ from fmha._core.binding import BoundBackward, BoundForward
 from fmha._core.geometry import Geometry, is_expanded
 from fmha._core.inputs import Context, Gradients, Inputs, bias_tensor, lse_dtype
 from fmha._core.mask import MaskPart, MaskSpec
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._core.target import Target, default_device, target_of
 
 # Compiled graphs refer to ops by these names, which are the same from one process to the next.
@@ -235,6 +235,7 @@ class AttentionFwOpBase(AttentionOpBase):
 
 class AttentionBwOpBase(AttentionOpBase):
     _DIRECTION = "backward"
+    _DIFFERENTIABLE: ClassVar[bool] = False  # It implements `_differentiate`.
     SUPPORTS_PARTIAL = True
     ERROR_ATOL = {torch.float32: 9e-4, torch.float16: 0.2, torch.bfloat16: 0.9}  # noqa: RUF012
     ERROR_RTOL = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.1}  # noqa: RUF012
@@ -243,6 +244,13 @@ class AttentionBwOpBase(AttentionOpBase):
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
         """Gradients of the problem's tensors."""
         raise NotImplementedError(f"{cls.NAME} implements neither run() nor apply().")
+
+    @classmethod
+    def _differentiate(
+        cls, problem: Problem, saved: BackwardInputs, direction: Problem
+    ) -> SecondGradients:
+        """The derivative of `run`. `direction` holds a tensor for each one that `run` returns."""
+        raise NotImplementedError
 
     @classmethod
     def _bind(

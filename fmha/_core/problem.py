@@ -55,6 +55,19 @@ class ProblemGradients(NamedTuple):
     dbias: torch.Tensor | None = None
 
 
+class SecondGradients(NamedTuple):
+    """The gradients of a backward's results, each multiplied by a direction and all summed.
+
+    The backward counts as a function of the inputs, `grad_out`, the LSE and
+    ``delta = sum(grad_out * out) - grad_lse``, each free of the others. Dtypes may be wider.
+    """
+
+    inputs: ProblemGradients
+    grad_out: torch.Tensor  # [B, M, G, H, Kv]
+    lse: torch.Tensor  # [B, G, H, M]
+    delta: torch.Tensor  # [B, G, H, M]
+
+
 class Resources(NamedTuple):
     """What an op allocates beyond its results, as `explain` reports it."""
 

@@ -68,6 +68,7 @@ class Route:
     output_dtype: torch.dtype
     deterministic: bool
     uses_apply: bool  # An op overrides `apply`, so `run` cannot be called directly.
+    has_second_derivatives: bool
     device_index: int | None  # Set only where another GPU could be the current one.
     classifies: bool  # Both ops get a dense mask's tiles, so that it is read once and not kept.
     # Filled in by the first call, and the second by the strides that the backward meets.
@@ -156,6 +157,7 @@ def new_route(
         output_dtype=inputs.get_output_dtype(),
         deterministic=problem.deterministic,
         uses_apply=any(op._overrides_apply for op in (forward, backward) if op),
+        has_second_derivatives=backward is not None and backward._DIFFERENTIABLE,
         device_index=inputs.device.index if has_many_gpus else None,
         classifies=mask.dense is not None
         and inputs.query.is_cuda

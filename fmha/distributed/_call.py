@@ -60,7 +60,7 @@ def unfilled(
 def check_ops(calls: Iterable[Arguments]) -> None:
     """Raises what the dispatcher would."""
     for arguments in calls:
-        operators._dispatch(arguments)
+        operators.dispatch(arguments)
 
 
 def with_rows(x: Tensor, rows: int) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._core.mask import Layout, MaskPart, MaskSpec, Ranges
-from fmha._core.problem import Problem
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import Batch, spans
 
 # Off the CPU, up to this much work on padding is accepted to avoid waiting for the lengths.
@@ -92,13 +92,31 @@ class Run(NamedTuple):
         )
         return Batch(inner, self.first_sequence, self.lengths, key_rows)
 
-    def add_bias_gradient(self, total: torch.Tensor, values: torch.Tensor) -> None:
+    def saved(self, whole: BackwardInputs) -> BackwardInputs:
+        return whole._replace(
+            out=self.queries.take(whole.out),
+            lse=self._take_rows(whole.lse),
+            grad_out=self.queries.take(whole.grad_out),
+            grad_lse=None if whole.grad_lse is None else self._take_rows(whole.grad_lse),
+        )
+
+    def add_gradients(self, totals: ProblemGradients, own: ProblemGradients) -> None:
+        self.queries.add_to(totals.dq, own.dq)
+        self.keys.add_to(totals.dk, own.dk)
+        self.keys.add_to(totals.dv, own.dv)
+        if totals.dbias is not None and own.dbias is not None:
+            self._add_bias_gradient(totals.dbias, own.dbias)
+
+    def _add_bias_gradient(self, total: torch.Tensor, values: torch.Tensor) -> None:
         rows_first = total[0].permute(2, 3, 0, 1)
         rows_first.index_put_(self._index(total), values.permute(0, 3, 4, 1, 2), accumulate=True)
 
     def _by_query(self, x: torch.Tensor) -> torch.Tensor:
         """From ``[1, G|1, H|1, M|1, _]``, the rows of each sequence."""
-        return x if x.shape[3] == 1 else self.queries.take(x.movedim(3, 1)).movedim(1, 3)
+        return x if x.shape[3] == 1 else self._take_rows(x)
+
+    def _take_rows(self, x: torch.Tensor) -> torch.Tensor:
+        return self.queries.take(x.movedim(3, 1)).movedim(1, 3)
 
     def _scores(self, x: torch.Tensor) -> torch.Tensor:
         return x[0].permute(2, 3, 0, 1)[self._index(x)].permute(0, 3, 4, 1, 2)

@@ -7,9 +7,9 @@ import torch
 from fmha._core import quantization
 from fmha._core.mask import Layout, MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._core.target import Target
-from fmha.backends.portable import _fused, _tiled
+from fmha.backends.portable import _fused, _second, _tiled
 from fmha.backends.portable._batch import Batch, accumulator_dtype, empty_results, zero_gradient
 from fmha.backends.portable._layout import runs
 from fmha.backends.portable._pieces import pieces
@@ -68,6 +68,7 @@ class BwOp(_Capabilities, AttentionBwOpBase):
 
     NAME = "portableB"
     SUPPORTS_ATTN_BIAS_GRAD = True
+    _DIFFERENTIABLE = True
 
     @classmethod
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
@@ -80,6 +81,22 @@ class BwOp(_Capabilities, AttentionBwOpBase):
         if dbias is not None and bias is not None:
             dbias = dbias.to(bias.dtype)
         return ProblemGradients(dq, dk, dv, dbias)
+
+    @classmethod
+    def _differentiate(
+        cls, problem: Problem, saved: BackwardInputs, direction: Problem
+    ) -> SecondGradients:
+        if problem.mask.layout is None:
+            return _second.differentiate(Batch(problem), saved, direction)
+        totals = _second.zero_results(problem, saved)
+        for run in runs(problem, problem.mask.layout):
+            along = run.batch(direction).problem
+            own = _second.differentiate(run.batch(problem), run.saved(saved), along)
+            run.add_gradients(totals.inputs, own.inputs)
+            run.queries.add_to(totals.grad_out, own.grad_out)
+            run.queries.add_to(_rows_first(totals.lse), _rows_first(own.lse))
+            run.queries.add_to(_rows_first(totals.delta), _rows_first(own.delta))
+        return totals
 
 
 def _forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -125,26 +142,11 @@ def _backward_by_runs(problem: Problem, layout: Layout, saved: BackwardInputs) -
     key_dtype = wide if layout.may_share_keys else dtype
     dk, dv = zero_gradient(problem.k, key_dtype), zero_gradient(problem.v, key_dtype)
     dbias = zero_gradient(bias, wide) if bias is not None and saved.needs_bias_grad else None
+    totals = ProblemGradients(dq, dk, dv, dbias)
     for run in runs(problem, layout):
-        take, grad_lse = run.queries.take, saved.grad_lse
-        run_saved = saved._replace(
-            out=take(saved.out),
-            lse=_rows_last(take(_rows_first(saved.lse))),
-            grad_out=take(saved.grad_out),
-            grad_lse=None if grad_lse is None else _rows_last(take(_rows_first(grad_lse))),
-        )
-        grads = _backward(run.batch(problem), run_saved)
-        run.queries.add_to(dq, grads.dq)
-        run.keys.add_to(dk, grads.dk)
-        run.keys.add_to(dv, grads.dv)
-        if dbias is not None and grads.dbias is not None:
-            run.add_bias_gradient(dbias, grads.dbias)
-    return ProblemGradients(dq, dk, dv, dbias)
+        run.add_gradients(totals, _backward(run.batch(problem), run.saved(saved)))
+    return totals
 
 
 def _rows_first(lse: torch.Tensor) -> torch.Tensor:
     return lse.movedim(3, 1)
-
-
-def _rows_last(lse: torch.Tensor) -> torch.Tensor:
-    return lse.movedim(1, 3)

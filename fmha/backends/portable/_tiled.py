@@ -55,8 +55,13 @@ class _Tile(NamedTuple):
         """From ``[B, M, G, H, D]``, a view ``[entries, groups, H, rows, D]``."""
         return x[self.entries, self.strip.rows, self.groups].permute(0, 2, 3, 1, 4)
 
-    def add_to_keys(self, x: torch.Tensor, values: torch.Tensor) -> None:
-        """Adds ``[entries, groups, keys, D]`` to ``[B, N, G, D]``."""
+    def keys_of(self, x: torch.Tensor) -> torch.Tensor:
+        """From ``[B, N, G, D]``, ``[entries, groups, keys, D]``."""
+        return self.strip.select(x[self.entries, :, self.groups].transpose(1, 2), 2)
+
+    def add_products(self, x: torch.Tensor, scores: torch.Tensor, rows: torch.Tensor) -> None:
+        """Adds ``scores.T @ rows``, summed over each group's heads, to ``[B, N, G, D]``."""
+        values = scores.flatten(2, 3).mT @ rows.flatten(2, 3)
         self.strip.add_to(x[self.entries, :, self.groups].transpose(1, 2), 2, values)
 
     def add_to_scores(self, x: torch.Tensor, values: torch.Tensor) -> None:
@@ -73,12 +78,12 @@ class _Tile(NamedTuple):
 def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     problem = batch.problem
     out, lse = empty_results(problem)
-    for tile in _tiles(batch):
+    for tile in tiles(batch):
         q = tile.rows_of(problem.q).to(tile.k.dtype) * problem.scale
-        weights, tile_lse = _softmax(batch, tile, q)
+        weights, tile_lse = softmax(batch, tile, q)
         if problem.p:
-            weights *= _dropout_factors(batch, tile)
-        tile.rows_of(out).copy_(_per_group(weights, tile.v))
+            weights *= dropout_factors(batch, tile)
+        tile.rows_of(out).copy_(per_group(weights, tile.v))
         tile.lse_of(lse).copy_(tile_lse)
     return out, lse
 
@@ -90,31 +95,31 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
     dbias = None
     if bias is not None and saved.needs_bias_grad:
         dbias = zero_gradient(bias, dk.dtype)
-    for tile in _tiles(batch):
+    for tile in tiles(batch):
         dtype = tile.k.dtype
         q = tile.rows_of(problem.q).to(dtype) * problem.scale
-        weights, own_lse = _softmax(batch, tile, q)
-        share = _share(own_lse, tile.lse_of(saved.lse))
+        weights, own_lse = softmax(batch, tile, q)
+        share = share_of(own_lse, tile.lse_of(saved.lse))
         grad_out = tile.rows_of(saved.grad_out).to(dtype) * share
         delta = (grad_out * tile.rows_of(saved.out)).sum(-1, keepdim=True)
         if saved.grad_lse is not None:
             # An empty row's LSE is -inf, so the gradient that arrives for it may not be finite.
             delta -= torch.where(share == 0, 0, tile.lse_of(saved.grad_lse) * share)
 
-        dscores, kept = _per_group(grad_out, tile.v.mT), weights
+        dscores, kept = per_group(grad_out, tile.v.mT), weights
         if problem.p:
-            factors = _dropout_factors(batch, tile)
+            factors = dropout_factors(batch, tile)
             dscores *= factors
             kept = factors.mul_(weights)
         dscores.sub_(delta).mul_(weights)
         if dbias is not None:
             tile.add_to_scores(dbias, dscores)
         if problem.softcap is not None:
-            dscores /= _per_group(q, tile.k.mT).div_(problem.softcap).cosh_().square_()
+            dscores /= per_group(q, tile.k.mT).div_(problem.softcap).cosh_().square_()
 
-        tile.rows_of(dq).copy_(_per_group(dscores, tile.k) * problem.scale)
-        tile.add_to_keys(dk, dscores.flatten(2, 3).mT @ q.flatten(2, 3))
-        tile.add_to_keys(dv, kept.flatten(2, 3).mT @ grad_out.flatten(2, 3))
+        tile.rows_of(dq).copy_(per_group(dscores, tile.k) * problem.scale)
+        tile.add_products(dk, dscores, q)
+        tile.add_products(dv, kept, grad_out)
     return ProblemGradients(dq, dk, dv, dbias)
 
 
@@ -127,7 +132,7 @@ def tile_bytes(problem: Problem, on_cpu: bool) -> int:
     return scores * (live + _DROPOUT_BYTES * bool(problem.p))
 
 
-def _tiles(batch: Batch) -> Iterator[_Tile]:
+def tiles(batch: Batch) -> Iterator[_Tile]:
     q, k, v = batch.problem.q, batch.problem.k, batch.problem.v
     count, queries, groups, heads, _ = q.shape
     budget = _CPU_BUDGET if q.is_cpu else _ACCELERATOR_BUDGET
@@ -153,15 +158,15 @@ def _tiles(batch: Batch) -> Iterator[_Tile]:
             yield _Tile(entries, some_groups, strip, strip.select(keys, 2), strip.select(values, 2))
 
 
-def _per_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+def per_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
     """``[..., H, rows, a] @ [..., a, b]``, without repeating `shared` for each head."""
     return (x.flatten(2, 3) @ shared).unflatten(2, x.shape[2:4])
 
 
-def _softmax(batch: Batch, tile: _Tile, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def softmax(batch: Batch, tile: _Tile, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The tile's weights and LSE, from its scaled queries."""
     mask = batch.problem.mask
-    scores = _per_group(q, tile.k.mT)
+    scores = per_group(q, tile.k.mT)
     if (cap := batch.problem.softcap) is not None:
         scores.div_(cap).tanh_().mul_(cap)
     if mask.bias is not None:
@@ -214,7 +219,7 @@ def _hidden_by_lengths(
     return hidden
 
 
-def _share(own_lse: torch.Tensor, saved_lse: torch.Tensor) -> torch.Tensor:
+def share_of(own_lse: torch.Tensor, saved_lse: torch.Tensor) -> torch.Tensor:
     """The fraction of each row's softmax that lies on these keys.
 
     It is below 1 when the saved LSE was merged over more keys. A difference that rounding
@@ -226,7 +231,7 @@ def _share(own_lse: torch.Tensor, saved_lse: torch.Tensor) -> torch.Tensor:
     return share.masked_fill(own_lse == -torch.inf, 0)
 
 
-def _dropout_factors(batch: Batch, tile: _Tile) -> torch.Tensor:
+def dropout_factors(batch: Batch, tile: _Tile) -> torch.Tensor:
     problem, first = batch.problem, batch.first_sequence
     assert problem.seed is not None
     heads, head, strip = problem.q.shape[3], batch.first_head, tile.strip

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fmha._core import dropout, quantization
 from fmha._core.mask import MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._core.target import Target
 
 _LIVE_SCORE_MATRICES = 4
@@ -71,8 +72,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
         for sequence in _sequences(problem):
             weights, lse[..., sequence.rows] = _softmax(problem, sequence)
             kept = weights * _dropout_factors(problem, sequence)
-            values = v[:, sequence.key_rows].double()
-            out[:, sequence.rows] = torch.einsum("bghmn,bngd->bmghd", kept, values)
+            out[:, sequence.rows] = _over_keys(kept, v[:, sequence.key_rows].double())
         return out, lse
 
 
@@ -81,29 +81,87 @@ class BwOp(_Capabilities, AttentionBwOpBase):
 
     NAME = "referenceB"
     SUPPORTS_ATTN_BIAS_GRAD = True
+    _DIFFERENTIABLE = True
 
     @classmethod
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-        q, k, v = problem.q.double(), problem.k.double(), problem.v.double()
-        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-        bias = problem.mask.bias if saved.needs_bias_grad else None
-        dbias = None if bias is None else q.new_zeros(bias.shape)
+        dq, dk, dv, dbias = _zero_gradients(problem, saved)
         for sequence in _sequences(problem):
-            rows, key_rows = sequence.rows, sequence.key_rows
-            kept, dscores = _score_gradient(problem, sequence, saved)
-            scaled, grad_out = dscores * problem.scale, saved.grad_out[:, rows].double()
-            if problem.softcap is not None:
-                scaled *= 1 - (_scores(problem, sequence) / problem.softcap).square()
-            dq[:, rows] = torch.einsum("bghmn,bngd->bmghd", scaled, k[:, key_rows])
-            dk.index_add_(1, key_rows, torch.einsum("bghmn,bmghd->bngd", scaled, q[:, rows]))
-            dv.index_add_(1, key_rows, torch.einsum("bghmn,bmghd->bngd", kept, grad_out))
-            if dbias is not None:
-                block = dbias if dbias.shape[3] == 1 else dbias[:, :, :, rows]
-                columns = key_rows * (dbias.shape[4] > 1)
-                block.index_add_(4, columns, dscores.sum_to_size(*block.shape[:4], len(columns)))
-        dtype = problem.q.dtype
+            q, k, _ = _rows(problem, sequence)
+            grad_out, key_rows = saved.grad_out[:, sequence.rows].double(), sequence.key_rows
+            _, kept, dscores = _score_gradient(problem, sequence, saved)
+            dproducts = dscores * _cap_derivatives(problem, sequence)[0] * problem.scale
+            dq[:, sequence.rows] = _over_keys(dproducts, k)
+            dk.index_add_(1, key_rows, _over_queries(dproducts, q))
+            dv.index_add_(1, key_rows, _over_queries(kept, grad_out))
+            _add_block(dbias, sequence, dscores)
+        dtype, bias = problem.q.dtype, problem.mask.bias
         dbias = None if dbias is None or bias is None else dbias.to(bias.dtype)
         return ProblemGradients(dq.to(dtype), dk.to(dtype), dv.to(dtype), dbias)
+
+    @classmethod
+    def _differentiate(
+        cls, problem: Problem, saved: BackwardInputs, direction: Problem
+    ) -> SecondGradients:
+        """A name that ends in ``_rate`` is a rate of change along `direction`."""
+        dq, dk, dv, dbias = gradients = _zero_gradients(problem, saved)
+        dgrad_out, dlse, ddelta = (dq.new_zeros(x.shape) for x in (saved.out, saved.lse, saved.lse))
+        for sequence in _sequences(problem):
+            rows, key_rows, scale = sequence.rows, sequence.key_rows, problem.scale
+            q, k, v = _rows(problem, sequence)
+            q_rate, k_rate, v_rate = _rows(direction, sequence)
+            grad_out = saved.grad_out[:, rows].double()
+            weights, kept, dscores = _score_gradient(problem, sequence, saved)
+            slope, curvature = _cap_derivatives(problem, sequence)
+
+            products_rate = (_pairs(q_rate, k) + _pairs(q, k_rate)) * scale
+            scores_rate = products_rate * slope
+            if direction.mask.bias is not None:
+                scores_rate += _block(direction.mask.bias, problem, sequence)
+            dscores_rate = dscores * scores_rate + kept * _pairs(grad_out, v_rate)
+            dproducts = dscores * slope * scale
+            dproducts_rate = (dscores_rate * slope + dscores * curvature * products_rate) * scale
+
+            dq[:, rows] = _over_keys(dproducts_rate, k) + _over_keys(dproducts, k_rate)
+            dk.index_add_(1, key_rows, _over_queries(dproducts_rate, q))
+            dk.index_add_(1, key_rows, _over_queries(dproducts, q_rate))
+            dv.index_add_(1, key_rows, _over_queries(kept * scores_rate, grad_out))
+            _add_block(dbias, sequence, dscores_rate)
+            dgrad_out[:, rows] = _over_keys(kept * scores_rate, v) + _over_keys(kept, v_rate)
+            dlse[..., rows] = -dscores_rate.sum(-1)
+            ddelta[..., rows] = -(weights * scores_rate).sum(-1)
+        return SecondGradients(gradients, dgrad_out, dlse, ddelta)
+
+
+# The three products between rows ``[B, m, G, H, d]``, keys ``[B, n, G, d]`` and scores.
+_pairs = functools.partial(torch.einsum, "bmghd,bngd->bghmn")
+_over_keys = functools.partial(torch.einsum, "bghmn,bngd->bmghd")
+_over_queries = functools.partial(torch.einsum, "bghmn,bmghd->bngd")
+
+
+def _rows(problem: Problem, sequence: _Sequence) -> list[torch.Tensor]:
+    """The sequence's queries, keys and values."""
+    keys = (x[:, sequence.key_rows] for x in (problem.k, problem.v))
+    return [x.double() for x in (problem.q[:, sequence.rows], *keys)]
+
+
+def _block(x: torch.Tensor, problem: Problem, sequence: _Sequence) -> torch.Tensor:
+    """The sequence's part of a tensor that broadcasts to the scores."""
+    whole = x.expand(-1, -1, -1, problem.q.shape[1], problem.k.shape[1])
+    return whole[..., sequence.rows, sequence.key_rows]
+
+
+def _add_block(dbias: torch.Tensor | None, sequence: _Sequence, dscores: torch.Tensor) -> None:
+    if dbias is not None:
+        block = dbias if dbias.shape[3] == 1 else dbias[:, :, :, sequence.rows]
+        columns = sequence.key_rows * (dbias.shape[4] > 1)
+        block.index_add_(4, columns, dscores.sum_to_size(*block.shape[:4], len(columns)))
+
+
+def _zero_gradients(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+    dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float64) for x in problem[:3])
+    bias = problem.mask.bias if saved.needs_bias_grad else None
+    return ProblemGradients(dq, dk, dv, None if bias is None else dq.new_zeros(bias.shape))
 
 
 def _sequences(problem: Problem) -> Iterator[_Sequence]:
@@ -130,9 +188,18 @@ def _sequences(problem: Problem) -> Iterator[_Sequence]:
 
 def _scores(problem: Problem, sequence: _Sequence) -> torch.Tensor:
     """``[B, G, H, m, n]``, before the bias."""
-    q, k = problem.q[:, sequence.rows].double(), problem.k[:, sequence.key_rows].double()
-    scores, cap = torch.einsum("bmghd,bngd->bghmn", q, k) * problem.scale, problem.softcap
+    q, k, _ = _rows(problem, sequence)
+    scores, cap = _pairs(q, k) * problem.scale, problem.softcap
     return scores if cap is None else cap * torch.tanh(scores / cap)
+
+
+def _cap_derivatives(problem: Problem, sequence: _Sequence) -> tuple[Any, Any]:
+    """The first and second derivatives of the softcap, at each score."""
+    if problem.softcap is None:
+        return 1.0, 0.0
+    tanh = _scores(problem, sequence) / problem.softcap
+    slope = 1 - tanh.square()
+    return slope, -2 * tanh * slope / problem.softcap
 
 
 def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch.Tensor]:
@@ -140,11 +207,6 @@ def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch
     mask = problem.mask
     scores = _scores(problem, sequence)
     queries, keys = scores.shape[3:]
-
-    def block(x: torch.Tensor) -> torch.Tensor:
-        whole = x.expand(-1, -1, -1, problem.q.shape[1], problem.k.shape[1])
-        return whole[..., sequence.rows, sequence.key_rows]
-
     visible = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
     if mask.band is not None:
         diagonal = keys - queries if mask.band.bottom_right else 0
@@ -153,7 +215,7 @@ def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch
         if mask.band.right is not None:
             visible = visible.tril(diagonal + mask.band.right)
     if mask.dense is not None:
-        visible = visible & block(mask.dense)
+        visible = visible & _block(mask.dense, problem, sequence)
     key_rows = sequence.key_rows
     if mask.tiles is not None:
         words = mask.tiles.by_query.expand(-1, -1, -1, problem.q.shape[1], -1)
@@ -163,7 +225,7 @@ def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch
         visible = visible & ((start <= key_rows) & (key_rows < end)).any(-2)
 
     if mask.bias is not None:
-        scores = scores + block(mask.bias)
+        scores = scores + _block(mask.bias, problem, sequence)
     if (slopes := problem.alibi_slopes) is not None:
         slopes = slopes if len(slopes) == 1 else slopes[list(sequence.numbers)]
         i, j = (torch.arange(n, device=scores.device) for n in (queries, keys))
@@ -186,13 +248,13 @@ def _dropout_factors(problem: Problem, sequence: _Sequence) -> torch.Tensor | fl
 
 def _score_gradient(
     problem: Problem, sequence: _Sequence, saved: BackwardInputs
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weights after dropout, and the gradient of the scores."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The weights before and after dropout, and the gradient of the scores."""
     rows = sequence.rows
     weights, lse = _softmax(problem, sequence)
     factors = _dropout_factors(problem, sequence)
     grad_out, values = saved.grad_out[:, rows].double(), problem.v[:, sequence.key_rows].double()
-    dweights = torch.einsum("bmghd,bngd->bghmn", grad_out, values) * factors
+    dweights = _pairs(grad_out, values) * factors
 
     # The saved results are rounded, so they are used only for rows that were merged with keys
     # this call does not have: those whose LSE is larger than any forward's rounding explains.
@@ -206,4 +268,4 @@ def _score_gradient(
     weights = weights * torch.where(merged, (lse - saved_lse).exp(), 1)[..., None]
     if saved.grad_lse is not None:
         delta = delta - saved.grad_lse[..., rows].masked_fill(empty, 0)
-    return weights * factors, weights * (dweights - delta[..., None])
+    return weights, weights * factors, weights * (dweights - delta[..., None])
