@@ -77,6 +77,27 @@ def test_trainable_sinks_with_empty_rows(op, through_lse):
 
 
 @every_op
+@pytest.mark.parametrize("through_lse", [False, True])
+@pytest.mark.parametrize("keys", [1, 9])
+def test_sinks_with_a_bias_that_is_constant_along_the_keys(op, keys, through_lse):
+    bias = randn(1, 2, 20, 1).requires_grad_()
+    check(op, *qkv(2, 20, keys), bias, sinks=sinks_of(2), through_lse=through_lse)
+
+
+@every_op
+def test_sinks_with_such_a_bias_in_a_traced_call(op):
+    q, k, v = qkv(2, 20, 9)
+    bias, sinks, grad_out = randn(20, 1).requires_grad_(), sinks_of(2), torch.randn_like(q)
+    cases.require(op, q, k, v, bias)
+    out, pull = torch.func.vjp(
+        lambda bias: fmha.memory_efficient_attention(q, k, v, bias, sinks=sinks, op=op), bias
+    )
+    results = {"out": out, "dbias": pull(grad_out)[0]}
+    assert out.dtype == q.dtype
+    oracle.assert_accurate(results, q, k, v, bias, grad_out, sinks=sinks)
+
+
+@every_op
 def test_only_the_sinks_are_trained(op):
     q, k, v = qkv(2, M, N)
     sinks, grad_out = sinks_of(2, dtype=q.dtype), randn(*q.shape)

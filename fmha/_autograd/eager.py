@@ -16,7 +16,7 @@ from fmha._core.geometry import needs_per_head_gradients
 from fmha._core.inputs import Bias, Inputs, ScaleShift, bias_tensor, lse_dtype, with_bias_tensor
 from fmha._core.mask import MaskSpec
 from fmha._core.problem import BackwardInputs
-from fmha._core.sinks import add_sinks, sinks_gradient
+from fmha._core.sinks import add_sinks, must_follow, sinks_gradient
 from fmha._core.validation import check_tensors, check_types
 from fmha._tiles import classify
 from fmha.attn_bias._lowering import lower
@@ -66,7 +66,8 @@ def attend(
     except RuntimeError:
         check_types(query, key, value)  # A nested tensor has no shape to look a route up by.
         raise
-    if sinks is not None and route.uses_apply:  # Its context may be its own, so autograd does this.
+    # The context of an op that uses `apply` may be its own, so autograd adds the sinks there too.
+    if sinks is not None and (route.uses_apply or (needs_gradient and must_follow(bias))):
         unrounded = options._replace(output_dtype=lse_dtype(query.dtype))
         out, lse = attend(query, key, value, attn_bias, unrounded, True, scale_shift, None, slopes)
         return add_sinks(out, lse, sinks, route.output_dtype)

@@ -14,7 +14,8 @@ from fmha._core import validation
 from fmha._core.alibi import lower_slopes
 from fmha._core.dropout import draw_seed
 from fmha._core.geometry import is_expanded, needs_per_head_gradients
-from fmha._core.inputs import Bias, ScaleShift
+from fmha._core.inputs import Bias, ScaleShift, lse_dtype, output_dtype_of
+from fmha._core.sinks import add_sinks, must_follow
 from fmha.attn_bias._lowering import lower
 from fmha.dispatch._routes import Options
 
@@ -37,8 +38,6 @@ def attend(
     mask = lower(attn_bias, query, key)
     if slopes is not None:
         slopes = lower_slopes(slopes, query, mask.layout)
-    if query.ndim == 5 and scale_shift is None and not needs_per_head_gradients(key, value):
-        key, value = _one_head(key), _one_head(value)
     is_transformed = not torch.compiler.is_compiling() and (
         torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     )
@@ -51,6 +50,13 @@ def attend(
         or mask.needs_gradient
         or (sinks is not None and sinks.requires_grad)
     )
+    if sinks is not None and needs_gradient and must_follow(mask.bias):
+        unrounded = options._replace(output_dtype=lse_dtype(query.dtype))
+        out, lse = attend(query, key, value, attn_bias, unrounded, scale_shift, None, slopes)
+        dtype = output_dtype_of(query.dtype, options.output_dtype, options.is_partial)
+        return add_sinks(out, lse, sinks, dtype)
+    if query.ndim == 5 and scale_shift is None and not needs_per_head_gradients(key, value):
+        key, value = _one_head(key), _one_head(value)
     seed = draw_seed(query.device) if options.p > 0 else None
     extras = scale_shift, sinks, slopes
     arguments = flatten((query, key, value), mask, seed, options, needs_gradient, *extras)

@@ -37,7 +37,11 @@ class Problem(NamedTuple):
 
 
 class BackwardInputs(NamedTuple):
-    """The results of any forward op, and the gradients that arrived for them. Any strides."""
+    """The results of any forward op, and the gradients that arrived for them. Any strides.
+
+    They may count more keys than the problem has, after a merge or with sinks, except where the
+    gradient of a bias that is constant along the keys is wanted.
+    """
 
     out: torch.Tensor  # [B, M, G, H, Kv]; the query's dtype or float32.
     lse: torch.Tensor  # [B, G, H, M]

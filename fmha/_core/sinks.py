@@ -30,6 +30,15 @@ def check_sinks(sinks: object, query: Tensor) -> None:
         )
 
 
+def must_follow(bias: Tensor | None) -> bool:
+    """Whether sinks have to be added after the call, by autograd, for this bias to train.
+
+    Without sinks, a bias that is constant along the keys only shifts the LSE. Backward ops rely on
+    that, but it does move weight between the keys and a sink.
+    """
+    return bias is not None and bias.shape[-1] == 1
+
+
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The output in `dtype` and the LSE, from those of the same call without sinks."""
     scores = sinks.to(lse.dtype).reshape(*lse.shape[1:-1], 1)
