@@ -187,8 +187,9 @@ def test_falling_back_on_a_gpu_warns_once(monkeypatch):
         warnings.simplefilter("always")
         attention(*tensors(device="cpu", dtype=torch.float64), op=PORTABLE)
         assert not caught
-        for rows in (8, 9):
-            attention(*tensors(rows=rows, device="cpu", dtype=torch.float64))
+        for keys in (8, 9):  # Some of the reasons name the lengths.
+            inputs = tensors(rows=3, keys=keys, device="cpu", dtype=torch.float64)
+            attention(*inputs, fmha.attn_bias.LowerTriangularFromBottomRightMask())
     (warning,) = caught
     assert "tritonF: dtype is float64" in str(warning.message) and warning.filename == __file__
 

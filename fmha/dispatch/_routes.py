@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -177,8 +178,9 @@ def _warn_of_fallback(selection: Selection, decision: Decision) -> None:
                 for other, reasons in decision.passed_over
                 if other._DIRECTION == op._DIRECTION
             )
-            if why not in _warned:
-                _warned.add(why)
+            kind = re.sub(r"\b\d+\b", "", why)  # A reason may name a length that grows every step.
+            if kind not in _warned:
+                _warned.add(kind)
                 warnings.warn(
                     f"fmha is running {op.NAME} on the GPU, which is correct but slow, because:"
                     f"{why}\nfmha.explain(query, key, value, ...) shows the whole decision.",
