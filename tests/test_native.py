@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -18,7 +19,7 @@ import fmha
 from fmha._cli import main
 from fmha._core.target import parse_target
 from fmha.backends.cutlass import _params
-from fmha.native import _cache, _load
+from fmha.native import _cache, _compile, _load
 from fmha.native._compile import BuildError, Unit
 from fmha.native._toolchain import find_toolchain, source_root
 
@@ -31,6 +32,8 @@ here=$(dirname "$0")
 [ "$1" = --version ] && exec cat "$here/version"
 echo $$ >> "$here/compiles"
 [ -e "$here/stall" ] && exec sleep 60
+[ -e "$here/idle" ] && exit 0
+echo "$@" > "$here/arguments"
 grep -q kernel.cuh unit.cu && exec cp unit.cu unit.so
 exec g++ -shared -fPIC -x c++ unit.cu -o unit.so
 """
@@ -168,6 +171,82 @@ def test_an_unwritable_cache_names_the_fix(nvcc, monkeypatch):
     monkeypatch.setenv("FMHA_CACHE_DIR", str(nvcc.path / "below a file"))
     with pytest.raises(BuildError, match="set FMHA_CACHE_DIR"):
         load()
+
+
+def test_a_compiler_that_hangs_is_killed(nvcc, monkeypatch):
+    monkeypatch.setattr(_compile, "_TIMEOUT_SECONDS", 1)
+    (nvcc.folder / "stall").touch()
+    with pytest.raises(BuildError, match=r"ran past 1 s.*FMHA_DISABLE"):
+        load()
+    with pytest.raises(ProcessLookupError):
+        os.kill(nvcc.processes()[0], 0)
+    (nvcc.folder / "stall").unlink()
+    assert add(load(), 2) == 42
+
+
+def test_a_compiler_that_writes_nothing_or_vanishes(nvcc):
+    (nvcc.folder / "idle").touch()
+    with pytest.raises(BuildError, match="wrote no library"):
+        load()
+    nvcc.path.unlink()
+    with pytest.raises(BuildError, match=r"could not start.*nvcc"):
+        load()
+
+
+def test_a_full_disk_names_the_fix_and_heals(nvcc):
+    library = _cache.build(UNIT)
+    library.unlink()
+    log = _cache.log_of(library)
+    log.unlink()
+    log.symlink_to("/dev/full")
+    with pytest.raises(BuildError, match=r"No space left.*set FMHA_CACHE_DIR"):
+        load()
+    log.unlink()
+    assert add(load(), 2) == 42
+
+
+def test_a_cache_that_is_read_only_serves_what_it_has(nvcc):
+    def contents():
+        return {path: path.stat().st_mtime_ns for path in _cache.cache_root().rglob("*")}
+
+    library = _cache.build(UNIT)
+    library.with_name("lock").unlink(missing_ok=True)
+    before = contents()  # Permissions would not hold back root, so this checks for any write.
+    assert add(load(), 2) == 42 and contents() == before
+
+
+def test_the_cache_is_private_whatever_the_umask(nvcc):
+    before = os.umask(0)
+    try:
+        library = _cache.build(UNIT)
+    finally:
+        os.umask(before)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (library, *library.parents[:2])]
+    assert modes == [0o755, 0o755, 0o700]
+
+
+@pytest.mark.parametrize("fault", ["writable by other users", "belongs to another user"])
+def test_nothing_is_loaded_from_a_cache_that_others_could_change(nvcc, monkeypatch, fault):
+    root = _cache.build(UNIT).parents[1]
+    if fault.startswith("writable"):
+        root.chmod(0o777)
+    elif os.geteuid() == 0:
+        os.chown(root, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(BuildError, match=f"{fault}.*set FMHA_CACHE_DIR"):
+        load()
+    q = torch.empty(1, 512, 2, 64, dtype=torch.bfloat16, device="meta")
+    decision = fmha.explain(q, q, q, target=HOPPER)
+    assert decision.forward not in (None, fmha.cutlass.FwOp)
+    assert fault in decision.candidates[0].reasons[0]
+
+
+def test_no_path_of_the_users_reaches_the_compiler(nvcc):
+    """nvcc would hand it to a shell."""
+    _cache.build(UNIT)
+    arguments = (nvcc.folder / "arguments").read_text()
+    assert "/" not in arguments and re.fullmatch(r"[\w\s=,.+-]+", arguments)
 
 
 def test_the_cache_serves_without_a_compiler(nvcc):

@@ -18,11 +18,14 @@ import filelock
 
 from fmha.native import _composable_kernel
 from fmha.native._compile import BuildError, Unit, compile_unit
-from fmha.native._toolchain import CUTLASS_VERSION, cache_root, included_headers, source_root
+from fmha.native._folder import cache_root, create_cache, distrust
+from fmha.native._toolchain import CUTLASS_VERSION, included_headers, source_root
 
 
 def find(unit: Unit) -> Path | None:
     """The unit's library, if the cache holds a sound one. Writes nothing."""
+    if distrust():
+        return None
     try:
         for library in sorted(_folder(unit).glob(f"{unit.toolchain.version or '*'}-*.so")):
             if library.stem.endswith(_digest(library.read_bytes())):
@@ -36,19 +39,21 @@ def build(unit: Unit, *, announce: bool = True) -> Path:
     """The unit's library, compiled unless it is cached or another process is compiling it."""
     if library := find(unit):
         return library
+    if reason := distrust():
+        raise BuildError(reason)
     if reasons := unit.toolchain.reasons:
         raise BuildError(f"{unit.name} is not in {cache_root()}, and {'; '.join(reasons)}")
     folder = _folder(unit)
     try:
-        cache_root().mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(exist_ok=True)
+        create_cache()
+        folder.mkdir(mode=0o755, exist_ok=True)
         # The system drops this lock when its holder dies, so a killed build blocks nobody.
         with filelock.FileLock(folder / "lock"):
             return find(unit) or _compile_into(folder, unit, announce)
     except OSError as error:
         raise BuildError(
             f"cannot build {unit.name} in {cache_root()} ({error}): "
-            "set FMHA_CACHE_DIR to a writable folder"
+            "set FMHA_CACHE_DIR to a writable folder with free space"
         ) from error
 
 
@@ -67,6 +72,7 @@ def _compile_into(folder: Path, unit: Unit, announce: bool) -> Path:
         damaged.unlink()
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
         built = compile_unit(unit, toolchain, Path(scratch), log_of(folder / "unit.so"))
+        built.chmod(0o755)  # Whatever the umask, only its owner may change it.
         return built.replace(folder / f"{toolchain.version}-{_digest(built.read_bytes())}.so")
 
 

@@ -81,15 +81,18 @@ def compile_unit(unit: Unit, toolchain: Toolchain, scratch: Path, log: Path) -> 
     command = [str(toolchain.compiler.absolute()), *unit.flags, *paths]
     with log.open("w") as output:
         print(*command, file=output, flush=True)
-        compiler = subprocess.Popen(
-            command,
-            cwd=scratch,
-            env={**os.environ, "TMPDIR": "."},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        try:
+            compiler = subprocess.Popen(
+                command,
+                cwd=scratch,
+                env={**os.environ, "TMPDIR": "."},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise _failure(unit, f"could not start ({error})", log) from error
         try:
             status = compiler.wait(_TIMEOUT_SECONDS)
         except BaseException as interruption:
@@ -101,6 +104,8 @@ def compile_unit(unit: Unit, toolchain: Toolchain, scratch: Path, log: Path) -> 
             raise
     if status != 0:
         raise _failure(unit, f"failed with status {status}", log)
+    if not (scratch / "unit.so").exists():
+        raise _failure(unit, "wrote no library", log)
     return scratch / "unit.so"
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from fmha.native._toolchain import cache_root
+from fmha.native._folder import cache_root, create_cache
 
 DISTRIBUTION = "amd-aiter"
 VERSION = "0.1.7.post2.dev18"
@@ -52,8 +52,7 @@ def fetch(wheel: Path | None = None) -> Path:
     """Unpacks the headers into the cache from `wheel`, which pip downloads if it is not given."""
     folder = _fetched_folder()
     try:
-        cache_root().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with filelock.FileLock(cache_root() / f"{folder.name}.lock"):
+        with filelock.FileLock(create_cache() / f"{folder.name}.lock"):
             if not _is_pinned(folder):
                 with tempfile.TemporaryDirectory(prefix="scratch-", dir=cache_root()) as scratch:
                     unpacked = _unpack(wheel or _download(Path(scratch)), Path(scratch))

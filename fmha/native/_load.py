@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from fmha.native import _cache, _hip
+from fmha.native import _cache, _folder, _hip
 from fmha.native._compile import BuildError, Unit
 from fmha.native._toolchain import Toolchain, find_toolchain
 
@@ -25,8 +25,10 @@ def unavailable_reasons(prefix: str, toolchain: Toolchain | None = None) -> list
         import fmha.native._launcher  # noqa: F401
     except ImportError as error:
         reasons.append(f"the kernel launcher does not load ({error}): reinstall fmha with g++")
+    if distrust := _folder.distrust():
+        reasons.append(distrust)
     missing_tools = (toolchain or find_toolchain()).reasons
-    if missing_tools and not any(_cache.cache_root().glob(f"{prefix}*/*.so")):
+    if missing_tools and not any(_folder.cache_root().glob(f"{prefix}*/*.so")):
         reasons += missing_tools
     return reasons
 

@@ -1,4 +1,4 @@
-"""Finds the sources and the cache of native kernels, and for NVIDIA GPUs nvcc and CUTLASS."""
+"""Finds the sources of native kernels, and for NVIDIA GPUs nvcc and CUTLASS."""
 
 from __future__ import annotations
 
@@ -32,12 +32,6 @@ def source_root() -> Path:
     """``csrc``, inside an installed package or at the top of a checkout."""
     installed = _PACKAGE / "_csrc"
     return installed if installed.is_dir() else _PACKAGE.parents[1] / "csrc"
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("FMHA_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fmha"
 
 
 def included_headers(source: str, root: Path) -> set[Path]:
