@@ -305,6 +305,13 @@ def test_empty_tiles_are_never_read(op, kind):
 
 
 @every_op
+def test_a_tile_mask_of_keys_over_sequences_of_one_length(op):
+    q, k, v, base = cases.packed(ab.BlockDiagonalMask, [20, 20]).inputs()
+    mask = ab.TileMask.from_dense(torch.rand(1, 40, device=cases.DEVICE) < 0.6)
+    check(op, q, k, v, ab.MaskedBias(mask, base=base))
+
+
+@every_op
 def test_numeric_mask_hides_exactly_its_zeros(op):
     values = torch.tensor([0.0, -0.0, -1.0, 1e-40, 2.0, -torch.inf], device=DEVICE)
     choice = torch.randint(len(values), (40, 50), device=DEVICE)

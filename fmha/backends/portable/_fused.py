@@ -141,7 +141,9 @@ def _mask_axes(batch: Batch) -> tuple[int, int, int]:
     count, _, groups, heads, _ = batch.problem.q.shape
     if all(shape[1:3] == (1, 1) for shape in shapes):
         groups = heads = 1
-    return (count if any(shape[0] > 1 for shape in shapes) else 1), groups, heads
+    # With `key_rows`, each entry reads other columns of a mask that they all share.
+    by_entry = batch.key_rows is not None or any(shape[0] > 1 for shape in shapes)
+    return (count if by_entry else 1), groups, heads
 
 
 def _strip_height(batch: Batch) -> int:
