@@ -15,6 +15,7 @@ from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resour
 from fmha._core.target import Target
 
 _LIVE_SCORE_MATRICES = 4
+_LARGE_LSE = 256
 
 
 class _Sequence(NamedTuple):
@@ -257,9 +258,11 @@ def _score_gradient(
     dweights = _pairs(grad_out, values) * factors
 
     # The saved results are rounded, so they are used only for rows that were merged with keys
-    # this call does not have: those whose LSE is larger than any forward's rounding explains.
+    # this call does not have: those whose LSE is larger than rounding explains.
     saved_lse, empty = saved.lse[..., rows], lse == -torch.inf
-    merged = (saved_lse - lse > 8 * torch.finfo(saved_lse.dtype).eps * (1 + lse.abs())) & ~empty
+    # Taking a kernel's few roundings for a merge is harmless, unless they are large in themselves.
+    ulps = torch.where(lse.abs() < _LARGE_LSE, 1, 8)
+    merged = (saved_lse - lse > ulps * torch.finfo(saved_lse.dtype).eps * (1 + lse.abs())) & ~empty
     delta = torch.where(
         merged,
         torch.einsum("bmghd,bmghd->bghm", grad_out, saved.out[:, rows].double()),
