@@ -279,6 +279,18 @@ def test_another_op_runs_without_a_compiler(nvcc):
     assert "nvcc was not found" in " ".join(str(decision).split())  # Lines wrap by the path.
 
 
+def test_a_gpu_newer_than_the_kernels_that_were_built(nvcc):
+    command = "build --target sm90 --backend cutlass --dtype bfloat16 --head-size 64 --no-masks"
+    assert main([*command.split(), "--no-dropout", "--forward-only"]) == 0
+    nvcc.remove()
+    q = torch.empty(1, 512, 2, 64, dtype=torch.bfloat16, device="meta")
+    assert fmha.explain(q, q, q, target=HOPPER).forward is fmha.cutlass.FwOp
+    newer = dataclasses.replace(parse_target("sm120"), hypothetical=False)
+    decision = fmha.explain(q, q, q, target=newer)
+    assert decision.forward not in (None, fmha.cutlass.FwOp)
+    assert "was not built ahead of time" in decision.candidates[0].reasons[0]
+
+
 def test_build_command(nvcc, capsys):
     command = "build --target sm90 --backend cutlass --dtype bfloat16 --head-size 40 48 192/128"
     command += " --no-masks"

@@ -1,6 +1,9 @@
 """Inputs that have broken attention libraries for their users, on every registered op."""
 
+import functools
+
 import cases
+import framework
 import oracle
 import pytest
 import torch
@@ -150,6 +153,12 @@ def test_output_gradient_with_zero_strides(op):
 
 
 @every_op
+def test_keys_and_values_from_the_middle_of_a_storage(op):
+    q, k, v = qkv(1, sized(128, 20), sized(256, 40), (4,))
+    check(op, q, k.chunk(2, 1)[1], v.chunk(2, 1)[1])
+
+
+@every_op
 def test_gradients_flow_back_through_expand(op):
     q, k, v = (x.requires_grad_() for x in qkv(2, 40, 40, (2, 3)))
     bias, grad_out = randn(1, 2, 1, 40, 40).requires_grad_(), randn(*q.shape)
@@ -179,6 +188,21 @@ def test_keys_without_queries(op):
 
 
 @every_op
+def test_tokens_after_the_last_sequence(op):
+    bias = ab.BlockDiagonalMask.from_seqlens([144, 288, 512], device=DEVICE)
+    with pytest.raises(ValueError, match="944 query rows, but query has 946"):
+        fmha.memory_efficient_attention(*qkv(1, 946, 946), bias, op=op)
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("heads", [(1,), (1, 2)], ids=["plain", "grouped"])
+@pytest.mark.parametrize("head", [40, 72, 80, 160, 320, 512])
+def test_head_sizes_of_image_models(op, head, heads, dtype):
+    check(op, *qkv(1, sized(200, 9), sized(77, 11), heads, head, dtype=dtype))
+
+
+@every_op
 def test_one_query_with_grouped_heads(op):
     check(op, *qkv(3, 1, sized(200, 70), (2, 4)))
 
@@ -195,12 +219,127 @@ def test_lengths_updated_in_place_are_read_afresh(op):
     check(op, q, k, v, bias)
 
 
-@pytest.mark.gpu
 @every_op
 @pytest.mark.parametrize(("batch", "heads"), [(65536 + 3, 1), (1, 65536 + 3)])
 def test_more_entries_than_a_grid_axis_holds(op, batch, heads):
-    q, k, v, grad_out = torch.randn(4, batch, 4, heads, HEAD, dtype=DTYPE, device=DEVICE)
+    if not cases.ON_GPU and op[0] not in (fmha.portable.FwOp, fmha.reference.FwOp):
+        pytest.skip("too many programs to interpret")
+    q, k, v, grad_out = torch.randn(4, batch, 4, heads, sized(HEAD, 2), dtype=DTYPE, device=DEVICE)
     check(op, q, k, v, grad_out=grad_out)
+
+
+def in_chunks(op, q, k, v, count):
+    chunks = zip(k.tensor_split(count, 1), v.tensor_split(count, 1), strict=True)
+    return [fmha.memory_efficient_attention_partial(q, *chunk, op=op) for chunk in chunks]
+
+
+def merged(parts):
+    return fmha.merge_attentions(*zip(*parts, strict=True))
+
+
+@every_op
+@pytest.mark.parametrize("how", ["no keys", "bias", "layout"])
+def test_an_empty_chunk_changes_nothing(op, how):
+    q, k, v = qkv(1, 4, 9)
+    empty = {
+        "no keys": (k[:, :0], v[:, :0], None),
+        "bias": (k, v, q.new_full((4, 9), -torch.inf)),
+        "layout": (k, v, ab.BlockDiagonalPaddedKeysMask.from_seqlens([4], 9, [0], device=DEVICE)),
+    }[how]
+    cases.require(op[:1], q, *empty, is_partial=True)
+    nothing = fmha.memory_efficient_attention_partial(q, *empty, op=op)
+    (whole,) = in_chunks(op, q, k, v, 1)
+    for out, lse in nothing, merged([nothing, nothing]):
+        assert not out.any() and lse.isneginf().all()
+    torch.testing.assert_close(merged([nothing, whole]), whole)
+
+
+@every_op
+def test_three_merged_chunks_have_the_gradients_of_one_call(op):
+    q, k, v = (x.requires_grad_() for x in qkv(1, 64, 64))
+    cases.require(op, q, k, v, is_partial=True)
+    out, lse = merged(in_chunks(op, q, k, v, 3))
+    dq, dk, dv = torch.autograd.grad(out.sum() + lse.square().sum(), (q, k, v))
+    results = {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
+    oracle.assert_accurate(results, q, k, v, None, torch.ones_like(q), 2 * lse.detach())
+
+
+@every_op
+def test_error_does_not_grow_with_the_chunks(op):
+    dtype = sized(torch.bfloat16, torch.float16)  # Triton's interpreter has no bfloat16.
+    q, k, v = qkv(1, sized(128, 16), sized(4096, 512), sized((4,), (1,)), dtype=dtype)
+    cases.require(op[:1], q, k, v, is_partial=True)
+    exact, _ = oracle.attention(q.double(), k.double(), v.double())
+    errors = []
+    for count in 2, 8, 32:
+        parts = in_chunks(op, q, k, v, count)
+        assert parts[0][0].dtype == torch.float32
+        out = merged(parts)[0].to(dtype)
+        oracle.assert_accurate({"out": out}, q, k, v)
+        errors.append((out - exact).abs().mean())
+    assert max(errors) < 1.2 * errors[0]
+
+
+@every_op
+def test_dropout_differs_among_equal_entries_and_averages_out(op):
+    rows, copies = sized((128, 256), (16, 16))
+    one = qkv(1, rows, rows, (1,))
+    q, k, v = (x.repeat(copies, 1, 2, 1) for x in one)
+    cases.require(op[:1], q, k, v, p=0.3)
+    out = fmha.memory_efficient_attention(q, k, v, p=0.3, op=op).double()
+    samples = out.transpose(1, 2).flatten(0, 1)
+    assert len(samples.flatten(1).unique(dim=0)) == len(samples)
+    exact = oracle.attention(*(x.double() for x in one))[0].squeeze()
+    standard_error = (samples.var(0).mean() / len(samples)).sqrt()
+    assert (samples.mean(0) - exact).square().mean().sqrt() < 1.3 * standard_error
+
+
+@every_op
+def test_ten_deterministic_runs_or_a_refusal(op, deterministic):
+    inputs = qkv(*sized((2, 1024, 1024, (8,)), (1, 20, 20, (1,))), 40)
+    if not op[1].IS_DETERMINISTIC:
+        with pytest.raises(ValueError, match="is not deterministic"):
+            fmha.memory_efficient_attention(*(x.requires_grad_() for x in inputs), op=op)
+        return
+    first = cases.run(op, *inputs)
+    for _ in range(9):
+        assert all(torch.equal(x, first[name]) for name, x in cases.run(op, *inputs).items())
+
+
+@every_op
+def test_autocast_with_float32_queries_and_keys(op):
+    q, k, _ = (x.requires_grad_() for x in qkv(2, 40, 40, dtype=torch.float32))
+    v = torch.randn_like(k, dtype=torch.float16, requires_grad=True)
+    cases.require(op, v, v, v)
+    with pytest.raises(ValueError, match="one dtype"):
+        fmha.memory_efficient_attention(q, k, v, op=op)
+    with torch.autocast(DEVICE.type, torch.float16):
+        out = fmha.memory_efficient_attention(q, k, v, op=op)
+    dq, dk, dv = torch.autograd.grad(out.sum(), (q, k, v))
+    assert [x.dtype for x in (out, dq, dk, dv)] == [v.dtype, q.dtype, k.dtype, v.dtype]
+    results = {"out": out, "dq": dq, "dk": dk, "dv": dv}
+    oracle.assert_accurate(results, q.half(), k.half(), v, None, torch.ones_like(out))
+
+
+@every_op
+@pytest.mark.parametrize("kind", ["none", "causal", "tensor", "documents"])
+def test_compiles_to_one_graph(op, kind):
+    rows = sized(128, 24)
+    q, k, v = (x.requires_grad_() for x in qkv(1, rows, rows))
+    bias = {
+        "none": None,
+        "causal": cases.CAUSAL,
+        "tensor": randn(rows, rows),
+        "documents": ab.BlockDiagonalMask.from_seqlens([10, rows - 10], device=DEVICE),
+    }[kind]
+    cases.require(op, q, k, v, bias)
+    torch.compiler.reset()
+    attend = torch.compile(fmha.memory_efficient_attention, backend="aot_eager", fullgraph=True)
+    framework.check(functools.partial(attend, op=op), q, k, v, bias)
+
+
+def test_cpu_tensors_with_no_op_named():
+    check((None, None), *(x.cpu() for x in qkv(1, 257, 257, (6,), 64, dtype=torch.float32)))
 
 
 @pytest.mark.gpu
