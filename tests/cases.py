@@ -135,7 +135,7 @@ def check(op, q, k, v, bias=None, *, grad_out=None, through_lse=False, **options
 
 def reference_factors(q, k, bias, p, seed):
     """Dropout's factor on each score, read from the reference op through one-hot values."""
-    keys = k.shape[1]
+    keys, k = k.shape[1], k.expand(-1, -1, *q.shape[2:-1], -1)
     one_hot = torch.eye(keys, device=DEVICE).view(keys, *[1] * (k.ndim - 3), keys)
     values = one_hot.expand(*k.shape[:-1], keys).contiguous()
     zeros = [torch.zeros(x.shape, device=DEVICE) for x in (q, k)]
@@ -172,8 +172,9 @@ class Masked(NamedTuple):
 
     def owned_keys(self):
         bias = oracle.innermost(self.bias)
-        owned = torch.full((self.keys,), not isinstance(bias, ab.VARLEN_BIASES))
-        for _, rows in oracle.sequences(bias) if not owned.any() else ():
+        is_varlen = isinstance(bias, ab.VARLEN_BIASES)
+        owned = torch.full((self.keys,), not is_varlen)
+        for _, rows in oracle.sequences(bias) if is_varlen else ():
             owned[rows] = True
         return owned
 

@@ -145,10 +145,31 @@ def largest(x):
     return finite.abs().max().item() if finite.numel() else 0.0
 
 
-def assert_accurate(results, q, k, v, bias=None, grad_out=None, grad_lse=None, **options):
+def rounding_of_saved_results(q, k, v, bias, grad_out, **options):
+    """By name, the error that a gradient inherits from the output and LSE being stored rounded.
+
+    In a call of some size, the floor covers it. In a single row, ``grad_out . out`` may cancel by
+    chance and leave a floor far below the rounding of that sum's terms.
+    """
+    terms = evaluate(torch.float64, q, k, v, bias, grad_out, normalise=False, **options)
+    lse = terms.pop("lse")
+    sizes = (grad_out * terms.pop("out")).norm(dim=-1).movedim(1, -1).reshape(lse.shape)
+    by_output = evaluate(torch.float64, q, k, v, bias, 0 * grad_out, sizes, **options)
+    lse_error = torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps * largest(lse)
+    output_error = FLOOR[q.dtype] * torch.finfo(q.dtype).eps
+    return {
+        name: output_error * largest(by_output[name]) + lse_error * largest(term)
+        for name, term in terms.items()
+    }
+
+
+def assert_accurate(
+    results, q, k, v, bias=None, grad_out=None, grad_lse=None, *, inherited=None, **options
+):
     """Each result errs at most twice as much as plain PyTorch, plus a rounding floor.
 
-    `results` maps some of out, lse, dq, dk, dv, dbias and dsinks to tensors.
+    `results` maps some of out, lse, dq, dk, dv, dbias and dsinks to tensors. `inherited` is from
+    `rounding_of_saved_results`.
     """
     inputs = q, k, v, bias, grad_out, grad_lse
     exact = evaluate(torch.float64, *inputs, **options)
@@ -169,6 +190,7 @@ def assert_accurate(results, q, k, v, bias=None, grad_out=None, grad_lse=None, *
         if name in ("dbias", "dsinks"):  # Stored in its own tensor's dtype, which may be narrower.
             floor = max(floor, torch.finfo(results[name].dtype).eps * largest(expected))
         allowed = 2 * largest(plain[name].double() - expected) + floor
+        allowed += inherited.get(name, 0) if inherited else 0
         error = (result - expected).nan_to_num(0.0).abs()
         if largest(error) > allowed:
             where = (error == error.max()).nonzero()[0].tolist()
