@@ -6,7 +6,21 @@ import cases
 import oracle
 import pytest
 import torch
-from cases import CAUSAL, HEAD, LAYOUTS, MASKS, VIEWS, WINDOW, M, N, check, every_op, qkv, randn, sized
+from cases import (
+    CAUSAL,
+    HEAD,
+    LAYOUTS,
+    MASKS,
+    VIEWS,
+    WINDOW,
+    M,
+    N,
+    check,
+    every_op,
+    qkv,
+    randn,
+    sized,
+)
 
 import fmha
 from fmha import attn_bias as ab
@@ -74,6 +88,18 @@ def test_lengths_around_tile_edges(op, bias, queries, keys):
 def test_window_edges(op, left, right, queries, keys):
     bias = ab.LocalAttentionFromBottomRightMask(left, right)
     check(op, *qkv(1, queries, keys, heads=(1,)), bias)
+
+
+@every_op
+def test_calls_of_one_shape_do_not_inherit_each_others_settings(op):
+    """Decisions and prepared launches are cached."""
+    q, k, v = qkv(1, 12, 20, heads=(1,))
+    for window in (3, 0), (9, 0), (3, 2):
+        check(op, q, k, v, ab.LocalAttentionFromBottomRightMask(*window))
+    for options in {"scale": 0.1}, {"scale": 0.2}, {"softcap": 1.0}, {"softcap": 2.0}:
+        check(op, q, k, v, **options)
+    for lengths in ([5, 7], [9, 11]), ([7, 5], [11, 9]), ([1, 11], [19, 1]):
+        check(op, q, k, v, ab.BlockDiagonalMask.from_seqlens(*lengths, device=q.device))
 
 
 @every_op
