@@ -1,0 +1,162 @@
+"""Shows that the tests can fail: ``python tests/planted_faults.py [WORD...]``.
+
+Each fault whose name has one of the words is planted in a copy of the tree. The tests that CI runs
+for that part must then fail.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+TRITON = "fmha/backends/triton/_kernels"
+
+
+class Fault(NamedTuple):
+    path: str
+    right: str
+    wrong: str
+    tests: str
+
+
+FAULTS = {
+    "mma.sync: the causal edge is off by one": Fault(
+        "csrc/cuda/common/mask.cuh",
+        "diagonal + problem.window_right + 1",
+        "diagonal + problem.window_right",
+        "test_cutlass_sm80.py -k 'not compiles'",
+    ),
+    "mma.sync: dK loses the scale": Fault(
+        "csrc/cuda/sm80/backward.cuh",
+        "write_gradient<Element>(dk, problem.scale,",
+        "write_gradient<Element>(dk, 1.f,",
+        "test_cutlass_sm80.py -k 'not compiles'",
+    ),
+    "mma.sync: dropout ignores the sequence": Fault(
+        "csrc/cuda/common/dropout.cuh",
+        "at.head, at.sequence)",
+        "at.head, 0)",
+        "test_cutlass_sm80.py -k every_feature",
+    ),
+    "decoder: the last page cannot be reached": Fault(
+        "csrc/cuda/decoder/cache.cuh",
+        "p.by_page_size.quotient(p.keys) - 1)",
+        "p.by_page_size.quotient(p.keys) - 2)",
+        "test_decoding.py -k wave64F",
+    ),
+    "ck: the scale is not in base 2": Fault(
+        "csrc/hip/forward.hpp",
+        "p.scale * ck_tile::log2e_v<float>",
+        "p.scale",
+        "test_ck.py -k arguments",
+    ),
+    "triton: dropout has a wrong offset": Fault(
+        f"{TRITON}/dropout.py", "(k0 // 4 + ", "(k0 // 8 + ", "test_ops_dropout.py -k tritonF"
+    ),
+    "triton: a partly visible tile is skipped": Fault(
+        f"{TRITON}/walk.py",
+        "flags & _SOME_VISIBLE != 0,",
+        "flags == _SOME_VISIBLE,",
+        "test_ops.py -k 'tritonF and TileMask'",
+    ),
+    "triton: the last key of a band is not visited": Fault(
+        f"{TRITON}/walk.py",
+        "lane.q_len) + lane.highest, lane.k_len)",
+        "lane.q_len) + lane.highest - 1, lane.k_len)",
+        "test_ops.py test_ops_field_cases.py test_ops_properties.py -k tritonF",
+    ),
+    "triton: the gradient of the LSE is dropped": Fault(
+        f"{TRITON}/backward.py",
+        "delta -= tl.load(grad_lse",
+        "delta -= 0 * tl.load(grad_lse",
+        "test_ops.py -k 'tritonF and lse_gradient'",
+    ),
+    "triton: unused keys get no zero gradient": Fault(
+        "fmha/backends/triton/_backward.py",
+        "if settings.layout is None else ([], [dk, dv])",
+        "if settings.layout is not MaskPart.GAPPY else ([], [dk, dv])",
+        "test_ops_properties.py -k tritonF",
+    ),
+    "portable: an empty row has an LSE of 0": Fault(
+        "fmha/backends/portable/_fused.py",
+        "== -torch.inf, -torch.inf)",
+        "== -torch.inf, 0)",
+        "test_ops_field_cases.py -k portableF",
+    ),
+    "portable: a second derivative lacks the softcap's curvature": Fault(
+        "fmha/backends/portable/_second.py",
+        "capped * (2 / cap)",
+        "capped * 0",
+        "test_ops_second_derivatives.py -k portableF",
+    ),
+    "masks: a window is one key too wide": Fault(
+        "fmha/attn_bias/_base.py",
+        "window_size, 1) - 1, 0, bottom_right)",
+        "window_size, 1), 0, bottom_right)",
+        "test_bias_vectors.py",
+    ),
+    "masks: a key range reaches one cell too few": Fault(
+        "fmha/_tiles/pytorch.py",
+        "last = touches.shape[-1] - 1 -",
+        "last = touches.shape[-1] - 2 -",
+        "test_tiles.py",
+    ),
+    "autograd: an expanded key gets its gradient once for each head": Fault(
+        "fmha/_core/geometry.py",
+        "grad.div_(shape[-2]).expand(shape)",
+        "grad.expand(shape)",
+        "test_ops_field_cases.py -k portableF",
+    ),
+    "merge: what an empty part holds is used": Fault(
+        "fmha/_merge/pytorch.py",
+        "part.out.to(dtype).masked_fill(hidden, 0), weight",
+        "part.out.to(dtype), weight",
+        "test_merge_parts.py -k 'not kernel'",
+    ),
+    "dispatch: a cached decision ignores the band": Fault(
+        "fmha/dispatch/_routes.py",
+        "type(attn_bias), band,",
+        "type(attn_bias),",
+        "test_ops.py -k one_shape",
+    ),
+}
+
+
+def plant(fault, tree):
+    path = tree / fault.path
+    text = path.read_text()
+    assert text.count(fault.right) == 1, f"{fault.path} no longer has one {fault.right!r}"
+    path.write_text(text.replace(fault.right, fault.wrong))
+
+
+def first_failure(fault):
+    """The test that catches the fault, or None."""
+    with tempfile.TemporaryDirectory() as folder:
+        tree = Path(folder, "tree")
+        shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "_cutlass", "build"))
+        plant(fault, tree)
+        options = ["-x", "-q", "--tb=no", "-p", "no:cacheprovider"]
+        run = subprocess.run(
+            [sys.executable, "-m", "pytest", *options, *shlex.split(fault.tests)],
+            cwd=tree / "tests",
+            env=os.environ | {"PYTHONPATH": str(tree), "COLUMNS": "400"},
+            capture_output=True,
+            text=True,
+        )
+    failures = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    return failures[0].removeprefix("FAILED ")[:150] if failures else None
+
+
+if __name__ == "__main__":
+    missed = 0
+    for name, fault in FAULTS.items():
+        if any(word in name for word in sys.argv[1:] or [""]):
+            failure = first_failure(fault)
+            missed += failure is None
+            print(f"{name}\n    {failure or 'NOT CAUGHT'}", flush=True)
+    sys.exit(bool(missed))
