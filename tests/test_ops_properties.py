@@ -15,18 +15,15 @@ import hypothesis
 import oracle
 import pytest
 import torch
-import warps_on_cpu
-from gpu_on_cpu import SIMULATED_OPS
 from hypothesis import strategies as st
 from poison import poisoned_memory
+from simulated import every_op_or_its_simulation
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fmha
 from fmha import attn_bias as ab
 
 LONG_RUN = int(os.environ.get("FMHA_TEST_DRAWS", "0"))
-SIMULATED = [(op, fmha.portable.BwOp) for op in SIMULATED_OPS] + [warps_on_cpu.simulated("sm86")]
-OPS = cases.OPS + ([] if cases.ON_GPU else SIMULATED)
 
 
 def examples(quick):
@@ -109,7 +106,7 @@ def judge(call, op):
     return "matched"
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op[0].NAME)
+@every_op_or_its_simulation
 def test_a_reason_or_the_right_answer(op):
     is_plain_pytorch = op[0] in (fmha.portable.FwOp, fmha.reference.FwOp)
     limits = {}
