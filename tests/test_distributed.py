@@ -7,6 +7,7 @@ it, and a world of one rank on NCCL joins them. Functions named ``on_...`` run i
 import contextlib
 import copy
 import datetime
+import functools
 import os
 import time
 from unittest import mock
@@ -346,14 +347,42 @@ def on_dispatch(size, strategy):
     with mock.patch.object(reference, "run", wraps=reference.run) as run:
         out.sum().backward()  # Outside the block, and still with its op.
     assert run.call_count == report.calls
-    (dq,) = torch.autograd.grad(parallel.attention(*shards).sum(), shards[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="Second derivatives"):
-        dq.square().sum().backward()
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_force_and_record(world, strategy):
     world.run(2, on_dispatch, strategy)
+
+
+def penalty_gradients(attend, *inputs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    first = torch.autograd.grad(attend(*inputs).square().sum(), inputs, create_graph=True)
+    return torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+
+
+def causal_formula(q, k, v):
+    scores = torch.einsum("bmghk,bnghk->bghmn", q, k.expand_as(q)) / q.shape[-1] ** 0.5
+    scores = scores + torch.full_like(scores, -torch.inf).triu(1)
+    return torch.einsum("bghmn,bnghk->bmghk", scores.softmax(-1), v.expand_as(q))
+
+
+def on_second_derivatives(size, strategy):
+    parallel = ContextParallel(group_of(size), strategy)
+    inputs = tensors(rows=23, heads=(2, 2), kv_heads=(2, 1), dtype=torch.float64)
+    shards = [parallel.shard(x) for x in inputs]
+    attend = functools.partial(parallel.attention, attn_bias=CAUSAL, op="portable")
+    if strategy == "ulysses":
+        found = [parallel.unshard(x) for x in penalty_gradients(attend, *shards)]
+        torch.testing.assert_close(found, penalty_gradients(causal_formula, *inputs))
+    else:
+        with pytest.raises(NotImplementedError, match='strategy="ulysses"'):
+            penalty_gradients(attend, *shards)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("size", [2, 4])
+def test_second_derivatives_are_right_or_refused(world, size, strategy):
+    world.run(size, on_second_derivatives, strategy)
 
 
 class UnmaskedOp(ApplyFwOp):

@@ -14,7 +14,7 @@ def refuse(*_: object) -> NoReturn:
     raise NotImplementedError(
         "Second derivatives are not supported by the backward op of this attention call. The "
         'portable and reference backends have them: pass op="portable", or run the forward inside '
-        'fmha.force("portable"). Context parallelism has none.'
+        'fmha.force("portable"). In context parallelism, they also need strategy="ulysses".'
     )
 
 
