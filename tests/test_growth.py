@@ -60,6 +60,8 @@ def test_ten_thousand_calls_with_new_lengths_leave_nothing_behind():
         ("decoder", "sm90", (1, 2**30, 1, 64), f"less than {2**30}"),
         ("triton_splitk", "gfx942", (1, 2**30, 1, 64), f"less than {2**30}"),
         ("cudnn", "sm90", (1, 2**25, 1, 64), f"fewer than {2**31}"),
+        ("flash", "sm80", (2**11, 2**11, 8, 64), f"fewer than {2**31}"),
+        ("efficient", "sm80", (2**11, 2**11, 8, 64), f"fewer than {2**31}"),
         ("flash", "sm80", (65536, 8, 1, 64), "at most 65535"),
         ("efficient", "sm80", (1, 8, 65536, 64), "at most 65535"),
         ("ck", "gfx942", (1, 2**24, 1, 64), "less than 2 GiB"),
@@ -71,6 +73,14 @@ def test_past_a_limit_the_op_refuses_from_the_shape_alone(backend, target, shape
     ((_, reasons),) = fmha.explain(q, q, q, op=backend, target=target).candidates
     assert any(words in reason for reason in reasons), reasons
     assert fmha.explain(q, q, q, target=target).forward is not None
+
+
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
+def test_the_backwards_of_pytorch_count_their_padding(backend):
+    """Under a fifth of the limit, but FlashAttention's scratch for dq is past it."""
+    q = torch.empty(28800, 15, 16, 56, dtype=torch.float16, device="meta", requires_grad=True)
+    (_, forward), (_, backward) = fmha.explain(q, q, q, op=backend, target="sm90").candidates
+    assert not forward and f"fewer than {2**31}" in backward[0]
 
 
 def test_a_mask_refuses_rows_past_32_bits():

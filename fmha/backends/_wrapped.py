@@ -23,6 +23,10 @@ _NEWEST_GPU = (12, 1)
 _ALIGNMENT_ELEMENTS = 8
 _ALIGNMENT_BYTES = 16
 _MAX_GRID = 65535  # The batch and the heads each take one of the grid's short axes.
+# Past this, cuDNN's plans and some offsets in the other two kernels overflow.
+MAX_ELEMENTS = 2**31
+# The backwards pad every sequence and head in their scratch tensors, by no more than to these.
+_PADDED_ROWS, _PADDED_SIZE = 128, 64
 
 
 class Operands(NamedTuple):
@@ -126,6 +130,14 @@ class WrappedOp(AttentionOpBase):
         for name, count in counts.items():
             if count > _MAX_GRID:
                 yield f"there are {count} {name}; needs at most {_MAX_GRID}"
+        if (count := cls._most_elements(problem)) >= MAX_ELEMENTS:
+            yield f"its largest tensor has {count} elements; needs fewer than {MAX_ELEMENTS}"
+
+    @classmethod
+    def _most_elements(cls, problem: Problem) -> int:
+        """Of the tensors that the kernels address, results and scratch included."""
+        out = problem.q.shape[:-1].numel() * problem.v.shape[-1]
+        return max(out, *(x.numel() for x in problem[:3]))
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
@@ -172,6 +184,15 @@ class WrappedBwOp(WrappedOp, AttentionBwOpBase):
     ) -> Triple:
         """dq, dk and dv, laid out as the operands. The other tensors are contiguous."""
         raise NotImplementedError
+
+    @classmethod
+    def _most_elements(cls, problem: Problem) -> int:
+        batch, queries, groups, heads, size = problem.q.shape
+        rows = -(-max(queries, problem.k.shape[1]) // _PADDED_ROWS) * batch
+        if problem.mask.layout is not None:
+            rows += problem.mask.layout.num_sequences
+        columns = -(-max(size, problem.v.shape[-1]) // _PADDED_SIZE)
+        return rows * _PADDED_ROWS * groups * heads * columns * _PADDED_SIZE
 
     @classmethod
     def _workspace_bytes(cls, problem: Problem) -> int:

@@ -28,7 +28,6 @@ _HOPPER = (9, 0)
 # Beyond these two limits, which are PyTorch's, only Hopper has been seen to be right.
 _WIDEST_OFF_HOPPER = 128
 _DROPOUT_LEVELS = 16
-_MAX_ELEMENTS = 2**31  # PyTorch keys its plans on 32-bit strides.
 
 
 class _CudnnOp(WrappedOp):
@@ -56,8 +55,6 @@ class _CudnnOp(WrappedOp):
         size = max(problem.q.shape[-1], problem.v.shape[-1])
         if size > _WIDEST_OFF_HOPPER and target.capability not in (None, _HOPPER):
             yield f"head size is {size}; needs at most {_WIDEST_OFF_HOPPER} on {target}"
-        if (count := max(x.numel() for x in problem[:3])) >= _MAX_ELEMENTS:
-            yield f"an input has {count} elements; needs fewer than {_MAX_ELEMENTS}"
         if queries == keys == 1 and cls._DIRECTION == "backward":
             yield "there is 1 query and 1 key; needs more of either"
         if problem.p * _DROPOUT_LEVELS % 1 and target.capability not in (None, _HOPPER):
@@ -88,9 +85,11 @@ class FwOp(_CudnnOp, WrappedFwOp):
         out, lse, _, _, _, _, seed, offset, _ = _FORWARD(
             *heads_first, None, problem.wants_lse, problem.p, causal, scale=problem.scale
         )
+        if not problem.wants_lse:  # Then no backward follows, to need the state.
+            return out.transpose(1, 2), lse, seed
         # The spare entry keeps the offset on a 16-byte boundary.
         state = torch.stack([seed, seed, offset]).flatten() if problem.p else seed
-        return out.transpose(1, 2), lse.squeeze(3) if problem.wants_lse else lse, state
+        return out.transpose(1, 2), lse.squeeze(3), state
 
 
 class BwOp(_CudnnOp, WrappedBwOp):

@@ -10,6 +10,7 @@ from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem, Resources
 from fmha._core.target import Target
 from fmha.backends._wrapped import (
+    MAX_ELEMENTS,
     Operands,
     Triple,
     WrappedBwOp,
@@ -58,6 +59,15 @@ class _EfficientOp(WrappedOp):
                 yield "the band is a window; needs a plain causal one"
             elif band.bottom_right and queries > keys:  # An empty row's LSE would be 0.
                 yield f"{queries - keys} queries come before the first key; needs none to"
+        for name, x in zip(("query", "key", "value"), problem[:3], strict=True):
+            span = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            if span >= MAX_ELEMENTS > x.numel():  # The backward's offsets to heads would wrap.
+                yield f"{name} is a view over {span} elements; needs fewer than {MAX_ELEMENTS}"
+
+    @classmethod
+    def _most_elements(cls, problem: Problem) -> int:
+        repeated = max(problem.k.numel(), problem.v.numel()) * problem.q.shape[3]
+        return max(super()._most_elements(problem), repeated)
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
