@@ -223,10 +223,27 @@ def test_order_without_a_compiler():
         assert fmha.explain(*meta(size=512), target="sm90").forward is fmha.efficient.FwOp
         float32 = fmha.explain(*meta(dtype=torch.float32, grad=True), target="sm90")
         assert (float32.forward, float32.backward) == (fmha.triton.FwOp, fmha.efficient.BwOp)
-        q, k, v = meta()
-        assert fmha.explain(q[:, :1], k, v, target="sm90").forward is fmha.triton.FwOp
         with fmha.disable("triton"):
             assert chosen(BOTTOM_RIGHT.make_local_attention(3)) is fmha.flash.FwOp
+
+
+@pytest.mark.parametrize("keys", [100, 1000])
+def test_cudnn_decodes_until_the_cache_grows(keys, device, monkeypatch):
+    monkeypatch.setattr(fmha.dispatch._growing, "_answers", {})
+    fmha.dispatch._routes._routes.clear()
+    q, k, v = qkv(1, 1, keys + 40, **HALF)
+
+    def step(length):
+        inputs = q, k[:, :length], v[:, :length]
+        chosen = fmha.explain(*inputs, target="sm90").forward
+        fmha.memory_efficient_attention(*inputs, op="portable")
+        assert fmha.explain(*inputs, target="sm90").forward is chosen
+        return chosen
+
+    own = fmha.triton.FwOp if keys < 256 else fmha.triton_splitk.FwOp
+    with fmha.disable("cutlass", "decoder"):
+        chosen = [step(keys + more) for more in (0, 0, 1, 2, 18, 40, 0)]
+    assert chosen == [CUDNN[0]] * 2 + [own] * 3 + [CUDNN[0]] * 2
 
 
 def test_compiled_calls_refuse_its_dropout(kernels):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from fmha._core.decoding import MOST_QUERIES, is_decoding
+from fmha._core.decoding import is_decoding
 from fmha._core.problem import Problem
 from fmha._core.target import Target
 from fmha.backends.ck._variants import has_dedicated_instance
+from fmha.dispatch._growing import is_growing
 
 # Each is a package in fmha.backends that exports FwOp and, if it trains, BwOp.
 BUILT_IN = (
@@ -41,7 +42,10 @@ _ORDERS = {
 # These lead when a call is decoding. Otherwise they come just before the fallback, where they
 # catch what the others refuse: softcap and quantized caches.
 # On AMD, Triton's has matrix instructions and the native one does not.
-_SPLIT_K = {"nvidia": ("decoder", "triton_splitk"), "amd": ("triton_splitk", "ck_splitk")}
+_SPLIT_K: dict[str, tuple[str, ...]] = {
+    "nvidia": ("decoder", "triton_splitk"),
+    "amd": ("triton_splitk", "ck_splitk"),
+}
 
 
 # Other libraries' kernels. They round their output to half precision, even where float32 is wanted.
@@ -56,9 +60,12 @@ def built_in_order(
     if problem is None:
         return (*general, *split_k, fallback)
     general.sort(key=_demoted(target, problem, direction).__contains__)
-    return (
-        (*split_k, *general, fallback) if is_decoding(problem) else (*general, *split_k, fallback)
-    )
+    if not is_decoding(problem):
+        return (*general, *split_k, fallback)
+    # Where cuDNN goes before Triton's other kernels, it goes before its decoder too.
+    if "cudnn" in general and general.index("cudnn") < general.index("triton"):
+        split_k = (split_k[0], "cudnn", *split_k[1:])
+    return tuple(dict.fromkeys((*split_k, *general, fallback)))
 
 
 def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
@@ -68,9 +75,8 @@ def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
         names.update(_WRAPPED)
     if target.vendor == "amd" and not has_dedicated_instance(problem):
         names.add("ck")
-    if problem.q.shape[1] <= MOST_QUERIES:
-        # The keys probably grow at each step, and cuDNN plans each new shape for 0.1 s or more.
-        names.add("cudnn")
+    if is_growing(problem):
+        names.add("cudnn")  # It plans each new shape for 0.1 s or more.
     is_float32 = problem.q.dtype == torch.float32
     is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     if is_exact and direction == "backward" and problem.q.shape[3] == 1:

@@ -18,7 +18,7 @@ from fmha._core.inputs import Bias, Inputs, InputsFp8, ScaleShift
 from fmha._core.mask import MaskPart, MaskSpec
 from fmha._core.ops import BwOpType, FwOpType
 from fmha._core.target import target_of
-from fmha.dispatch import _registry
+from fmha.dispatch import _growing, _registry
 from fmha.dispatch._decision import Decision
 from fmha.dispatch._order import FALLBACK
 from fmha.dispatch._selection import Selection, dropout_generator
@@ -133,6 +133,7 @@ def new_route(
     inputs._check_arguments()
     geometry = Geometry.of(inputs.query, inputs.key, inputs.value, per_head)
     problem = inputs._problem(geometry, mask)
+    _growing.remember(problem)
     needs_bias_grad = needs_gradient and mask.needs_gradient
     call = Call(inputs, problem, target_of(inputs.device), needs_bias_grad, options.is_traced)
     selection = Selection(call, options.forward, options.backward, options.overrides)
