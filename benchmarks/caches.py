@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import fmha
-from benchmarks.contenders import forced_sdpa
+from benchmarks.contenders import forced_sdpa, without_nvcc
 
 Tensor = torch.Tensor
 Attend = Callable[[], Tensor]  # Its result reshapes to [sequences, queries, heads, size].
@@ -125,10 +125,14 @@ def _require_plain(cache: Cache) -> None:
         raise NotImplementedError("is measured on unpaged bfloat16 caches only")
 
 
-def _sdpa(backend: SDPBackend | None, cache: Cache) -> Attend:
+def _require_one_length(cache: Cache) -> None:
     _require_plain(cache)
     if cache.shape.is_ragged or cache.shape.queries > 1:
         raise NotImplementedError("takes this mask only as a dense tensor")
+
+
+def _sdpa(backend: SDPBackend | None, cache: Cache) -> Attend:
+    _require_one_length(cache)
     q, k, v = (x.flatten(2, 3).transpose(1, 2) for x in (cache.q, cache.k, cache.v))
 
     def attend() -> Tensor:
@@ -136,6 +140,12 @@ def _sdpa(backend: SDPBackend | None, cache: Cache) -> Attend:
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
     return attend
+
+
+def through_fmha_without_nvcc(cache: Cache) -> Attend:
+    """The call that SDPA gets, with equal lengths as shapes."""
+    _require_one_length(cache)
+    return without_nvcc(lambda: fmha.memory_efficient_attention(cache.q, cache.k, cache.v))
 
 
 def _fa3(cache: Cache) -> Attend:

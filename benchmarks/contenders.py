@@ -18,6 +18,7 @@ from fmha.dispatch._registry import backends
 
 Tensors = Sequence[torch.Tensor]
 DETERMINISTIC_SUFFIX = "+det"
+NO_NVCC = "no-nvcc"  # The dispatcher's choice, without our CUDA kernels.
 _FLEX_COMPILATIONS = 256  # Each row takes two, and the default limit is 8.
 
 
@@ -178,6 +179,15 @@ def _inside(context: Callable[[], Any], function: Callable[..., Any]) -> Callabl
     return wrapped
 
 
+def without_nvcc(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _inside(lambda: fmha.disable("cutlass", "decoder"), function)
+
+
+def _fmha_without_nvcc(workload: Workload) -> Calls:
+    forward, training, to_bmhk = fmha_calls(None, workload)
+    return Calls(without_nvcc(forward), without_nvcc(training), to_bmhk)
+
+
 @contextlib.contextmanager
 def _deterministic() -> Iterator[None]:
     """Without torch's debugging aid of filling every new tensor, which is not the kernel's cost."""
@@ -204,7 +214,8 @@ PEERS: dict[str, Callable[[Workload], Calls]] = {
 def ours() -> dict[str, Callable[[Workload], Calls]]:
     """Each registered backend, forced; and "fmha", which leaves the choice to the dispatcher."""
     ops = {backend.name: (backend.forward, backend.backward) for backend in backends()}
-    return {name: functools.partial(fmha_calls, op) for name, op in {**ops, "fmha": None}.items()}
+    calls = {name: functools.partial(fmha_calls, op) for name, op in {**ops, "fmha": None}.items()}
+    return {**calls, NO_NVCC: _fmha_without_nvcc}
 
 
 def prepare(name: str, workload: Workload) -> Calls:

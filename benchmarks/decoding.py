@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import caches, timing
 from benchmarks.caches import Attend, Cache, CacheShape
+from benchmarks.contenders import NO_NVCC
 from benchmarks.suite import FORWARD, Bar, Figures, Options, Result, Suite, describe_failure
 
 _RAGGED = (*(256 + i * 2654435761 % 3841 for i in range(60)), 32768, 16384, 12000, 9000)
@@ -88,6 +89,8 @@ def _contenders(
     if _BASELINE in rivals:
         plain = dataclasses.replace(shape, format="bf16", page_size=0)
         return entries | {_BASELINE: (ours, copies_of(plain))}
+    if NO_NVCC in options.contenders:
+        entries[NO_NVCC] = (caches.through_fmha_without_nvcc, copies)
     return entries | {
         name: (caches.PEERS[name], copies) for name in _PEERS if name in options.contenders
     }

@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import fmha
-from benchmarks.contenders import Calls, Tensors, forced_sdpa
+from benchmarks.contenders import NO_NVCC, Calls, Tensors, forced_sdpa, without_nvcc
 from benchmarks.workload import Shape, Workload
 
 Tensor = torch.Tensor
@@ -80,11 +80,11 @@ def _fmha(name: str, workload: MaskedWorkload) -> Attend:
         attn_bias = fmha.attn_bias.MaskedBias(*parts) if len(parts) > 1 else parts[0]
         return fmha.memory_efficient_attention(q, k, v, attn_bias, op=op_named(name))
 
-    return attend
+    return without_nvcc(attend) if name == NO_NVCC else attend
 
 
 def op_named(contender: str) -> str | None:
-    return None if contender == "fmha" else contender
+    return None if contender in ("fmha", NO_NVCC) else contender
 
 
 def _heads_first(attend: Attend) -> Attend:

@@ -105,9 +105,10 @@ def prepare_ranges(name: str, workload: Workload) -> Calls:
 
 def _measure_ranges(name: str, options: Options) -> Result:
     shape = plain.ROWS["gqa-packed-32k"]
-    names = [each + suffix for each in _ours(options) for suffix in ("", _BLOCKS)]
+    ours = [name for name in _ours(options) if name != contenders.NO_NVCC]
+    names = [each + suffix for each in ours for suffix in ("", _BLOCKS)]
     figures = run_contest(Workload(shape), names, options, timing.device_ms, prepare_ranges)
-    for contender in _ours(options):
+    for contender in ours:
         figures[contender].bar = Bar(1 / 1.1, [contender + _BLOCKS])
     return Result(name, f"{shape}, as a KeyRangeMask", "ms", figures)
 

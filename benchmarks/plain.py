@@ -46,6 +46,8 @@ def _bar(contender: str, row: str) -> Bar | None:
         return None
     if contender.endswith(DETERMINISTIC_SUFFIX):
         return Bar(1 / 1.35, [contender.removesuffix(DETERMINISTIC_SUFFIX)], [BACKWARD])
+    if contender == contenders.NO_NVCC:
+        return Bar(1.0, ["SDPA"])
     dropout = ROWS[row].dropout > 0
     if contender == "triton" and not dropout:
         return Bar(1.0, ["Flex"]) if row in _FLEX_ROWS else Bar(1.1, ["FA2"])

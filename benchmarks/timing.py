@@ -17,7 +17,7 @@ _Key = TypeVar("_Key")
 
 _FLUSH_BYTES = 256 * 2**20  # Several times any L2 cache.
 _CYCLES_PER_SECOND = 2e9  # At least the GPU's clock, so that a spin is never too short.
-_SPIN_MARGIN = 3.0
+_SPIN_MARGIN, _SPIN_SLACK_SECONDS = 3.0, 3e-4  # A busy host is late by more than a short call.
 _HOST_SAMPLES_PER_REPEAT = 2  # Wall-clock time is noisier than device time.
 _CALLS_PER_SAMPLE = 30  # Few enough that the launch queue never fills and blocks the host.
 
@@ -47,14 +47,14 @@ def device_ms(
     """
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     spins = {
-        key: min(_host_seconds(step, 1) for _ in range(2)) * _SPIN_MARGIN * _CYCLES_PER_SECOND
+        key: min(_host_seconds(step, 1) for _ in range(2)) * _SPIN_MARGIN + _SPIN_SLACK_SECONDS
         for key, step in steps.items()
     }
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for key in _interleaved(steps, repeats):
         flush.max() if flush_by_reading else flush.zero_()
-        torch.cuda._sleep(int(spins[key]))
+        torch.cuda._sleep(int(spins[key] * _CYCLES_PER_SECOND))
         start.record()
         steps[key]()
         end.record()
