@@ -46,7 +46,7 @@ class FewKeysOp(fmha.AttentionFwOpBase):
 
 
 def main() -> None:
-    fmha.register(FewKeysOp, name="few_keys", before="triton")
+    fmha.register(FewKeysOp, name="few_keys", before="cutlass")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     query = torch.randn(2, 256, 4, 64, device=device, requires_grad=True)
     with fmha.record() as report:
