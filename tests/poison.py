@@ -16,7 +16,10 @@ def poisoned_memory():
     if torch.cuda.is_available():
         # The allocator will cut its next blocks from these. It has a pool for each of two sizes.
         torch.cuda.empty_cache()
-        sizes = [_LARGE_BYTES] + [_SMALL_BYTES] * _SMALL_BLOCKS
+        # Gaps between live tensors come first.
+        segments = torch.cuda.memory_snapshot()
+        gaps = [x["size"] for each in segments for x in each["blocks"] if x["state"] == "inactive"]
+        sizes = [*sorted(gaps, reverse=True), _LARGE_BYTES] + [_SMALL_BYTES] * _SMALL_BLOCKS
         blocks = [torch.full((n,), 0xFF, dtype=torch.uint8, device="cuda") for n in sizes]
         del blocks
     mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
