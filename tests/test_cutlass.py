@@ -13,8 +13,8 @@ from cases import CAUSAL, check, packed, qkv
 
 import fmha
 from fmha import attn_bias as ab
+from fmha.backends._native_training._extras import ScoreKind
 from fmha.backends.cutlass import _forward, _tuning
-from fmha.backends.cutlass._extras import ScoreKind
 from fmha.backends.cutlass._variants import Variant
 from fmha.native import _cache
 from fmha.native._toolchain import find_toolchain
@@ -82,6 +82,22 @@ def test_two_hundred_forwards_give_the_same_bits(head):
 
 
 @on_hopper
+@pytest.mark.parametrize(("batch", "length", "head"), [(256, 384, 32), (8, 1024, 64)])
+def test_a_staged_bias_is_read_before_the_next_replaces_it(batch, length, head):
+    """A load that its buffer's release overtakes spoils one run in dozens, and few entries."""
+    inputs = qkv(batch, length, length, (8,), head, dtype=torch.bfloat16)
+    bias = cases.randn(1, 8, length, length, dtype=torch.bfloat16).requires_grad_()
+    grad_out = torch.randn_like(inputs[0])
+    first = cases.run(OP, *inputs, bias, grad_out)
+    del first["dq"]  # Its sums come in any order.
+    differences = torch.zeros(len(first), dtype=torch.int64, device=cases.DEVICE)
+    for _ in range(1000):
+        again = cases.run(OP, *inputs, bias, grad_out)
+        differences += torch.stack([(again[name] != x).any() for name, x in first.items()])
+    assert dict(zip(first, differences.tolist(), strict=True)) == dict.fromkeys(first, 0)
+
+
+@on_hopper
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("rise", [-300, -12, 8, 12, 40, 300])
 def test_scores_that_outgrow_the_softmax_reference(dtype, rise):
@@ -104,6 +120,17 @@ def test_every_tuning_with_a_staged_bias(sizes):
     for queries in (384, 500):  # Each fits another tile.
         bias = cases.randn(1, 2, queries, 700, dtype=torch.bfloat16)
         check(OP, *qkv(2, queries, 700, (2,), *sizes, dtype=torch.bfloat16), bias)
+
+
+@on_hopper
+@pytest.mark.parametrize("keys", [384, 330])
+@pytest.mark.parametrize("offset", [0, 250, -300, -1e4, torch.finfo(torch.bfloat16).min])
+def test_a_shared_bias_whose_rows_are_large(offset, keys):
+    """Tiles of queries with and without such rows take different paths, as do tiles of keys."""
+    bias = cases.randn(1, 2, 400, keys, dtype=torch.bfloat16)
+    bias[:, :, 130:140] += offset
+    bias[:, :, 300, 200:] += offset
+    check(OP, *qkv(40, 400, keys, dtype=bias.dtype), bias.requires_grad_())
 
 
 @on_hopper

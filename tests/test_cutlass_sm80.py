@@ -13,8 +13,8 @@ from cases import CAUSAL, check, check_with_dropout, packed, qkv, randn
 import fmha
 from fmha import attn_bias as ab
 from fmha._core.target import parse_target, target_of
+from fmha.backends._native_training._extras import ScoreKind
 from fmha.backends.cutlass import _bias_grad
-from fmha.backends.cutlass._extras import ScoreKind
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.variants import Machine, Variant, unit_of
 from fmha.native import _cache

@@ -18,7 +18,7 @@ import torch
 import fmha
 from fmha._cli import main
 from fmha._core.target import parse_target
-from fmha.backends.cutlass import _params
+from fmha.backends._native_training import _params
 from fmha.native import _cache, _compile, _load
 from fmha.native._compile import BuildError, Unit
 from fmha.native._toolchain import find_toolchain, source_root

@@ -1,4 +1,5 @@
-/* What the decoder is called with. Plain C; mirrored by fmha/backends/decoder/_params.py. */
+/* What the decoder is called with. Plain C; mirrored by
+ * fmha/backends/_native_decoder/_params.py. */
 #ifndef FMHA_DECODE_PARAMS_H_
 #define FMHA_DECODE_PARAMS_H_
 

@@ -1,4 +1,5 @@
-/* What the training kernels are called with. Plain C; mirrored by fmha/backends/cutlass/_params.py.
+/* What the training kernels are called with. Plain C; mirrored by
+ * fmha/backends/_native_training/_params.py.
  *
  * The sizes are apart from the pointers so that a caller can fill them once for many calls. */
 #ifndef FMHA_PARAMS_H_
@@ -49,7 +50,7 @@ typedef struct {
   int32_t key_splits;     /* Blocks that share one query tile. Above 1, dq is zeroed float32. */
   /* Of csrc/cuda/bias_grad, which writes `grad_bias`. */
   int32_t grad_bias_summed;     /* A bit for each axis that it sums over, from keys to sequences. */
-  int32_t grad_bias_splits;     /* Above 1, each writes a float32 share of its own. */
+  int32_t grad_bias_splits;     /* Above 1, each writes a float32 share in `workspace`. */
   int32_t accumulate_grad_bias; /* It is zeroed float32, and is added to. */
 } fmha_problem;
 
@@ -73,10 +74,9 @@ typedef struct {
   const float* grad_lse; /* Laid out as `lse`, or null. */
   void *dq, *dk, *dv;
   void* workspace;
-  float*
-      grad_key_bias; /* Of a bias that is broadcast over queries: zeroed, and added to. Or null. */
-  float* row_terms;  /* Written unless null: a RowTerms for each value of `lse`. */
-  void* grad_bias;   /* csrc/hip: zeroed [batch, groups, heads, queries, keys], or null. */
+  float* grad_key_bias; /* Of a bias with one value for each key: zeroed and added to, or null. */
+  float* row_terms;     /* Written unless null: a RowTerms for each value of `lse`. */
+  void* grad_bias;      /* Or null. For csrc/hip, zeroed [batch, groups, heads, queries, keys]. */
 } fmha_buffers;
 
 #endif /* FMHA_PARAMS_H_ */

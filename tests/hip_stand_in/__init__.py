@@ -22,8 +22,8 @@ import filelock
 import torch
 
 from fmha._core.target import assume_target, parse_target
+from fmha.backends._native_training._params import ProblemStruct
 from fmha.backends.ck import _arguments, _variants
-from fmha.backends.cutlass._params import ProblemStruct
 from fmha.dispatch import _routes
 from fmha.native import _cache, _hip, _load, _streams
 from fmha.native._compile import Unit

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/bias_grad/output.cuh"
+#include "cuda/bias_grad/shares.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -213,16 +214,20 @@ class Consumer {
     multiply<Element, C::kChunk, Into::kNew>(scores[0], rows_of(shared_.q[stage], warpgroup_row()),
                                              rows_of(shared_.k[stage], key));
     shared_.bias[part].load(scores.bias.fragments[0], Grid::row(warp_));
+    scores.read_row_terms(shared_.terms[stage] + Grid::row(warp_));
+    const bool is_large = scores.has_large_terms();
     await<0>(scores[0]);
     scores.modify();
-    if (FMHA_RARELY(flags & PostedStep::kMasked)) scores.mask(flags & PostedStep::kPartial);
+    if (FMHA_RARELY(is_large || (flags & PostedStep::kMasked))) {
+      if (is_large) scores.subtract_lse();
+      scores.mask(flags & PostedStep::kPartial);
+    }
 
     pin(scores[0]);  // The bias must have left its registers before the next product takes them.
     multiply<Element, C::kChunk, Into::kNew>(gradients[0],
                                              rows_of(shared_.grad_out[stage], warpgroup_row()),
                                              rows_of(shared_.v[stage], key));
-    scores.read_row_terms(shared_.terms[stage] + Grid::row(warp_));
-    scores.exponentiate();
+    scores.template exponentiate</*kSmall=*/true>();
     // ptxas hoists a wait to the top of its basic block, above the exponentials that should run
     // under the product. Waiting again on a barrier that is already full ends the block.
     pin(scores[0]);
@@ -241,12 +246,13 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   Shared<C>& shared = shared_storage<Shared<C>>();
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
   if (threadIdx.x == 0) {
-    shared.inputs.init(1, C::kWarps);
-    shared.biases.init(1, C::kWarps);
+    shared.inputs.init(kOneThread, C::kWarps);
+    shared.biases.init(kOneThread, C::kWarps);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
   wait_for_previous_kernel();
+  if (params.problem.grad_bias_splits > 1) let_next_kernel_start();
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
@@ -273,8 +279,10 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   FMHA_TRY(params.v.encode(TensorView::of_keys(call, buffers.v, problem.v, problem.value_dim)));
   FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
   const unsigned blocks = std::min<unsigned>(params.schedule.works, problem.multiprocessors);
-  return launch(attention_bias_gradient<C>, params,
-                {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream);
+  FMHA_TRY(launch(attention_bias_gradient<C>, params,
+                  {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream));
+  if (problem.grad_bias_splits == 1) return nullptr;
+  return add_shares<typename C::Element>(problem, buffers, stream);
 }
 
 }  // namespace fmha::bias_grad::hopper

@@ -22,7 +22,9 @@ FMHA_DEVICE Destination destination(Sequences call, const Work& work) {
     if (!is_summed(problem, Axis(axis))) offset = offset * sizes[axis] + at[axis];
   }
   const bool one_row = is_summed(problem, kQueryAxis), one_column = is_summed(problem, kKeyAxis);
-  return {call.buffers.grad_bias, offset, one_column ? 1 : problem.keys,
+  void* const tensor =
+      problem.grad_bias_splits > 1 ? call.buffers.workspace : call.buffers.grad_bias;
+  return {tensor, offset, one_column ? 1 : problem.keys,
           one_row ? 1 : min(sequence.queries.length - query, C::kTileQueries),
           one_column ? 1 : min(sequence.keys.length - key, C::kTileKeys)};
 }

@@ -1,4 +1,5 @@
-// What one build of the library holds. fmha/native/_c_library.py generates its definition.
+// What one build of the library holds. fmha/backends/cutlass/_c_library.py generates its
+// definition.
 #pragma once
 
 #include "cuda/common/entry.cuh"

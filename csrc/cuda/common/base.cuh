@@ -16,6 +16,9 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kInfinity = __builtin_huge_valf();
+// What is subtracted from a row's scores may change to base 2 first, which saves an instruction for
+// each, if it is at most this large. The error is then far below what 16 bits show.
+constexpr float kSmallScore = 1 << 8;
 
 // For values that are not negative.
 FMHA_HOST_DEVICE constexpr int ceil_div(int value, int divisor) {
@@ -27,6 +30,14 @@ FMHA_HOST_DEVICE constexpr int round_up(int value, int multiple) {
 }
 
 FMHA_DEVICE int clamp(int value, int low, int high) { return max(low, min(value, high)); }
+
+// `base + index * stride` in one instruction. The stride is below 2^32 bytes.
+template <class T>
+FMHA_DEVICE const T* indexed(const T* base, uint32_t index, uint32_t stride = 1) {
+  const uint32_t stride_bytes = stride * sizeof(T);
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(base) +
+                                    uint64_t{index} * stride_bytes);
+}
 
 FMHA_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 

@@ -109,7 +109,8 @@ class KeyBias {
     for (int i = 0; i < kValues; ++i) {
       const int key =
           kTransposed ? row + lane_row() + 8 * i : column + i / 2 * 64 + 2 * lane_index() + i % 2;
-      bits_[i] = bias[min(site.sequence.keys.start + key, problem.keys - 1) * problem.bias.column];
+      const int index = min(site.sequence.keys.start + key, problem.keys - 1);
+      bits_[i] = *indexed(bias, index, problem.bias.column);
     }
   }
 

@@ -36,9 +36,11 @@ struct Site {
     return heads_before * problem.queries + sequence.queries.start + query;
   }
 
+  // Unsigned indices halve the instructions.
   template <class Strides>
   FMHA_DEVICE int64_t offset(const Strides& strides) const {
-    return sequence.batch * strides.batch + group * strides.group + head * strides.head;
+    return uint32_t(sequence.batch) * strides.batch + uint32_t(group) * strides.group +
+           uint32_t(head) * strides.head;
   }
 };
 

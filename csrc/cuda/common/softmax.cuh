@@ -13,8 +13,8 @@ namespace fmha {
 // The running state of a lane's two rows. Scores are raw products; `log2_scale` is the attention
 // scale times log2(e), and positive, so that it commutes with the maximum.
 //
-// With kNatural, scores are final and `log2_scale` is unused. The reference is then subtracted
-// before the change of base, because a bias of finfo.min would overflow.
+// With kNatural, scores are final and `log2_scale` is unused. A large reference is then subtracted
+// before the change of base, which would round it or, for a bias of finfo.min, overflow.
 template <class Element, int kColumns, bool kNatural = false>
 class OnlineSoftmax {
   using Scores = Fragment<kColumns>;
@@ -24,6 +24,7 @@ class OnlineSoftmax {
 
   // Bounds a lane's sum for one tile, and so every probability, well within float16.
   static constexpr float kLargestSum = 1 << 14;
+  static constexpr bool kPrefersSmall = kNatural && kPacks;  // See kSmallScore.
 
   float reference_[2];  // A score that the row has seen; -inf until there is one.
   float sum_[2];        // This lane's part; the quad adds up in `finish`.
@@ -60,6 +61,16 @@ class OnlineSoftmax {
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
       reference_[row] = row_max(scores, row) * (kNatural ? 1.f : log2_scale);
+    }
+    if constexpr (kPrefersSmall) {
+      FMHA_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        sum_[row] = exponentiate<true>(scores, row, log2_scale, reference_[row], probabilities);
+      }
+      if (!FMHA_RARELY(!__all_sync(kAllLanes, is_small()))) return;
+    }
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) {
       sum_[row] = exponentiate(scores, row, log2_scale, finite_reference(row), probabilities);
     }
   }
@@ -70,9 +81,12 @@ class OnlineSoftmax {
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
       // A reference of -inf makes the sum infinite or NaN.
-      sums[row] = exponentiate(scores, row, log2_scale, reference_[row], probabilities);
+      sums[row] =
+          exponentiate<kPrefersSmall>(scores, row, log2_scale, reference_[row], probabilities);
     }
-    const bool fits = __all_sync(kAllLanes, sums[0] + sums[1] <= kLargestSum);
+    // Asking about the references first would spare a rare tile its sums, and cost all others 6%.
+    const bool fits =
+        __all_sync(kAllLanes, (sums[0] + sums[1] <= kLargestSum) & (!kPrefersSmall || is_small()));
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) sum_[row] += fits ? sums[row] : 0.f;
     return fits;
@@ -127,18 +141,26 @@ class OnlineSoftmax {
     return reference_[row] == -kInfinity ? 0.f : reference_[row];
   }
 
+  FMHA_DEVICE bool is_small() const {
+    return fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) <= kSmallScore;
+  }
+
+  template <bool kSmall>
   FMHA_DEVICE static float power(float score, float log2_scale, float reference) {
-    return fast_exp2(kNatural ? (score - reference) * kLog2E : fmaf(score, log2_scale, -reference));
+    if constexpr (!kNatural) return fast_exp2(fmaf(score, log2_scale, -reference));
+    return fast_exp2(kSmall ? fmaf(score, kLog2E, -reference * kLog2E)
+                            : (score - reference) * kLog2E);
   }
 
   // Returns the lane's sum.
+  template <bool kSmall = false>
   FMHA_DEVICE static float exponentiate(Scores& scores, int row, float log2_scale, float reference,
                                         Probabilities& probabilities) {
     float sum;
     FMHA_UNROLL
     for (int pair = 0; pair < Scores::kPerRow / 2; ++pair) {
-      const float low = power(scores.at(row, 2 * pair), log2_scale, reference);
-      const float high = power(scores.at(row, 2 * pair + 1), log2_scale, reference);
+      const float low = power<kSmall>(scores.at(row, 2 * pair), log2_scale, reference);
+      const float high = power<kSmall>(scores.at(row, 2 * pair + 1), log2_scale, reference);
       if constexpr (kPacks) {
         probabilities.words[2 * pair + row] = pack<Element>(low, high);
       } else {

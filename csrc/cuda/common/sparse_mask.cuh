@@ -61,7 +61,8 @@ struct SparseMask {
     return intersect(queries, {hull.begin * kCell - start, hull.end * kCell - start});
   }
 
-  // A lane's words of the dense mask for one fragment, as loaded, and those to their right.
+  // A lane's words of the dense mask for one fragment, as loaded, and those to their right. Without
+  // such a mask, the starts and the ends of the first ranges of the queries that it answers for.
   struct Words {
     uint32_t own[2] = {~0u, ~0u};
     uint32_t next[2] = {~0u, ~0u};
@@ -72,8 +73,19 @@ struct SparseMask {
   FMHA_DEVICE Words fetch(int row, int column) const {
     static_assert(kColumns <= 128, "each lane of a quad fetches one word of its rows");
     Words words;
-    if (call.buffers.cells == nullptr) return words;
     to_tensor_rows<kTransposed>(row, column);
+    if (call.buffers.cells == nullptr) {
+      if (call.buffers.range_start != nullptr) {
+        FMHA_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          const int64_t first =
+              first_range(kTransposed ? column + lane_index() + 32 * r : row + lane_row() + 8 * r);
+          words.own[r] = __ldg(call.buffers.range_start + first);
+          words.next[r] = __ldg(call.buffers.range_end + first);
+        }
+      }
+      return words;
+    }
     const BitMatrix bits = bit_matrix<kTransposed>();
     const int index = (column >> 5) + min(own_word(), (kColumns - 1) / 32);
     FMHA_UNROLL
@@ -92,19 +104,21 @@ struct SparseMask {
   }
 
   template <int kColumns, bool kTransposed = false>
-  FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column, const Words& dense) const {
+  FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column, const Words& fetched) const {
     to_tensor_rows<kTransposed>(row, column);
     uint32_t words[2];
     FMHA_UNROLL
-    for (int r = 0; r < 2; ++r) words[r] = __funnelshift_r(dense.own[r], dense.next[r], column);
+    for (int r = 0; r < 2; ++r) words[r] = __funnelshift_r(fetched.own[r], fetched.next[r], column);
     if (call.buffers.range_start != nullptr) {
+      const bool is_alone = call.buffers.cells == nullptr;
+      if (is_alone) words[0] = words[1] = ~0u;
       if constexpr (kTransposed) {
-        transposed_range_words<kColumns>(words, row, column);
+        transposed_range_words<kColumns>(words, row, column, fetched, is_alone);
       } else {
-        FMHA_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          words[r] &= range_word(row + lane_row() + 8 * r, column + own_word() * 32);
-        }
+        const uint2 seen = range_words</*kApart=*/8>(row + lane_row(), column + own_word() * 32,
+                                                     fetched, is_alone);
+        words[0] &= seen.x;
+        words[1] &= seen.y;
       }
     }
     return own_bits<kColumns>(words);
@@ -126,7 +140,8 @@ struct SparseMask {
   FMHA_DEVICE bool visible(int query, int key) const {
     query += site.sequence.queries.start;
     key += site.sequence.keys.start;
-    uint32_t word = call.buffers.range_start == nullptr ? 1 : range_word(query, key);
+    uint32_t word =
+        call.buffers.range_start == nullptr ? 1 : range_words<0>(query, key, {}, false).x;
     if (call.buffers.cells != nullptr) {
       word &= *bit_matrix<false>().word(query, key / 32) >> key % 32;
     }
@@ -140,7 +155,7 @@ struct SparseMask {
     int row_stride, rows, row_words;
 
     FMHA_DEVICE const uint32_t* word(int row, int index) const {
-      return words + int64_t{min(row, rows - 1)} * row_stride + min(index, row_words - 1);
+      return indexed(indexed(words, min(index, row_words - 1)), min(row, rows - 1), row_stride);
     }
   };
 
@@ -212,27 +227,45 @@ struct SparseMask {
     return kind;
   }
 
-  // Which of the 32 keys from `key` a query sees.
-  FMHA_DEVICE uint32_t range_word(int query, int key) const {
+  FMHA_DEVICE int64_t first_range(int query) const {
     const fmha_problem& problem = call.problem;
-    const int64_t first =
-        site.offset(problem.ranges) + min(query, problem.queries - 1) * problem.ranges.row;
-    uint32_t word = 0;
+    const uint32_t row = min(query, problem.queries - 1);
+    return site.offset(problem.ranges) + row * problem.ranges.row;
+  }
+
+  // Which of the 32 keys from `key` lie in a range.
+  FMHA_DEVICE static uint32_t range_bits(int start, int end, int key) {
+    return bits_between(max(start, 0) - key, max(end, 0) - key);
+  }
+
+  // The same for all ranges of two queries, of which the first may have been fetched.
+  template <int kApart>
+  FMHA_DEVICE uint2 range_words(int query, int key, const Words& first, bool has_first) const {
+    uint32_t seen[2];
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r)
+      seen[r] = has_first ? range_bits(first.own[r], first.next[r], key) : 0;
     FMHA_NO_UNROLL
-    for (int i = 0; i < problem.range_count; ++i) {
-      word |= bits_between(max(__ldg(call.buffers.range_start + first + i), 0) - key,
-                           max(__ldg(call.buffers.range_end + first + i), 0) - key);
+    for (int i = has_first; i < call.problem.range_count; ++i) {
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const int64_t index = first_range(query + r * kApart) + i;
+        seen[r] |= range_bits(__ldg(call.buffers.range_start + index),
+                              __ldg(call.buffers.range_end + index), key);
+      }
     }
-    return word;
+    return {seen[0], seen[1]};
   }
 
   // Each lane answers for two of 64 queries and the 16 keys, and the warp transposes the bits.
   template <int kColumns>
-  FMHA_DEVICE void transposed_range_words(uint32_t (&words)[2], int key, int query) const {
+  FMHA_DEVICE void transposed_range_words(uint32_t (&words)[2], int key, int query,
+                                          const Words& first, bool has_first) const {
     FMHA_UNROLL
     for (int half = 0; half < ceil_div(kColumns, 64); ++half) {
-      const int own = query + 64 * half + lane_index();
-      uint32_t bits = __byte_perm(range_word(own, key), range_word(own + 32, key), 0x5410);
+      const uint2 seen = range_words</*kApart=*/32>(query + 64 * half + lane_index(), key, first,
+                                                    has_first && half == 0);
+      uint32_t bits = __byte_perm(seen.x, seen.y, 0x5410);
       FMHA_UNROLL
       for (int distance = 16; distance > 0; distance /= 2) {
         const uint32_t low = ~0u / ((1u << distance) + 1);  // Alternate runs of that many bits.

@@ -9,28 +9,7 @@
 
 namespace fmha::sm80 {
 
-struct QueryStrips {
-  Sequences call;
-
-  FMHA_HOST_DEVICE PackedTiles<kFragmentRows> packed() const {
-    return {call.buffers.q_start, call.problem.sequences, call.problem.queries};
-  }
-
-  FMHA_HOST_DEVICE int per_entry() const { return ceil_div(call.problem.queries, kFragmentRows); }
-
-  // For one head.
-  FMHA_HOST_DEVICE int64_t count() const {
-    return call.ragged() ? packed().count() : int64_t{call.problem.batch} * per_entry();
-  }
-
-  FMHA_DEVICE int first(int sequence) const {
-    return call.ragged() ? packed().first(sequence) : sequence * per_entry();
-  }
-
-  FMHA_DEVICE int sequence_of(int strip) const {
-    return call.ragged() ? packed().sequence_of(strip) : strip / per_entry();
-  }
-};
+using QueryStrips = QueryTiles<kFragmentRows>;
 
 template <class C>
 class QuerySums {

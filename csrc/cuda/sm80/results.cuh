@@ -1,28 +1,11 @@
 // Writes the output, the LSE and the gradients from registers.
 #pragma once
 
+#include "cuda/common/destinations.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm80/scores.cuh"
 
 namespace fmha::sm80 {
-
-// In a contiguous tensor shaped like the queries, from `row` of the sequence and `column` on.
-FMHA_DEVICE Destination query_destination(const fmha_problem& problem, void* tensor, int dim,
-                                          const Site& site, int row, int column) {
-  const Sequence& sequence = site.sequence;
-  const int64_t heads = problem.groups * problem.heads;
-  const int64_t first = int64_t{sequence.batch} * problem.queries + sequence.queries.start + row;
-  return {tensor, (first * heads + site.flat_head(problem)) * dim + column, heads * dim,
-          sequence.queries.length - row, dim - column};
-}
-
-FMHA_DEVICE Destination key_destination(const fmha_problem& problem, void* tensor, int dim,
-                                        const Site& site, int row, int column) {
-  const Sequence& sequence = site.sequence;
-  const int64_t first = int64_t{sequence.batch} * problem.keys + sequence.keys.start + row;
-  return {tensor, (first * problem.groups + site.group) * dim + column,
-          int64_t{problem.groups} * dim, sequence.keys.length - row, dim - column};
-}
 
 template <class Element, int kColumns>
 FMHA_DEVICE void store_as(Fragment<kColumns>& fragment, const Destination& to) {
@@ -81,13 +64,7 @@ FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, int col
   } else if constexpr (!kIsFloat<typename C::Element>) {
     store_as<typename C::Element>(output, to);
   }
-
-  // Two lanes of each quad write one of its rows each.
-  const int lower = lane_index() % 2, own_row = lane_row() + 8 * lower;
-  if (column == 0 && lane_index() % 4 < 2 && own_row < to.rows) {
-    call.buffers.lse[site.lse_index(problem, row + own_row)] =
-        lower ? totals.lse[1] : totals.lse[0];
-  }
+  store_lse(call, site, row, column == 0 ? to.rows : 0, totals.lse);
 }
 
 }  // namespace fmha::sm80

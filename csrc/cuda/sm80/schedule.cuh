@@ -6,33 +6,11 @@
 
 #include "cuda/common/entry.cuh"
 #include "cuda/common/sparse_mask.cuh"
+#include "cuda/common/tile_numbers.cuh"
 
 namespace fmha::sm80 {
 
 enum Axis { kQueryAxis, kKeyAxis };
-
-// Numbers the tiles of sequences that lie end to end. Each sequence gets one to spare for rounding.
-template <int kTile>
-struct PackedTiles {
-  const int32_t* starts;
-  int sequences;
-  int rows;
-
-  FMHA_HOST_DEVICE int count() const { return rows / kTile + sequences; }
-
-  FMHA_DEVICE int first(int sequence) const {
-    return clamp(starts[sequence], 0, rows) / kTile + sequence;
-  }
-
-  FMHA_DEVICE int sequence_of(int tile) const {
-    int low = 0;
-    for (int high = sequences; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (first(middle) <= tile ? low : high) = middle;
-    }
-    return low;
-  }
-};
 
 // One block's work. A block that owns keys serves all the heads of their group.
 struct Work {

@@ -132,9 +132,32 @@ class WarpScores : public Sums<Grid> {
     }
   }
 
+  // For the whole warp; see kSmallScore.
+  FMHA_DEVICE bool has_large_terms() const {
+    bool small = true;
+    FMHA_UNROLL
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const float lse = terms_[i / 2][i % 2].lse;
+      small &= fabsf(lse) <= kSmallScore || lse == kInfinity;
+    }
+    return !__all_sync(kAllLanes, small);
+  }
+
+  // Makes the terms small.
+  FMHA_DEVICE void subtract_lse() {
+    FMHA_UNROLL
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      RowTerms& own = terms_[i / 2][i % 2];
+      FMHA_UNROLL
+      for (int j = 0; j < kWidth / 4; ++j) fragments[i / 2].at(i % 2, j) -= own.lse;
+      own.lse = own.log2_ties * kLn2;
+    }
+  }
+
   // Then turns scores into probabilities.
+  template <bool kSmall = !kNatural>
   FMHA_DEVICE void exponentiate() {
-    const float log2_scale = call_.problem.scale * kLog2E;
+    const float log2_scale = kNatural ? kLog2E : call_.problem.scale * kLog2E;
     FMHA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
       FMHA_UNROLL
@@ -143,8 +166,8 @@ class WarpScores : public Sums<Grid> {
         FMHA_UNROLL
         for (int i = 0; i < kWidth / 4; ++i) {
           float& value = fragments[f].at(r, i);
-          value = fast_exp2(kNatural ? fmaf(value - own.lse, kLog2E, -own.log2_ties)
-                                     : fmaf(value, log2_scale, -own.lse * kLog2E));
+          value = fast_exp2(kSmall ? fmaf(value, log2_scale, -own.lse * kLog2E)
+                                   : fmaf(value - own.lse, kLog2E, -own.log2_ties));
         }
       }
     }

@@ -10,6 +10,14 @@ namespace fmha::sm90 {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+// One lane arrives at a barrier for its whole warp. compute-sanitizer's racecheck cannot follow
+// that, so in a build for it every lane does.
+#ifdef FMHA_FOR_RACECHECK
+constexpr int kWarpArrivals = kWarpSize;
+#else
+constexpr int kWarpArrivals = 1;
+#endif
+
 // A place in a ring of buffers. Each side of a pipeline keeps its own.
 template <int kStages>
 struct Cursor {
@@ -25,6 +33,8 @@ struct Cursor {
   }
 };
 
+constexpr int kOneThread = 0;  // In place of a count of warps.
+
 // A ring of buffers: the producer calls `acquire` and then has `full` signalled, by TMA or by
 // `publish`; consumers call `wait` and then `release`. Every call is made by a whole warp.
 template <int kStages>
@@ -34,8 +44,8 @@ struct Pipeline {
 
   FMHA_DEVICE void init(int producer_warps, int consumer_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(producer_warps);
-      empty[stage].init(consumer_warps);
+      full[stage].init(max(producer_warps * kWarpArrivals, 1));
+      empty[stage].init(max(consumer_warps * kWarpArrivals, 1));
     }
   }
 
@@ -43,6 +53,23 @@ struct Pipeline {
   FMHA_DEVICE void publish(Cursor<kStages> at) { arrive(full[at.stage()]); }
   FMHA_DEVICE void wait(Cursor<kStages> at) { full[at.stage()].wait(at.parity()); }
   FMHA_DEVICE void release(Cursor<kStages> at) { arrive(empty[at.stage()]); }
+
+  // For a buffer that the warp has only just read into `loaded`, four words a load. A signal does
+  // not wait for loads, and the next copy could then overtake them. So the lane that signals, which
+  // may be any, is picked by what they return.
+  template <int kColumns>
+  FMHA_DEVICE void release(Cursor<kStages> at, const PackedFragment<kColumns>& loaded) {
+    uint32_t mixed = 0;
+    FMHA_UNROLL
+    for (int i = 0; i < loaded.kSize; i += 4) mixed |= loaded.words[i];
+    const int lane = __ballot_sync(kAllLanes, mixed != 0) % kWarpSize;
+    asm volatile(
+        "{.reg .pred own; setp.eq.s32 own, %0, %1; @own mbarrier.arrive.shared.b64 _, [%2];}"
+        :
+        : "r"(kWarpArrivals > 1 ? lane_index() : lane), "r"(lane_index()),
+          "r"(cute::cast_smem_ptr_to_uint(&empty[at.stage()]))
+        : "memory");
+  }
 
   // Acquires the next stage, has one lane run `write(stage)` and then `copy(stage, barrier)` for
   // `bytes`, and moves on.
@@ -63,7 +90,7 @@ struct Pipeline {
   }
 
   FMHA_DEVICE static void arrive(Barrier& barrier) {
-    if (cute::elect_one_sync()) barrier.arrive();
+    if (kWarpArrivals > 1 || cute::elect_one_sync()) barrier.arrive();
   }
 };
 

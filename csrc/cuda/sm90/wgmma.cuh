@@ -23,22 +23,20 @@ struct Atoms;
     using FromShared = cute::SM90::GMMA::MMA_64x##columns##x16_##types##_SS<kLeft, kRight>;       \
     template <Major kRight>                                                                       \
     using FromRegisters = cute::SM90::GMMA::MMA_64x##columns##x16_##types##_RS<Major::K, kRight>; \
-  };
-#define FMHA_WIDTH(columns)                       \
-  FMHA_ATOMS(cutlass::half_t, columns, F32F16F16) \
+  }
+#define FMHA_WIDTH(columns)                        \
+  FMHA_ATOMS(cutlass::half_t, columns, F32F16F16); \
   FMHA_ATOMS(cutlass::bfloat16_t, columns, F32BF16BF16)
 // clang-format off
-FMHA_WIDTH(16) FMHA_WIDTH(24) FMHA_WIDTH(32) FMHA_WIDTH(40) FMHA_WIDTH(48) FMHA_WIDTH(64)
-FMHA_WIDTH(80) FMHA_WIDTH(96) FMHA_WIDTH(112) FMHA_WIDTH(128) FMHA_WIDTH(144) FMHA_WIDTH(160)
-FMHA_WIDTH(176) FMHA_WIDTH(192) FMHA_WIDTH(256)
+FMHA_WIDTH(16); FMHA_WIDTH(24); FMHA_WIDTH(32); FMHA_WIDTH(40); FMHA_WIDTH(48); FMHA_WIDTH(64);
+FMHA_WIDTH(80); FMHA_WIDTH(96); FMHA_WIDTH(128); FMHA_WIDTH(192); FMHA_WIDTH(256);
+// clang-format on
 #undef FMHA_WIDTH
 #undef FMHA_ATOMS
-    // clang-format on
 
-    // Part of a shared tile as an operand. The product sums over its columns (Major::K) or its
-    // rows.
-    template <int kRows, int kPanelColumns, Major Along>
-    class Operand {
+// Part of a shared tile as an operand. The product sums over its columns (Major::K) or its rows.
+template <int kRows, int kPanelColumns, Major Along>
+class Operand {
   using Tile = SharedTile<kRows, kPanelColumns>;  // Offsets do not depend on the width.
   static constexpr int kUnit = 16;                // Descriptors count in 16 bytes.
   uint32_t start_;

@@ -9,10 +9,15 @@ import torch
 
 from fmha._core.problem import Problem
 from fmha._core.target import target_of
+from fmha.backends._native_training._extras import Fields, row_strides
+from fmha.backends._native_training._params import (
+    Signature,
+    address,
+    mask_addresses,
+    problem_struct,
+)
 from fmha.backends.ck import _variants
 from fmha.backends.ck._variants import Variant
-from fmha.backends.cutlass._extras import Fields, row_strides
-from fmha.backends.cutlass._params import Signature, address, mask_addresses, problem_struct
 from fmha.native import _load, _streams
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import math
 import torch
 
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
+from fmha.backends._native_training._alignment import readable
 from fmha.backends.ck import _limits
 from fmha.backends.ck._arguments import launch, readable_bias
 from fmha.backends.ck._variants import Variant
-from fmha.backends.cutlass._alignment import readable
 
 _LARGEST_BIAS = 2.0**127  # As kLargestBias in csrc/hip/row_pass.hpp.
 

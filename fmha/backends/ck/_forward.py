@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from fmha._core.problem import Problem
+from fmha.backends._native_training._alignment import readable
 from fmha.backends.ck._arguments import launch, readable_bias
 from fmha.backends.ck._variants import Variant
-from fmha.backends.cutlass._alignment import readable
 
 
 def forward(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from fmha._core.capability import dtype_name
 from fmha._core.problem import Problem
+from fmha.backends._native_training._params import MAX_LENGTH, Signature
 from fmha.backends.ck._arguments import DROPOUT_STEPS, dropout_rate
-from fmha.backends.cutlass._params import MAX_LENGTH, Signature
 
 # A buffer instruction takes its offset in bytes, and CK marks an invalid one with the top bit.
 MAX_SPAN_BYTES = 1 << 31

@@ -11,9 +11,9 @@ from fmha._core.mask import MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
 from fmha._core.target import Target
+from fmha.backends._native_training import _alignment
 from fmha.backends.ck import _arguments, _backward, _forward, _limits, _variants
 from fmha.backends.ck._variants import ARCHITECTURES, Variant
-from fmha.backends.cutlass import _alignment
 from fmha.native import _hip, _load
 from fmha.native._compile import Selection, Unit
 

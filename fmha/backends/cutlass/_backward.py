@@ -10,17 +10,17 @@ import torch
 
 from fmha._core.mask import MaskPart
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
-from fmha.backends.cutlass import _tuning
-from fmha.backends.cutlass._alignment import readable
-from fmha.backends.cutlass._extras import Fields, ScoreKind, extras_of, row_strides
-from fmha.backends.cutlass._params import (
+from fmha.backends._native_training._alignment import readable
+from fmha.backends._native_training._extras import Fields, ScoreKind, extras_of, row_strides
+from fmha.backends._native_training._params import (
     MAX_LENGTH,
     Signature,
     address,
     mask_addresses,
     problem_struct,
 )
-from fmha.backends.cutlass._variants import symbol
+from fmha.backends.cutlass._tuning import SPACING_STEPS, drain_rounds
+from fmha.backends.cutlass._variants import Variant, symbol
 from fmha.native import _load
 from fmha.native._streams import current_stream, work_counters
 
@@ -42,7 +42,7 @@ class Division(NamedTuple):
 
 
 def divide(call: Signature, deterministic: bool, multiprocessors: int) -> Division:
-    variant = call.variant
+    variant = Variant.of(call)
     tile_queries, tile_keys = variant.backward_tuning[:2]
     sequence_tiles = math.ceil(call.max_queries / tile_queries)
     if call.layout is None:
@@ -80,7 +80,7 @@ def backward(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
     grad_lse = None if saved.grad_lse is None else saved.grad_lse.contiguous()
     call = Signature.of(problem)
     device = q.get_device()
-    extras = extras_of(problem, call.variant.scores)
+    extras = extras_of(problem, Variant.of(call).scores)
     fields, bias = extras.fields, problem.mask.bias
     grad_key_bias = row_terms = None
     if bias is not None:
@@ -130,7 +130,7 @@ def sums_key_bias_gradient(problem: Problem) -> bool:
         bias is not None
         and bias.shape[3:] == (1, problem.k.shape[1])
         and not problem.deterministic
-        and Signature.of(problem).variant.backward_tuning.is_narrow
+        and Variant.of(Signature.of(problem)).backward_tuning.is_narrow
     )
 
 
@@ -147,6 +147,8 @@ def _plan(
     params = problem_struct(call, device, extras, q=q, k=k, v=v, out=out, grad_out=grad_out)
     division = divide(call, deterministic, params.multiprocessors)
     params.out_is_float32 = out_dtype == torch.float32
+    rounds = drain_rounds(call.band is not None, params.range_count > 0)
+    params.drain_tiles = rounds * params.multiprocessors
     params.deterministic = deterministic
     params.query_splits = division.query_splits
     params.accumulate_dkv = division.accumulates
@@ -157,12 +159,12 @@ def _plan(
     params.head_by_head = min(reaches) >= 0 and sum(reaches) < call.max_queries // 2
     if deterministic and not params.head_by_head:
         params.drain_tiles = _bundle_tiles(call, params.multiprocessors)
-    return _load.load(call.variant.backward_unit, symbol()), bytes(params), division
+    return _load.load(Variant.of(call).backward_unit, symbol()), bytes(params), division
 
 
 def _bundle_tiles(call: Signature, multiprocessors: int) -> int:
     """Enough key tiles that those of one head start `SPACING_STEPS` apart when heads take turns."""
-    tile_queries, tile_keys = call.variant.backward_tuning[:2]
+    tile_queries, tile_keys = Variant.of(call).backward_tuning[:2]
     steps = call.heads * max(call.max_queries / tile_queries, 1) / (2 if call.band else 1)
-    heads = _tuning.SPACING_STEPS * multiprocessors / steps
+    heads = SPACING_STEPS * multiprocessors / steps
     return min(math.ceil(heads * call.max_keys / tile_keys), MAX_LENGTH)

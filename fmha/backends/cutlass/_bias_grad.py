@@ -12,10 +12,15 @@ from fmha._core.capability import dtype_name
 from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem
 from fmha._core.target import target_of
+from fmha.backends._native_training._alignment import readable
+from fmha.backends._native_training._extras import Extras, Fields, ScoreKind, must_copy_bias
+from fmha.backends._native_training._params import (
+    Signature,
+    address,
+    mask_addresses,
+    problem_struct,
+)
 from fmha.backends.cutlass import _variants
-from fmha.backends.cutlass._alignment import readable
-from fmha.backends.cutlass._extras import Extras, Fields, ScoreKind, must_copy_bias
-from fmha.backends.cutlass._params import Signature, address, mask_addresses, problem_struct
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.variants import ELEMENTS, Entry, Machine, unit_of
 from fmha.native import _load
@@ -171,7 +176,7 @@ def bias_gradient(
     (q, k, v, grad_out), strides = zip(*map(readable, (*problem[:3], grad_out)), strict=True)
     call = Signature.of(problem)
     device = q.get_device()
-    kernel, params, (_, splits, accumulates) = _plan(
+    kernel, params, (_, splits, accumulates), adds_shares = _plan(
         call,
         scores_for(call, read_bias),
         machine or Machine.of(target_of(q.device)),
@@ -181,16 +186,22 @@ def bias_gradient(
         bias.shape,
     )
     allocate = bias.new_empty if call.layout is None else bias.new_zeros
-    dtype = torch.float32 if splits > 1 or accumulates else bias.dtype
-    shares = allocate((splits, *bias.shape) if splits > 1 else bias.shape, dtype=dtype)
+    shares = gradient = None
+    if splits > 1:
+        shares = allocate((splits, *bias.shape), dtype=torch.float32)
+    if splits == 1 or adds_shares:
+        gradient = allocate(bias.shape, dtype=torch.float32 if accumulates else bias.dtype)
     addresses = (
         *map(address, (q, k, v, None, None)),
         *mask_addresses(problem),
         *extras.addresses,
-        *map(address, (None, grad_out, *(None,) * 6, row_terms, shares)),
+        *map(address, (None, grad_out, *(None,) * 4, shares, None, row_terms, gradient)),
     )
     kernel.launch(params, addresses, current_stream(device))
-    return (shares.sum(0) if splits > 1 else shares).to(bias.dtype)
+    if gradient is None:
+        assert shares is not None
+        gradient = shares.sum(0)
+    return gradient.to(bias.dtype)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -202,13 +213,16 @@ def _plan(
     strides: tuple[tuple[int, ...], ...],
     extras: Fields,
     shape: tuple[int, ...],
-) -> tuple[Kernel, bytes, Division]:
+) -> tuple[Kernel, bytes, Division, bool]:
+    """The last result says whether the launch also adds up the splits' shares."""
     q, k, v, grad_out = strides
     params = problem_struct(call, device, extras, q=q, k=k, v=v, grad_out=grad_out)
     head_size = max(call.key_dim, call.value_dim)
-    division = divide(call, shape, tuning_for(call.dtype, head_size, scores, machine), machine)
+    row = tuning_for(call.dtype, head_size, scores, machine)
+    division = divide(call, shape, row, machine)
     params.grad_bias_summed = sum(summed << axis for axis, summed in enumerate(division.summed))
     params.grad_bias_splits = division.splits
     params.accumulate_grad_bias = division.accumulates
     unit = unit_for(call.dtype, head_size, call.p > 0, scores, machine)
-    return _load.load(unit, _variants.symbol()), bytes(params), division
+    kernel = _load.load(unit, _variants.symbol())
+    return kernel, bytes(params), division, isinstance(row, HopperTuning)

@@ -8,10 +8,11 @@ from fmha._core.binding import BoundBackward, BoundForward, allocator
 from fmha._core.geometry import Geometry
 from fmha._core.mask import Layout, MaskPart
 from fmha._core.problem import BackwardInputs, Problem
+from fmha.backends._native_training._alignment import ALIGNMENT_BYTES, outer_strides
+from fmha.backends._native_training._extras import extras_of
+from fmha.backends._native_training._params import Signature, sequence_addresses
 from fmha.backends.cutlass import _backward, _forward
-from fmha.backends.cutlass._alignment import ALIGNMENT_BYTES, outer_strides
-from fmha.backends.cutlass._extras import extras_of
-from fmha.backends.cutlass._params import Signature, sequence_addresses
+from fmha.backends.cutlass._variants import Variant
 from fmha.native._streams import current_stream, work_counters
 
 Tensor = torch.Tensor
@@ -27,7 +28,7 @@ def forward(problem: Problem, geometry: Geometry, needs_gradient: bool) -> Bound
     if strides is None or problem.scale <= 0:
         return None
     call, device = Signature.of(problem), problem.q.get_device()
-    _, no_extras, fields = extras_of(problem, call.variant.scores)
+    _, no_extras, fields = extras_of(problem, Variant.of(call).scores)
     kernel, params = _forward._plan(
         call, device, strides, fields, problem.out_dtype, needs_gradient
     )
@@ -57,7 +58,7 @@ def backward(problem: Problem, saved: BackwardInputs, geometry: Geometry) -> Bou
     call, device = Signature.of(problem), problem.q.get_device()
     if strides is None or saved.grad_out.dtype != dtype or call.layout is MaskPart.PADDED:
         return None
-    _, no_extras, fields = extras_of(problem, call.variant.scores)
+    _, no_extras, fields = extras_of(problem, Variant.of(call).scores)
     kernel, params, division = _backward._plan(
         call, device, strides, fields, saved.out.dtype, problem.deterministic
     )

@@ -13,7 +13,7 @@ import torch
 
 from fmha._core.capability import dtype_name
 from fmha._core.target import Target
-from fmha.backends.cutlass._extras import ScoreKind
+from fmha.backends._native_training._extras import ScoreKind
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.variants import OLDEST_NVCC, Machine, Variant
 from fmha.native import _cache

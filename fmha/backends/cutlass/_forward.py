@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from fmha._core.problem import Problem
-from fmha.backends.cutlass._alignment import readable
-from fmha.backends.cutlass._extras import Fields, extras_of
-from fmha.backends.cutlass._params import Signature, mask_addresses, problem_struct
-from fmha.backends.cutlass._tuning import ForwardTuning
-from fmha.backends.cutlass._variants import symbol
+from fmha.backends._native_training._alignment import readable
+from fmha.backends._native_training._extras import Fields, extras_of
+from fmha.backends._native_training._params import Signature, mask_addresses, problem_struct
+from fmha.backends.cutlass._tuning import ForwardTuning, drain_rounds
+from fmha.backends.cutlass._variants import Variant, symbol
 from fmha.native import _load
 from fmha.native._streams import current_stream, work_counters
 
@@ -35,7 +35,7 @@ def forward(problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch
     call = Signature.of(problem)
     device = q.get_device()
     out_dtype = problem.out_dtype
-    extras = extras_of(problem, call.variant.scores)
+    extras = extras_of(problem, Variant.of(call).scores)
     strides = (q_strides, k_strides, v_strides)
     kernel, params = _plan(call, device, strides, extras.fields, out_dtype, needs_gradient)
 
@@ -59,12 +59,14 @@ def _plan(
     out_dtype: torch.dtype,
     needs_gradient: bool,
 ) -> tuple[Kernel, bytes]:
-    variant = call.variant
+    variant = Variant.of(call)
     if needs_gradient:
         _load.build_in_background(variant.backward_unit)
     q, k, v = strides
     params = problem_struct(call, device, extras, q=q, k=k, v=v)
     params.out_is_float32 = out_dtype == torch.float32
+    rounds = drain_rounds(call.band is not None, params.range_count > 0)
+    params.drain_tiles = rounds * params.multiprocessors
     times = [_estimate_time(call, row, params.multiprocessors) for row in variant.forward_tunings]
     return _load.load(variant.forward_unit, symbol(times.index(min(times)))), bytes(params)
 

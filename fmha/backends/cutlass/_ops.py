@@ -16,10 +16,11 @@ from fmha._core.mask import MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
 from fmha._core.target import Target, target_of
-from fmha.backends.cutlass import _alignment, _backward, _bias_grad, _bound, _forward, _tuning
+from fmha.backends._native_training import _alignment
+from fmha.backends._native_training._extras import ScoreKind, must_copy_bias
+from fmha.backends._native_training._params import MAX_LENGTH, Signature
+from fmha.backends.cutlass import _backward, _bias_grad, _bound, _forward, _tuning
 from fmha.backends.cutlass import _variants as hopper
-from fmha.backends.cutlass._extras import ScoreKind, must_copy_bias
-from fmha.backends.cutlass._params import MAX_LENGTH, Signature
 from fmha.backends.cutlass._sm80 import backward as sm80_backward
 from fmha.backends.cutlass._sm80 import forward as sm80_forward
 from fmha.backends.cutlass._sm80 import tuning as sm80_tuning
@@ -74,7 +75,7 @@ class _NativeOp(AttentionOpBase):
     @classmethod
     def _variant(cls, call: Signature, target: Target) -> _Variant:
         if cls._is_hoppers(target, call.dtype, call.key_dim, call.value_dim):
-            return call.variant
+            return hopper.Variant.of(call)
         return sm80.Variant.of(call, cls._machine(target))
 
     @classmethod
@@ -87,7 +88,9 @@ class _NativeOp(AttentionOpBase):
             return []
         machine = cls._machine(target)
         all_sizes = [*_tuning.FORWARD, *(row[1:] for row in sm80_tuning.FORWARD[sm80_tuning.SMALL])]
-        masks = [(ScoreKind.PLAIN, False), *((kind, True) for kind in ScoreKind if selection.masks)]
+        masks = [(ScoreKind.PLAIN, False)]
+        if selection.masks:
+            masks += [(ScoreKind.STAGED_BIAS, False), *((kind, True) for kind in ScoreKind)]
         units = []
         for dtype, sizes, dropout, (scores, sparse) in itertools.product(
             selection.dtypes,

@@ -109,8 +109,12 @@ BACKWARD_WITH_STAGED_BIAS = {
     (128, 128): BackwardTuning(64, 128),
 }
 
-# The last tiles, this many for each multiprocessor, are dealt longest first; see scheduler.cuh.
-DRAIN_ROUNDS = 2
-DRAIN_ROUNDS_WITH_RANGES = 6  # Their longest tiles may have any rank.
 # In deterministic mode, the steps by which a key tile starts after the one that it waits for.
 SPACING_STEPS = 3
+
+
+def drain_rounds(has_band: bool, has_ranges: bool) -> int:
+    """How many last tiles for each multiprocessor are dealt longest first; see scheduler.cuh."""
+    if has_ranges:
+        return 12  # Their longest tiles may have any rank.
+    return 2 if has_band else 0  # Without a band, a tile's rank says nothing of its cost.

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from fmha.backends._native_training._extras import ScoreKind
+from fmha.backends._native_training._params import Signature
 from fmha.backends.cutlass import _tuning
-from fmha.backends.cutlass._extras import ScoreKind
 from fmha.backends.cutlass._tuning import BackwardTuning, ForwardTuning
 from fmha.native._compile import Unit
 
@@ -42,8 +43,13 @@ class Variant(NamedTuple):
         dims = min(dims for dims in sizes if dims[0] >= key_dim and dims[1] >= value_dim)
         if scores is ScoreKind.STAGED_BIAS and dims not in _tuning.FORWARD_WITH_STAGED_BIAS:
             scores = ScoreKind.ANY_TERMS
-        # Next to a bias, being ready for a sparse mask costs little, and it halves the variants.
-        return Variant(dtype, *dims, dropout, scores, sparse or scores is not ScoreKind.PLAIN)
+        # Next to other terms, being ready for a sparse mask costs little, and halves the variants.
+        return Variant(dtype, *dims, dropout, scores, sparse or scores >= ScoreKind.ANY_TERMS)
+
+    @staticmethod
+    def of(call: Signature) -> Variant:
+        sizes = (call.key_dim, call.value_dim)
+        return Variant.serving(call.dtype, *sizes, call.p > 0, call.scores, call.sparse)
 
     @property
     def forward_tunings(self) -> Sequence[ForwardTuning]:
@@ -95,9 +101,9 @@ def _unit(
         ]
     dtype = str(variant.dtype).removeprefix("torch.")
     name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
-    if variant.sparse:
-        name += "-" + (variant.scores.name.lower() if variant.scores else "sparse")
-    return Unit(name + "-dropout" * variant.dropout, "90a", "\n".join(lines) + "\n")
+    name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
+    name += "-sparse" * variant.sparse + "-dropout" * variant.dropout
+    return Unit(name, "90a", "\n".join(lines) + "\n")
 
 
 def constant(name: str, value: int) -> str:

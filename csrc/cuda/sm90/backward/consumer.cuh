@@ -1,8 +1,8 @@
 // What the two backward main loops share: their place in the pipelines and in the tensors.
 #pragma once
 
+#include "cuda/common/destinations.cuh"
 #include "cuda/common/row_terms.cuh"
-#include "cuda/common/store.cuh"
 #include "cuda/sm90/backward/gradients.cuh"
 #include "cuda/sm90/backward/layout.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -49,16 +49,24 @@ struct ConsumerState : WorkReceiver<C> {
     return {site.sequence.index, site.flat_head(params.problem), row, column};
   }
 
+  FMHA_DEVICE bool is_large() const {
+    if constexpr (C::kNatural) return warp_uniform(statistics().is_large);
+    return false;
+  }
+
   // Turns scores into the base-2 logarithms of their probabilities. `shift(i)` and `query(i)`
   // belong to the fragment's i-th value.
-  template <int kColumns, class Shift, class Query>
+  template <bool kMayBeLarge = true, int kColumns, class Shift, class Query>
   FMHA_DEVICE void normalize(Fragment<kColumns>& scores, Shift shift, Query query) const {
+    const bool late = kMayBeLarge && is_large();  // The base changes after the subtraction.
+    const float factor = !C::kNatural ? params.log2_scale : late ? 1.f : kLog2E;
     FMHA_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
-      float& score = scores.values[i];
-      score = C::kNatural ? (score - shift(i)) * kLog2E : fmaf(score, params.log2_scale, -shift(i));
+      scores.values[i] = fmaf(scores.values[i], factor, -shift(i));
     }
-    if constexpr (C::kNatural) {
+    if constexpr (C::kNatural && kMayBeLarge) {
+      if (!FMHA_RARELY(late)) return;
+      scores.scale(kLog2E);
       if (FMHA_RARELY(warp_uniform(statistics().has_ties))) {
         const Site site = step().site(work());
         const RowTerms* const terms = reinterpret_cast<const RowTerms*>(params.buffers.row_terms) +
@@ -76,12 +84,8 @@ struct ConsumerState : WorkReceiver<C> {
 
   // In dk or dv, from `key` of the current tile and `column` on.
   FMHA_DEVICE Destination destination(void* tensor, int dim, int key, int column) const {
-    const fmha_problem& problem = params.problem;
-    const Sequence& sequence = work().site.sequence;
-    key += work().key_tile * C::kTileKeys;
-    const int64_t row = int64_t{sequence.batch} * problem.keys + sequence.keys.start + key;
-    return {tensor, (row * problem.groups + work().site.group) * dim + column,
-            int64_t{problem.groups} * dim, sequence.keys.length - key, dim - column};
+    return key_destination(params.problem, tensor, dim, work().site,
+                           work().key_tile * C::kTileKeys + key, column);
   }
 };
 

@@ -4,6 +4,7 @@
 // workspace; the others add to it once that has happened. In deterministic mode each waits for the
 // one just before it. Either way a block waits only for earlier tickets, whose blocks are running,
 // so it cannot deadlock. A writer warp does the waiting for each warpgroup.
+// Under a sparse mask the workspace may start as zeros instead, and then nobody waits.
 #pragma once
 
 #include <cuda/atomic>
@@ -14,16 +15,19 @@
 namespace fmha::sm90::backward {
 
 struct DqTurn {
+  // In place of a predecessor: no earlier key tile reaches the half; or it started as zeros.
+  static constexpr int kNone = -1, kZeros = -2;
+
   int* progress;
   int key_tile;
-  int predecessor;  // An earlier key tile that reaches this half; negative if none does.
+  int predecessor;  // An earlier key tile that reaches this half.
   bool deterministic;
 
-  FMHA_DEVICE bool first() const { return predecessor < 0; }
+  FMHA_DEVICE bool first() const { return predecessor == kNone; }
   FMHA_DEVICE bool reports() const { return first() || deterministic; }
 
   FMHA_DEVICE void wait() const {
-    if (first()) return;
+    if (predecessor < 0) return;
     while (flag().load(cuda::memory_order_acquire) <= (deterministic ? predecessor : 0)) {
     }
   }
@@ -42,7 +46,7 @@ struct StagedDqSink {
   Half staging[kStages];
   Pipeline<kStages> handoff;
 
-  FMHA_DEVICE void init() { handoff.init(kWarpgroupWarps, 1); }
+  FMHA_DEVICE void init() { handoff.init(kWarpgroupWarps, kOneThread); }
 
   FMHA_DEVICE void write(Cursor<kStages>& at, const Fragment<Half::kColumns>& dq) {
     handoff.acquire(at);
@@ -89,7 +93,7 @@ struct DirectDqSink {
   bool first;
   Pipeline<1> permit;
 
-  FMHA_DEVICE void init() { permit.init(1, kWarpgroupWarps); }
+  FMHA_DEVICE void init() { permit.init(kOneThread, kWarpgroupWarps); }
 
   // A half is written in pieces, left to right.
   template <int kColumns>

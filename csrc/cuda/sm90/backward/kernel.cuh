@@ -25,10 +25,11 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     params.grad_out.prefetch_map();
     params.k.prefetch_map();
     params.v.prefetch_map();
-    shared.keys.init(1, kConsumerWarps + kWarpgroups);  // The dQ writers read the work too.
-    shared.queries.init(1, kConsumerWarps);
-    shared.grads.init(1, kConsumerWarps);
-    shared.biases.init(1, kConsumerWarps);
+    // The dQ writers read the work too.
+    shared.keys.init(kOneThread, kConsumerWarps + kWarpgroups);
+    shared.queries.init(kOneThread, kConsumerWarps);
+    shared.grads.init(kOneThread, kConsumerWarps);
+    shared.biases.init(kOneThread, kConsumerWarps);
     shared.scores.init(kConsumerWarps, kConsumerWarps);
     for (int half = 0; half < kWarpgroups; ++half) shared.dq[half].init();
     cutlass::arch::fence_barrier_init();

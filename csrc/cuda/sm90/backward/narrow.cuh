@@ -41,6 +41,14 @@ class NarrowConsumer {
   // Masking after the exponentials lets them run under the product for dP, at a cost in registers.
   static constexpr bool kHasSpareRegisters = !C::kSparse && !C::kDropout;
   using Statistic = ColumnStatistic<kHasSpareRegisters ? 2 : 0>;
+  // With small heads and a bias, the arithmetic takes longer than the products. A step that needs
+  // no branch then awaits both first, so that the compiler can run it under the exponentials.
+  static constexpr bool kHasStraightSteps =
+      C::kStagesBias && C::kTileQueries == 128 && kHasSpareRegisters;
+
+  struct Operands {
+    PackedFragment<C::kTileQueries> p, ds;
+  };
 
   ConsumerState<C> at_;
   Cursor<Shared<C>::kScoreStages> dq_scores_at_;
@@ -58,19 +66,23 @@ class NarrowConsumer {
       dv_.clear();
       const Range unmasked = mask().template unmasked<C::kTileQueries>(first_key());
       unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(missing_keys() ? 0 : unmasked.end)};
-      if (warp_uniform(at_.work().has_steps)) {
+      const bool has_steps = warp_uniform(at_.work().has_steps);
+      if (has_steps) {
         bool last = step</*kFirst=*/true>();
         FMHA_NO_UNROLL
         while (!last) last = step</*kFirst=*/false>();
+      }
+      // These writes fill a wait: for the other warpgroup's last dS or, with one stage of keys, the
+      // longer one for the next keys.
+      if constexpr (C::kKeyStages > 1) write_key_gradients();
+      if (has_steps) {
         DqFragment dq;
         start_dq(dq);
         await<0>(dq);
         write_dq(dq);
       }
       at_.release_keys();
-      write(dk_, at_.params.problem.scale, at_.params.buffers.dk, at_.params.problem.key_dim);
-      write(dv_, at_.dv_scale(), at_.params.buffers.dv, at_.params.problem.value_dim);
-      __syncwarp();
+      if constexpr (C::kKeyStages == 1) write_key_gradients();
     }
   }
 
@@ -87,10 +99,13 @@ class NarrowConsumer {
     multiply<Element, C::kValueDim, Into::kNew>(ds, rows_of(at_.v(), keys),
                                                 rows_of(at_.grad_out()));
     const bool last = warp_uniform(at_.step().last);
-    differentiate(p, ds);
-    auto packed_p = narrow<Element>(p), packed_ds = narrow<Element>(ds);
-    pin(packed_p);
-    pin(packed_ds);
+    const int query = warp_uniform(at_.step().query_tile) * C::kTileQueries;
+    const bool partial = C::kSparse && warp_uniform(at_.step().partial);
+    const bool on_edge = !unmasked_.contains(query);
+    auto [packed_p, packed_ds] =
+        !kHasStraightSteps || FMHA_RARELY(partial | on_edge | at_.is_large())
+            ? differentiate</*kStraight=*/false>(p, ds, query, partial, on_edge)
+            : differentiate</*kStraight=*/true>(p, ds, query, false, false);
 
     multiply<Element, C::kTileQueries, Into::kSum>(dv_, packed_p, columns_of(at_.grad_out()));
     shared.scores.acquire(at_.score_at);
@@ -114,12 +129,11 @@ class NarrowConsumer {
     return last;
   }
 
-  // Awaits the two products, and turns them into P and dS.
-  FMHA_DEVICE void differentiate(Scores& p, Scores& ds) {
+  // Awaits the two products, and turns them into P and dS. A straight step hides nothing.
+  template <bool kStraight>
+  FMHA_DEVICE Operands differentiate(Scores& p, Scores& ds, int query, bool partial, bool on_edge) {
     const Sequences call = at_.params.call();
     const Site site = at_.step().site(at_.work());
-    const int query = warp_uniform(at_.step().query_tile) * C::kTileQueries;
-    const bool partial = C::kSparse && warp_uniform(at_.step().partial);
     Modifiers<Element, C::kScores, C::kTileQueries, /*kTransposed=*/true> modifiers(
         call, site, first_key(), query);
     auto keep = KeepBits<C::kTileQueries>::all();
@@ -130,18 +144,16 @@ class NarrowConsumer {
     if constexpr (C::kStagesBias) at_.shared.biases.wait(at_.bias_at);
     const Statistic shift(at_.statistics().shift);
 
-    await<1>(p);
+    kStraight ? await<0>(p, ds) : await<1>(p);
     if constexpr (C::kStagesBias) {
       at_.shared.bias[at_.bias_at.stage()].load_transposed(modifiers.staged_bias, tile_key());
-    }
-    modifiers.apply(p);
-    if constexpr (C::kStagesBias) {
-      at_.shared.biases.release(at_.bias_at);
+      at_.shared.biases.release(at_.bias_at, modifiers.staged_bias);
       at_.bias_at.advance();
     }
-    at_.normalize(p, shift, [&](int i) { return query + i / 4 * 8 + lane_column() + i % 2; });
+    modifiers.apply(p);
+    at_.template normalize<!kStraight>(
+        p, shift, [&](int i) { return query + i / 4 * 8 + lane_column() + i % 2; });
     if constexpr (kHasSpareRegisters) exponentiate(p);
-    const bool on_edge = !unmasked_.contains(query);
     if (FMHA_RARELY(on_edge || partial)) {
       if (on_edge) keep &= keep_bits(query);
       hide(p, keep, kHasSpareRegisters ? 0.f : -kInfinity);
@@ -149,11 +161,15 @@ class NarrowConsumer {
     if constexpr (!kHasSpareRegisters) exponentiate(p);
 
     const Statistic delta(at_.statistics().delta);
-    await<0>(ds);
+    if constexpr (!kStraight) await<0>(ds);
     score_gradients<C::kDropout, /*kTransposed=*/true>(p, ds, delta, at_.dropout, at_.dv_scale(),
                                                        at_.position(first_key(), query));
     if constexpr (C::kScores >= kAnyTerms) add_key_bias_gradient(ds);
     modifiers.undo(ds);
+    Operands operands{narrow<Element>(p), narrow<Element>(ds)};
+    pin(operands.p);
+    pin(operands.ds);
+    return operands;
   }
 
   FMHA_DEVICE void add_key_bias_gradient(Scores& ds) const {
@@ -209,6 +225,12 @@ class NarrowConsumer {
       if (first_key() + lane_row() + 8 * r >= at_.work().mask.columns) keep.rows[r][0] = 0;
     }
     return keep;
+  }
+
+  FMHA_DEVICE void write_key_gradients() {
+    write(dk_, at_.params.problem.scale, at_.params.buffers.dk, at_.params.problem.key_dim);
+    write(dv_, at_.dv_scale(), at_.params.buffers.dv, at_.params.problem.value_dim);
+    __syncwarp();
   }
 
   template <int kColumns>

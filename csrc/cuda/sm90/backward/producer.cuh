@@ -36,7 +36,7 @@ class Loader {
       }
       Steps<C> steps(call(), work);
       Step step = steps.next();
-      work.has_steps = step.query_tile >= 0;
+      if (lane_index() == 0) work.has_steps = step.query_tile >= 0;
       __syncwarp();
 
       // A stage of queries is free before the previous work has finished with its keys.
@@ -76,7 +76,7 @@ class Loader {
     work.last_query_tile = (own_end - 1) * splits + split;
     work.query_tiles = own_end - own_begin;
     work.first_workspace_tile = group * problem.heads * problem.query_tiles +
-                                C::Scratch::first_tile(call(), sequence.index);
+                                typename C::Scratch::Tiles{call()}.first(sequence.index);
     return work;
   }
 
@@ -150,7 +150,8 @@ FMHA_DEVICE void write_dq(const Params<C>& params, Shared<C>& shared, int half) 
       // Found while the previous write lands, since the first key tile sets the pace of all.
       const Step step = steps.next();
       const bool done = step.query_tile < 0;
-      const int predecessor = done || (C::kSparse && zeroed) ? 0 : steps.previous_key_tile(step);
+      const int predecessor =
+          done || (C::kSparse && zeroed) ? DqTurn::kZeros : steps.previous_key_tile(step);
       if (landing.progress != nullptr) {
         if (cute::elect_one_sync()) shared.dq[half].confirm(at, landing);
         __syncwarp();

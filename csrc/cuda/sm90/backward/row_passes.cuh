@@ -1,8 +1,8 @@
 // The two memory-bound kernels around the backward, each with one block for a tile of queries.
 #pragma once
 
+#include "cuda/common/destinations.cuh"
 #include "cuda/common/row_terms.cuh"
-#include "cuda/common/store.cuh"
 #include "cuda/sm90/backward/workspace.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
@@ -30,9 +30,10 @@ struct QueryTileOfBlock {
     const Sequences call{problem, params.buffers};
     const unsigned heads = problem.groups * problem.heads;
     const int tile = block / heads, head = block % heads;
-    site = {call[C::Scratch::sequence_of(call, tile)], head / problem.heads, head % problem.heads};
+    const typename C::Scratch::Tiles tiles{call};
+    site = {call[tiles.sequence_of(tile)], head / problem.heads, head % problem.heads};
     index = head * problem.query_tiles + tile;
-    first_row = (tile - C::Scratch::first_tile(call, site.sequence.index)) * C::kTileQueries;
+    first_row = (tile - tiles.first(site.sequence.index)) * C::kTileQueries;
     rows = first_row < 0 ? 0 : site.sequence.queries.length - first_row;
   }
 
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(kRowPassThreads)
   const fmha_buffers& buffers = params.buffers;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const QueryTileOfBlock<C> tile(params, blockIdx.x);
+  // Last to first, which leaves in L2 what the main kernel starts on.
+  const QueryTileOfBlock<C> tile(params, gridDim.x - 1 - blockIdx.x);
   if (tile.rows <= 0) return;
   const bool zeroes = C::kSparse && C::Scratch::starts_zeroed({problem, buffers});
   if (threadIdx.x < kWarpgroups) params.workspace.progress[tile.index][threadIdx.x] = zeroes;
@@ -93,15 +95,20 @@ __global__ void __launch_bounds__(kRowPassThreads)
 
   auto& statistics = params.workspace.statistics[tile.index];
   RowTerms terms = lse == -kInfinity ? RowTerms{kInfinity, 0.f} : RowTerms{lse, delta};
+  bool is_large = false;
   if constexpr (C::kNatural) {
+    is_large = __syncthreads_or(lse != -kInfinity && fabsf(lse) > kSmallScore);
     terms.log2_ties = log2_ties<typename C::Element>({problem, buffers}, tile.site,
                                                      tile.first_row + own_row, lse);
-    const bool has_ties = __syncthreads_or(terms.log2_ties != 0.f);
-    if (threadIdx.x == 0) statistics.has_ties = has_ties;
+    const bool has_ties = is_large && __syncthreads_or(terms.log2_ties != 0.f);
+    if (threadIdx.x == 0) {
+      statistics.is_large = is_large;
+      statistics.has_ties = has_ties;
+    }
     if (owns_row && buffers.row_terms) reinterpret_cast<RowTerms*>(buffers.row_terms)[own] = terms;
   }
   if (lane >= kPasses) return;
-  statistics.shift[statistics.slot(own_row)] = terms.lse * (C::kNatural ? 1.f : kLog2E);
+  statistics.shift[statistics.slot(own_row)] = terms.lse * (is_large ? 1.f : kLog2E);
   statistics.delta[statistics.slot(own_row)] = terms.delta;
 }
 
@@ -126,16 +133,10 @@ __global__ void __launch_bounds__(kRowPassThreads)
   dq.scale(problem.scale);
   if (params.workspace.progress[tile.index][half] == 0) dq.clear();  // No key reached these rows.
 
-  const int64_t heads = problem.groups * problem.heads;
-  const Sequence& sequence = tile.site.sequence;
-  const int tensor_row = sequence.queries.start + tile.first_row + row;
-  const int64_t vector = (int64_t{sequence.batch} * problem.queries + tensor_row) * heads +
-                         tile.site.flat_head(problem);
-  const int column = Dq::first_column(half);
   store_packed<typename C::Element>(
       narrow<typename C::Element>(dq),
-      {params.buffers.dq, vector * problem.key_dim + column, heads * problem.key_dim,
-       tile.rows - row, problem.key_dim - column});
+      query_destination(problem, params.buffers.dq, problem.key_dim, tile.site,
+                        tile.first_row + row, Dq::first_column(half)));
 }
 
 }  // namespace fmha::sm90::backward

@@ -74,8 +74,7 @@ class Steps {
     return {step.query_tile, step.head, tile.partial};
   }
 
-  // An earlier key tile that also has this step, or -1. In deterministic mode it is the nearest.
-  // Not for a workspace that starts zeroed.
+  // The nearest earlier key tile that also has this step, or -1.
   FMHA_DEVICE int previous_key_tile(const Step& step) const {
     const int nearest = work_.key_tile - 1;
     const auto has_step = [&](int key_tile) {
@@ -83,13 +82,6 @@ class Steps {
     };
     if (!C::kSparse || !SparseMask::present(call_.buffers)) {
       return nearest >= 0 && has_step(nearest) ? nearest : -1;
-    }
-    if (!call_.problem.deterministic) {
-      const Site site = step.site(work_);
-      const Range seen =
-          SparseMask{call_, site}.seen_keys(queries_of(step), {0, work_.mask.columns});
-      const int first = seen.begin / C::kTileKeys;
-      return first < work_.key_tile ? first : -1;
     }
     const auto found = LiveTiles(work_.key_tile).next([&](int index) {
       return has_step(nearest - index) ? kind(step, nearest - index) : 0;

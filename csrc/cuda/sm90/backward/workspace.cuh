@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/common/sparse_mask.cuh"
+#include "cuda/common/tile_numbers.cuh"
 #include "cuda/sm90/tile.cuh"
 
 namespace fmha::sm90::backward {
@@ -14,7 +15,7 @@ constexpr int kConsumerWarps = kWarpgroups * kWarpgroupWarps;
 // As RowTerms, for a tile of queries. Rows past the end of the sequence count as rows without keys.
 template <int kQueries>
 struct alignas(16) RowStatistics {
-  float shift[kQueries];  // The LSE; in base 2 for plain scores.
+  float shift[kQueries];  // The LSE, in base 2.
   float delta[kQueries];
 
   // Ordered so that the four queries a lane holds of 16 columns are one 16-byte load.
@@ -25,6 +26,7 @@ struct alignas(16) RowStatistics {
 
 template <int kQueries>
 struct BiasedRowStatistics : RowStatistics<kQueries> {
+  bool is_large;  // Some LSE exceeds kSmallScore, so all are left in base e.
   bool has_ties;  // Some row's `log2_ties` is not 0, which is too rare to stage them for.
 };
 
@@ -44,6 +46,7 @@ struct alignas(128) DqHalf {
 template <int kQueries, int kKeyDim, class Statistics>
 struct Workspace {
   using Half = DqHalf<kQueries, kKeyDim>;
+  using Tiles = QueryTiles<kQueries>;  // Each head has `problem.query_tiles` of them.
 
   Half (*dq)[kWarpgroups];
   Statistics* statistics;
@@ -64,29 +67,10 @@ struct Workspace {
     return workspace;
   }
 
-  // Under a sparse mask, finding the first key tile to reach a half costs more than zeros do,
-  // unless key ranges alone say which it is.
+  // Under a sparse mask, finding the first key tile to reach a half and waiting for it costs more
+  // than zeros do.
   FMHA_DEVICE static bool starts_zeroed(Sequences call) {
-    const fmha_problem& problem = call.problem;
-    const bool ranges_alone = call.buffers.cells == nullptr && !call.ragged() &&
-                              problem.window_left < 0 && problem.window_right < 0;
-    return SparseMask::present(call.buffers) && !ranges_alone && !problem.deterministic;
-  }
-
-  // Among the `query_tiles` of one head. Ragged sequences each get one to spare for rounding.
-  FMHA_DEVICE static int first_tile(Sequences call, int sequence) {
-    if (call.ragged()) return call.queries(sequence).start / kQueries + sequence;
-    return sequence * ceil_div(call.problem.queries, kQueries);
-  }
-
-  FMHA_DEVICE static int sequence_of(Sequences call, int tile) {
-    if (!call.ragged()) return tile / ceil_div(call.problem.queries, kQueries);
-    int low = 0;
-    for (int high = call.problem.sequences; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (first_tile(call, middle) <= tile ? low : high) = middle;
-    }
-    return low;
+    return SparseMask::present(call.buffers) && !call.problem.deterministic;
   }
 };
 

@@ -149,13 +149,12 @@ class Consumer {
     shared_.keys.release(key_at_);
     key_at_.advance();
     if (step_.last()) shared_.queries.release(query_at_);
-    if constexpr (C::kStagesBias)
-      shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
-    modifiers.apply(scores);
     if constexpr (C::kStagesBias) {
-      shared_.biases.release(bias_at_);
+      shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
+      shared_.biases.release(bias_at_, modifiers.staged_bias);
       bias_at_.advance();
     }
+    modifiers.apply(scores);
     const bool on_edge = !unmasked_.contains(key);
     if (FMHA_RARELY(on_edge || partial)) {
       if (on_edge) keep &= work().mask.template keep_bits<C::kTileKeys>(row, key);

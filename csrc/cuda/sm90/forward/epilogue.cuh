@@ -1,7 +1,7 @@
 // Normalises a warp's 16 rows of output and writes them with their LSE.
 #pragma once
 
-#include "cuda/common/store.cuh"
+#include "cuda/common/destinations.cuh"
 #include "cuda/sm90/forward/layout.cuh"
 
 namespace fmha::sm90::forward {
@@ -27,18 +27,15 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
   const int rows = warp_uniform(work.rows.end - work.rows.begin - tile_row);
   if (rows <= 0) return;
 
-  const Sequence& sequence = work.site.sequence;
   const int head = work.site.flat_head(problem), row = work.rows.begin + tile_row;
   auto totals = softmax.finish();
   if (params.buffers.sinks != nullptr) totals.add_sink(params.buffers.sinks[head]);
   const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
   output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
 
-  const int64_t heads = params.schedule.heads;
-  const int64_t offset =
-      (int64_t{sequence.batch} * problem.queries + sequence.queries.start + row) * heads + head;
-  const Destination to{params.buffers.out, offset * problem.value_dim, heads * problem.value_dim,
-                       rows, problem.value_dim};
+  Destination to =
+      query_destination(problem, params.buffers.out, problem.value_dim, work.site, row, 0);
+  to.rows = rows;
   if (problem.out_is_float32) {
     store_floats</*kAdd=*/false>(output, to);
   } else if constexpr (C::kStagesOutput) {
@@ -46,13 +43,7 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
   } else {
     store_packed<Element>(narrow<Element>(output), to);
   }
-
-  // Two lanes of each quad write one of its rows each.
-  const int lower = lane_index() % 2, own_row = lane_row() + 8 * lower;
-  if (lane_index() % 4 < 2 && own_row < rows) {
-    params.buffers.lse[work.site.lse_index(problem, row + own_row)] =
-        lower ? totals.lse[1] : totals.lse[0];
-  }
+  store_lse(params.call(), work.site, row, rows, totals.lse);
   __syncwarp();
 }
 

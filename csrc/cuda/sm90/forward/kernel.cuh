@@ -20,10 +20,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     params.q.prefetch_map();
     params.k.prefetch_map();
     params.v.prefetch_map();
-    shared.queries.init(1, C::kConsumerWarps);
-    shared.keys.init(1, C::kConsumerWarps);
-    shared.values.init(1, C::kConsumerWarps);
-    shared.biases.init(1, C::kConsumerWarps);
+    shared.queries.init(kOneThread, C::kConsumerWarps);
+    shared.keys.init(kOneThread, C::kConsumerWarps);
+    shared.values.init(kOneThread, C::kConsumerWarps);
+    shared.biases.init(kOneThread, C::kConsumerWarps);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();

@@ -10,10 +10,15 @@ import torch
 
 from fmha._core.mask import MaskPart
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
-from fmha.backends.cutlass._alignment import readable
+from fmha.backends._native_training._alignment import readable
+from fmha.backends._native_training._extras import Fields, extras_of
+from fmha.backends._native_training._params import (
+    Signature,
+    address,
+    mask_addresses,
+    problem_struct,
+)
 from fmha.backends.cutlass._bias_grad import bias_gradient
-from fmha.backends.cutlass._extras import Fields, extras_of
-from fmha.backends.cutlass._params import Signature, address, mask_addresses, problem_struct
 from fmha.backends.cutlass._sm80.tuning import WideTuning
 from fmha.backends.cutlass._sm80.variants import Machine, Variant
 from fmha.backends.cutlass._variants import symbol

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from fmha._core.problem import Problem
-from fmha.backends.cutlass._alignment import readable
-from fmha.backends.cutlass._extras import Fields, extras_of
-from fmha.backends.cutlass._params import Signature, address, mask_addresses, problem_struct
+from fmha.backends._native_training._alignment import readable
+from fmha.backends._native_training._extras import Fields, extras_of
+from fmha.backends._native_training._params import (
+    Signature,
+    address,
+    mask_addresses,
+    problem_struct,
+)
 from fmha.backends.cutlass._sm80.variants import Machine, Variant
 from fmha.backends.cutlass._variants import symbol
 from fmha.native import _load

@@ -10,9 +10,9 @@ import torch
 
 from fmha._core.capability import dtype_name
 from fmha._core.target import Target
+from fmha.backends._native_training._extras import ScoreKind
+from fmha.backends._native_training._params import Signature
 from fmha.backends.cutlass import _variants
-from fmha.backends.cutlass._extras import ScoreKind
-from fmha.backends.cutlass._params import Signature
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.tuning import BackwardTuning, ForwardTuning, WideTuning
 from fmha.native._compile import Unit

@@ -10,9 +10,7 @@ import torch
 from fmha._core import dropout
 from fmha._core.mask import Band, Layout, MaskPart
 from fmha._core.problem import Problem
-from fmha.backends.cutlass import _tuning
-from fmha.backends.cutlass._extras import Fields, ScoreKind, is_sparse, score_kind
-from fmha.backends.cutlass._variants import Variant
+from fmha.backends._native_training._extras import Fields, ScoreKind, is_sparse, score_kind
 
 # Lengths and window reaches stay below this, so that kernels can add any three in 32 bits.
 MAX_LENGTH = 1 << 29
@@ -87,11 +85,6 @@ class Signature(NamedTuple):
             *(score_kind(problem), is_sparse(problem.mask)),
         )
 
-    @property
-    def variant(self) -> Variant:
-        sizes = (self.key_dim, self.value_dim)
-        return Variant.serving(self.dtype, *sizes, self.p > 0, self.scores, self.sparse)
-
 
 def problem_struct(
     call: Signature, device: int, extras: Fields = (), **strides: tuple[int, ...]
@@ -116,10 +109,6 @@ def problem_struct(
         setattr(struct, name, getattr(call, name))
     for name, value in (*strides.items(), *extras):
         setattr(struct, name, value)
-    if struct.range_count:
-        struct.drain_tiles = _tuning.DRAIN_ROUNDS_WITH_RANGES * struct.multiprocessors
-    elif call.band is not None:  # Otherwise a tile's rank says nothing of its cost.
-        struct.drain_tiles = _tuning.DRAIN_ROUNDS * struct.multiprocessors
     return struct
 
 

@@ -1,0 +1,56 @@
+// Numbers the tiles of all sequences in one run, as grids and workspaces need.
+#pragma once
+
+#include "cuda/common/sequence.cuh"
+
+namespace fmha {
+
+// Of sequences that lie end to end. Each sequence gets one tile to spare for rounding.
+template <int kTile>
+struct PackedTiles {
+  const int32_t* starts;
+  int sequences;
+  int rows;
+
+  FMHA_HOST_DEVICE int count() const { return rows / kTile + sequences; }
+
+  FMHA_DEVICE int first(int sequence) const {
+    return clamp(starts[sequence], 0, rows) / kTile + sequence;
+  }
+
+  FMHA_DEVICE int sequence_of(int tile) const {
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first(middle) <= tile ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+// Of one head's queries, in any layout.
+template <int kTile>
+struct QueryTiles {
+  Sequences call;
+
+  FMHA_HOST_DEVICE int64_t count() const {
+    return call.ragged() ? packed().count() : int64_t{call.problem.batch} * per_entry();
+  }
+
+  FMHA_DEVICE int first(int sequence) const {
+    return call.ragged() ? packed().first(sequence) : sequence * per_entry();
+  }
+
+  FMHA_DEVICE int sequence_of(int tile) const {
+    return call.ragged() ? packed().sequence_of(tile) : tile / per_entry();
+  }
+
+ private:
+  FMHA_HOST_DEVICE PackedTiles<kTile> packed() const {
+    return {call.buffers.q_start, call.problem.sequences, call.problem.queries};
+  }
+
+  FMHA_HOST_DEVICE int per_entry() const { return ceil_div(call.problem.queries, kTile); }
+};
+
+}  // namespace fmha

@@ -1,0 +1,1 @@
+"""How calls reach the native training kernels, CUDA and HIP alike: one pair of C structs."""
