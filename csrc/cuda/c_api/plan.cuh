@@ -151,9 +151,9 @@ class Plan {
     buffers.row_terms = reinterpret_cast<float*>(reserve<RowTerms>(query_rows));
     if (variant.slice == 0) {
       // The pointers may still be null when the size is asked for.
-      const sm80::QueryStrips strips{{problem, buffers}};
+      const PackedTiles<kFragmentRows> packed{nullptr, args_.sequences, args_.queries};
       const int64_t count =
-          args_.sequences > 0 ? strips.packed().count() : int64_t{args_.batch} * strips.per_entry();
+          args_.sequences > 0 ? packed.count() : sm80::QueryStrips{{problem, buffers}}.count();
       buffers.workspace = reserve<float>(count * args_.heads * kFragmentRows * variant.key_dim);
     }
     gradients[0] = gradient(args_.grad_q, query_rows * args_.key_dim, problem.key_splits > 1);
