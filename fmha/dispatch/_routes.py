@@ -78,7 +78,7 @@ class Route:
 
 
 _routes: dict[tuple[object, ...], Route] = {}
-_warned: set[str] = set()
+_warned: set[frozenset[str]] = set()
 ops.change_listeners.append(_routes.clear)
 
 
@@ -179,7 +179,8 @@ def _warn_of_fallback(selection: Selection, decision: Decision) -> None:
                 for other, reasons in decision.passed_over
                 if other._DIRECTION == op._DIRECTION
             )
-            kind = re.sub(r"\b\d+\b", "", why)  # A reason may name a length that grows every step.
+            # As a cache grows, so does a length that a reason names, and the ops change places.
+            kind = frozenset(re.sub(r"\b\d+\b", "", why).splitlines())
             if kind not in _warned:
                 _warned.add(kind)
                 warnings.warn(
