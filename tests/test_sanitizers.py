@@ -32,6 +32,18 @@ def layouts(op, head, dtype):
     cases.run(op, *LAYOUTS["packed"]().inputs(heads=(1,), head=head, dtype=dtype))
 
 
+def wide_heads(op, head, dtype):
+    """Few rows, since racecheck would take minutes over those of `layouts`."""
+    lengths = [70, 0, 1, 33], [90, 9, 0, 131]
+    for build, cls in [
+        (cases.packed, ab.BlockDiagonalCausalMask),
+        (cases.gappy, ab.BlockDiagonalGappyKeysMask),
+    ]:
+        cases.run(op, *build(cls, *lengths).inputs(heads=(1, 2), head=head, dtype=dtype))
+    for queries, keys in (1030, 9), (9, 1030):  # Blocks share a tile of the fewer.
+        cases.run(op, *qkv(1, queries, keys, (1,), head, dtype=dtype))
+
+
 def masks(op, head, dtype):
     for name in "LowerTriangularMaskWithTensorBias", "MaskedBias", "TileMask", "KeyRangeMask":
         cases.run(op, *MASKS[name]().inputs(head=head, dtype=dtype))
@@ -62,7 +74,7 @@ FAMILIES = {
     "cutlass-shared-bias": (shared_bias, CUTLASS, 24, torch.float16),
     "sm80": (layouts, SM80, 56, torch.float16),
     "sm80-float32": (layouts, SM80, 56, torch.float32),
-    "sm80-k512": (layouts, SM80, 504, torch.float16),
+    "sm80-k512": (wide_heads, SM80, 504, torch.float16),
     "sm80-masks": (masks, SM80, 56, torch.float16),
     "decoder": (caches, (fmha.decoder.FwOp,), 64, torch.float16),
 }
