@@ -223,6 +223,8 @@ def test_order_without_a_compiler():
         assert fmha.explain(*meta(size=512), target="sm90").forward is fmha.efficient.FwOp
         float32 = fmha.explain(*meta(dtype=torch.float32, grad=True), target="sm90")
         assert (float32.forward, float32.backward) == (fmha.triton.FwOp, fmha.efficient.BwOp)
+        wider = fmha.explain(*meta(size=128, dtype=torch.float32), target="sm90")
+        assert wider.forward is fmha.efficient.FwOp
         with fmha.disable("triton"):
             assert chosen(BOTTOM_RIGHT.make_local_attention(3)) is fmha.flash.FwOp
 

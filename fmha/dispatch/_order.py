@@ -50,6 +50,7 @@ _SPLIT_K: dict[str, tuple[str, ...]] = {
 
 # Other libraries' kernels. They round their output to half precision, even where float32 is wanted.
 _WRAPPED = ("cudnn", "flash", "efficient", "ck")
+_WIDEST_FAST_FLOAT32 = 64  # The head size up to which Triton's forward beats `efficient`'s.
 
 
 def built_in_order(
@@ -79,6 +80,7 @@ def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
         names.add("cudnn")  # It plans each new shape for 0.1 s or more.
     is_float32 = problem.q.dtype == torch.float32
     is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    if is_exact and direction == "backward" and problem.q.shape[3] == 1:
-        names.add("triton")  # It took 7.8 ms on an H100, and `efficient` 5.1.
+    is_slower = direction == "backward" or problem.q.shape[-1] > _WIDEST_FAST_FLOAT32
+    if is_exact and is_slower and problem.q.shape[3] == 1:
+        names.add("triton")  # `efficient` is faster, unless it must repeat grouped keys.
     return names
