@@ -80,7 +80,7 @@ FAULTS = {
         "fmha/backends/triton/_backward.py",
         "if settings.layout is None else ([], [dk, dv])",
         "if settings.layout is not MaskPart.GAPPY else ([], [dk, dv])",
-        "test_ops_properties.py -k tritonF",
+        "test_ops.py -k 'bias_class and tritonF'",
     ),
     "portable: an empty row has an LSE of 0": Fault(
         "fmha/backends/portable/_fused.py",

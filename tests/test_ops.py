@@ -21,6 +21,7 @@ from cases import (
     randn,
     sized,
 )
+from poison import poisoned_memory
 
 import fmha
 from fmha import attn_bias as ab
@@ -54,7 +55,8 @@ def test_the_oracle_rejects_a_small_error():
 @pytest.mark.parametrize("name", MASKS)
 def test_bias_class(op, name):
     masked = MASKS[name]()
-    results = check(op, *masked.inputs())
+    with poisoned_memory():
+        results = check(op, *masked.inputs())
     unused = ~masked.owned_keys()
     assert not results["dk"][:, unused].any() and not results["dv"][:, unused].any()
     empty = results["lse"].transpose(1, 2) == -torch.inf
