@@ -78,11 +78,13 @@ def select_rows(patterns: Sequence[str]) -> list[tuple[Suite, str]]:
 def _select_contenders(names: Sequence[str] | None) -> list[str]:
     if names is None:
         return [*_DEFAULT_BACKENDS, *_DEFAULT_PEERS]
-    known = {name.lower(): name for name in (*contenders.ours(), *contenders.PEERS)}
+    known = [*contenders.ours(), *contenders.PEERS]
+    any_case = {name.lower(): name for name in known}
     for name in names:
-        if name.lower() not in known:
-            sys.exit(f"--contenders: {name!r} is not one of {', '.join(known.values())}.")
-    return list(dict.fromkeys(known[name.lower()] for name in names))
+        if name.lower() not in any_case:
+            sys.exit(f"--contenders: {name!r} is not one of {', '.join(known)}.")
+    # Only their case tells our op `cudnn` from the peer `cuDNN`.
+    return list(dict.fromkeys(name if name in known else any_case[name.lower()] for name in names))
 
 
 def _measure(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Result]]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import contenders, markdown, masked, masks, report
+from benchmarks.__main__ import _select_contenders
 from benchmarks.contest import run_contest
 from benchmarks.suite import FORWARD, TRAINING, Bar, Figures, Options, Result
 from benchmarks.workload import Shape, Workload
@@ -87,6 +88,10 @@ def test_a_bar_may_differ_by_pass_and_limit_memory():
     }
     line = list(report.row_lines(Result("row", "", "ms", figures)))[1]
     assert line.endswith("bar 1.40x / 1.60x: MISSED  bar 600 MiB: met")
+
+
+def test_case_matters_only_where_two_contenders_share_a_name():
+    assert _select_contenders(["cudnn", "cuDNN", "fa2"]) == ["cudnn", "cuDNN", "FA2"]
 
 
 def test_saved_results_are_judged_against_the_best_peer(tmp_path):
