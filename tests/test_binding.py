@@ -1,5 +1,6 @@
 """Launches bound to a route do what `run` does. A recorder stands in for the Hopper kernels."""
 
+import contextlib
 import types
 
 import cases
@@ -8,9 +9,10 @@ import torch
 
 import fmha
 from fmha._autograd import bound
+from fmha._core import execution
 from fmha._core.target import parse_target
 from fmha.backends.cutlass import _backward, _bound, _forward, _ops
-from fmha.dispatch import _routes
+from fmha.dispatch import _queries, _routes
 from fmha.native import _load
 
 CUTLASS = (fmha.cutlass.FwOp, fmha.cutlass.BwOp)
@@ -30,7 +32,7 @@ def launches(monkeypatch):
         monkeypatch.setattr(module, "work_counters", lambda *_: counters)
     for module in _forward, _backward:
         monkeypatch.setattr(module, "_plan", module._plan.__wrapped__)
-    for module in _ops, _routes:
+    for module in _ops, _queries, _routes:
         monkeypatch.setattr(module, "target_of", lambda _: hopper)
     card = types.SimpleNamespace(multi_processor_count=hopper.multiprocessors)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
@@ -149,3 +151,25 @@ def test_tritons_bound_launches_equal_its_run(monkeypatch, packed):
         first = results()
     monkeypatch.setattr(bound, "_may_bind", lambda *_: False)
     torch.testing.assert_close(first, results(), atol=0, rtol=0)
+
+
+def test_tensors_of_another_gpu_are_launched_with_it_current(launches, monkeypatch):
+    """A stand-in for a second GPU. Under autograd, torch itself switches for the backward."""
+    q, lse, switched = half(2, 70, 3, 64), torch.zeros(2, 3, 70), set()
+
+    @contextlib.contextmanager
+    def on_device(device):
+        assert device == q.device
+        before = len(launches)
+        yield
+        switched.update(range(before, len(launches)))
+
+    monkeypatch.setattr(execution, "on_device", on_device)
+    fmha.memory_efficient_attention(q, q, q, op=CUTLASS)
+    (route,) = _routes._routes.values()
+    route.device_index = 1
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    out = fmha.memory_efficient_attention(q, q, q, op=CUTLASS)
+    fmha.memory_efficient_attention_backward(out, out, lse, q, q, q, op=CUTLASS[1])
+    assert [x[0] for x in launches] == [_bound, _forward, _backward] and switched == {1, 2}
