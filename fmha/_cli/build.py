@@ -24,8 +24,8 @@ from tqdm import tqdm
 from fmha._core.target import default_device, overridden_architecture, parse_target, target_of
 from fmha.backends.cutlass import _c_library
 from fmha.dispatch import _registry
-from fmha.native import _cache
-from fmha.native._compile import BuildError, Selection, Unit
+from fmha.native import BuildError, _cache
+from fmha.native._compile import Selection, Unit
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _TARGET_WITHOUT_GPU = "sm90"

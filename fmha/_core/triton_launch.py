@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 from fmha._core import triton_support
 from fmha._core.target import Target, actual_target
+from fmha.native import building
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _POINTER_TYPES = {torch.bool: "*u8", torch.int32: "*i32", torch.int64: "*i64", torch.uint8: "*u8"}
@@ -78,7 +79,7 @@ def compile_launch(launch: Launch, target: Target) -> Any:
 
 
 def run(launch: Launch) -> None:
-    """Launches on the current stream of the tensors' device."""
+    """Launches on the current stream of the tensors' device, or raises `BuildError` first."""
     kernel, programs, tensors, sizes, strides, constants, warps = launch
     if type(kernel).__name__ == "InterpretedFunction":
         tensors = tuple(x.view(torch.uint8) if x.dtype == torch.bool else x for x in tensors)
@@ -92,6 +93,9 @@ def run(launch: Launch) -> None:
     key = (id(kernel), device, constants, warps, *[at % _ALIGNMENT == 0 for at in addresses])
     compiled = _compiled.get(key)
     if compiled is None:
-        compiled = _compiled[key] = compile_launch(launch, actual_target(tensors[0].device))
+        with building(f"the Triton kernel {kernel.__name__}"):
+            compiled = compile_launch(launch, actual_target(tensors[0].device))
+            compiled[1, 1, 1]  # Builds Triton's launcher and loads the code, without launching.
+        _compiled[key] = compiled
     stream = torch._C._cuda_getCurrentRawStream(device)
     compiled[programs, 1, 1](*addresses, *sizes, *strides, *constants, stream=stream)

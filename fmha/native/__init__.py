@@ -1,1 +1,8 @@
-"""Finds a toolchain, then compiles, caches and loads native kernels. Internal to the library."""
+"""Finds a toolchain, then compiles, caches and loads native kernels.
+
+Only `BuildError` is for users. Importing this package imports nothing else of fmha.
+"""
+
+from fmha.native._failure import BuildError, building
+
+__all__ = ["BuildError", "building"]

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import filelock
 
-from fmha.native import _composable_kernel
-from fmha.native._compile import BuildError, Unit, compile_unit
+from fmha.native import BuildError, _composable_kernel, building
+from fmha.native._compile import Unit, compile_unit
 from fmha.native._folder import cache_root, create_cache, distrust
 from fmha.native._toolchain import CUTLASS_VERSION, included_headers, source_root
 
@@ -37,6 +37,11 @@ def find(unit: Unit) -> Path | None:
 
 def build(unit: Unit, *, announce: bool = True) -> Path:
     """The unit's library, compiled unless it is cached or another process is compiling it."""
+    with building(unit.name):
+        return _build(unit, announce)
+
+
+def _build(unit: Unit, announce: bool) -> Path:
     if library := find(unit):
         return library
     if reason := distrust():

@@ -12,14 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from fmha.native import _hip
+from fmha.native import BuildError, _hip
 from fmha.native._toolchain import Toolchain, find_toolchain, source_root
 
 _TIMEOUT_SECONDS = 1800
-
-
-class BuildError(RuntimeError):
-    """A kernel could not be compiled, stored or loaded."""
 
 
 class Unit(NamedTuple):

@@ -8,8 +8,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from fmha.native import _cache, _folder, _hip
-from fmha.native._compile import BuildError, Unit
+from fmha.native import BuildError, _cache, _folder, _hip, building
+from fmha.native._compile import Unit
 from fmha.native._toolchain import Toolchain, find_toolchain
 
 if TYPE_CHECKING:
@@ -43,11 +43,13 @@ def unit_reasons(unit: Unit) -> list[str]:
 
 @functools.cache
 def load(unit: Unit, symbol: str) -> Kernel:
-    from fmha.native._launcher import Kernel
+    """Raises `BuildError`, whatever went wrong."""
+    with building(unit.name):
+        from fmha.native._launcher import Kernel
 
-    library = _cache.build(unit)
-    if unit.is_hip:
-        _hip.share_runtime()
+        library = _cache.build(unit)
+        if unit.is_hip:
+            _hip.share_runtime()
     try:
         return Kernel(str(library), symbol)
     except RuntimeError as error:
