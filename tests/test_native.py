@@ -2,13 +2,16 @@
 
 import ctypes
 import dataclasses
+import errno
 import os
+import platform
 import re
 import shutil
 import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,8 +22,9 @@ import fmha
 from fmha._cli import main
 from fmha._core.target import parse_target
 from fmha.backends._native_training import _params
-from fmha.native import _cache, _compile, _load
-from fmha.native._compile import BuildError, Unit
+from fmha.backends.cutlass import _c_library
+from fmha.native import BuildError, _cache, _compile, _load, _toolchain
+from fmha.native._compile import Unit
 from fmha.native._toolchain import find_toolchain, source_root
 
 pytestmark = pytest.mark.skipif(
@@ -34,6 +38,7 @@ echo $$ >> "$here/compiles"
 [ -e "$here/stall" ] && exec sleep 60
 [ -e "$here/idle" ] && exit 0
 echo "$@" > "$here/arguments"
+[ -e "$here/unloadable" ] && exec cp unit.cu unit.so
 grep -q kernel.cuh unit.cu && exec cp unit.cu unit.so
 exec g++ -shared -fPIC -x c++ unit.cu -o unit.so
 """
@@ -107,11 +112,130 @@ def test_a_failed_launch_raises(nvcc):
         add(load(), -1)
 
 
-def test_the_key_covers_source_flags_and_compiler(nvcc):
+def test_the_key_covers_source_and_flags(nvcc):
     units = [UNIT, UNIT._replace(source=SOURCE + "\n"), UNIT._replace(arch="80")]
     libraries = [_cache.build(unit) for unit in units]
+    assert len(set(libraries)) == len(nvcc.processes()) == 3
+
+
+def set_driver(monkeypatch, major):
+    monkeypatch.setattr(_toolchain, "driver_cuda_major", lambda: major)
+    find_toolchain.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("built_by", "driver", "compiler", "serves"),
+    [
+        ("12.8.93", 12, "12.9.1", True),
+        ("13.0.88", 13, "12.8.93", True),
+        ("12.8.93", 13, None, True),
+        ("13.0.88", 12, None, False),
+        ("13.0.88", 12, "12.8.93", False),
+        ("13.0.88", 0, "12.8.93", False),
+    ],
+)
+def test_an_entry_serves_where_the_driver_runs_it(
+    nvcc, monkeypatch, built_by, driver, compiler, serves
+):
+    set_driver(monkeypatch, 0)
+    nvcc.report(built_by)
+    library = _cache.build(UNIT)
+    set_driver(monkeypatch, driver)
+    nvcc.report(compiler) if compiler else nvcc.remove()
+    assert (_cache.find(UNIT) == library) == serves
+    assert bool(_load.unavailable_reasons("adder")) == (not serves and not compiler)
+    if serves or compiler:
+        assert add(load(), 2) == 42 and len(nvcc.processes()) == 2 - serves
+
+
+def test_processors_that_share_a_home_keep_their_own_entries(nvcc, monkeypatch):
+    own = _cache.build(UNIT)
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "machine", lambda: "riscv64")
+        assert _cache.find(UNIT) is None
+        assert _cache.build(UNIT) != own
+    assert _cache.find(UNIT) == own
+
+
+def test_a_foreign_entry_that_does_not_load_is_passed_over(nvcc, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "libc_ver", lambda: ("glibc", "9.99"))
+        (nvcc.folder / "unloadable").touch()
+        for _ in range(2):
+            with pytest.raises(BuildError, match="cannot load"):
+                load()
+        (nvcc.folder / "unloadable").unlink()
+    assert len(nvcc.processes()) == 1
+    assert add(load(), 2) == add(load(), 2) == 42 and len(nvcc.processes()) == 2
+
+
+def test_an_object_file_comes_from_the_compiler_that_links_it(nvcc):
+    unit = _c_library.ObjectUnit(*UNIT)
+    first = _cache.build(unit)
     nvcc.report("12.9.1")
-    assert len({*libraries, _cache.build(UNIT)}) == len(nvcc.processes()) == 4
+    assert _cache.build(unit) != first
+
+
+def test_a_cache_can_be_moved(nvcc, monkeypatch, tmp_path):
+    _cache.build(UNIT)
+    shutil.move(_cache.cache_root(), tmp_path / "elsewhere")
+    monkeypatch.setenv("FMHA_CACHE_DIR", str(tmp_path / "elsewhere"))
+    assert add(load(), 2) == 42 and len(nvcc.processes()) == 1
+
+
+def test_builds_overlap_safely_where_there_are_no_locks(nvcc, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def compile_together(*arguments, compile_unit=_cache.compile_unit):
+        built = compile_unit(*arguments)
+        if not others:  # Another node builds from start to end, before this one has finished.
+            others.append(None)
+            others.append(_cache.build(UNIT))
+        return built
+
+    others = []
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(_cache, "compile_unit", compile_together)
+    libraries = {_cache.build(UNIT), others[1]}
+    assert set(_cache.entries(UNIT)) == libraries and len(libraries) == 2
+    assert add(load(), 2) == 42
+
+
+def test_any_failure_is_a_build_error(nvcc, monkeypatch):
+    monkeypatch.setattr(_compile, "_stage_cuda", lambda *arguments: {}["a header"])
+    with pytest.raises(fmha.native.BuildError, match="KeyError"):
+        load()
+
+
+def test_a_user_without_a_home_has_a_cache(monkeypatch):
+    monkeypatch.delenv("FMHA_CACHE_DIR", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert _cache.cache_root() == Path(tempfile.gettempdir(), f"fmha-{os.getuid()}")
+
+
+LATE_WORKER = """
+import contextlib, threading, torch
+from fmha.native import _streams
+
+if not torch.cuda.is_available():
+    torch.cuda.current_stream = lambda device: None
+    torch.cuda.stream = contextlib.nullcontext
+    _streams._zeros = lambda device: torch.zeros(2, dtype=torch.int32)
+
+def work():
+    threading.main_thread().join()
+    print(_streams._lasting_zeros(0).tolist())
+
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_worker_gets_its_counters_after_the_main_thread_has_returned():
+    command = [sys.executable, "-c", LATE_WORKER]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.stdout == "[0, 0]\n", result.stderr
 
 
 def test_the_key_covers_included_headers(tmp_path, monkeypatch):
@@ -150,7 +274,11 @@ def test_a_killed_build_heals(nvcc):
         assert add(load(), 2) == 42  # While the orphaned compiler is still running.
     finally:
         os.kill(nvcc.processes()[0], signal.SIGKILL)
-    assert not list(_cache.cache_root().glob("*/scratch-*"))
+    (scratch,) = _cache.cache_root().glob("*/scratch-*")  # It might be another node's, in use.
+    os.utime(scratch, (0, 0))
+    _cache.find(UNIT).unlink()
+    _cache.build(UNIT)
+    assert not scratch.exists()
 
 
 @pytest.mark.parametrize("keep", [0, 1000])
@@ -193,15 +321,14 @@ def test_a_compiler_that_writes_nothing_or_vanishes(nvcc):
         load()
 
 
-def test_a_full_disk_names_the_fix_and_heals(nvcc):
-    library = _cache.build(UNIT)
-    library.unlink()
-    log = _cache.log_of(library)
-    log.unlink()
-    log.symlink_to("/dev/full")
-    with pytest.raises(BuildError, match=r"No space left.*set FMHA_CACHE_DIR"):
-        load()
-    log.unlink()
+def test_a_full_disk_names_the_fix_and_heals(nvcc, monkeypatch):
+    def compile_without_space(unit, toolchain, scratch, log):
+        return _compile.compile_unit(unit, toolchain, scratch, Path("/dev/full"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_cache, "compile_unit", compile_without_space)
+        with pytest.raises(BuildError, match=r"No space left.*set FMHA_CACHE_DIR"):
+            load()
     assert add(load(), 2) == 42
 
 
@@ -209,8 +336,8 @@ def test_a_cache_that_is_read_only_serves_what_it_has(nvcc):
     def contents():
         return {path: path.stat().st_mtime_ns for path in _cache.cache_root().rglob("*")}
 
-    library = _cache.build(UNIT)
-    library.with_name("lock").unlink(missing_ok=True)
+    for lock in _cache.build(UNIT).parent.glob("*.lock"):
+        lock.unlink()
     before = contents()  # Permissions would not hold back root, so this checks for any write.
     assert add(load(), 2) == 42 and contents() == before
 

@@ -72,7 +72,10 @@ def _stage_cuda(source: str, toolchain: Toolchain, scratch: Path) -> list[str]:
 
 
 def compile_unit(unit: Unit, toolchain: Toolchain, scratch: Path, log: Path) -> Path:
-    """Builds in the empty folder `scratch` and returns the library there."""
+    """Builds in the empty folder `scratch` and returns the library there.
+
+    The compiler's output goes to the new file `log`, which an error names.
+    """
     paths = (_hip.stage if unit.is_hip else _stage_cuda)(unit.source, toolchain, scratch)
     command = [str(toolchain.compiler.absolute()), *unit.flags, *paths]
     with log.open("w") as output:
@@ -108,5 +111,5 @@ def compile_unit(unit: Unit, toolchain: Toolchain, scratch: Path, log: Path) -> 
 def _failure(unit: Unit, outcome: str, log: Path) -> BuildError:
     return BuildError(
         f"compiling {unit.name} {outcome}; the log is {log}. "
-        "To run without this backend, name it in FMHA_DISABLE."
+        "To stop trying this backend, name it in FMHA_DISABLE."
     )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
-
-import filelock
 
 from fmha.native._folder import cache_root, create_cache
 
@@ -52,15 +50,24 @@ def fetch(wheel: Path | None = None) -> Path:
     """Unpacks the headers into the cache from `wheel`, which pip downloads if it is not given."""
     folder = _fetched_folder()
     try:
-        with filelock.FileLock(create_cache() / f"{folder.name}.lock"):
-            if not _is_pinned(folder):
-                with tempfile.TemporaryDirectory(prefix="scratch-", dir=cache_root()) as scratch:
-                    unpacked = _unpack(wheel or _download(Path(scratch)), Path(scratch))
-                    shutil.rmtree(folder, ignore_errors=True)
-                    unpacked.replace(folder)
+        if not _is_pinned(folder):
+            with tempfile.TemporaryDirectory(prefix="scratch-", dir=create_cache()) as scratch:
+                _publish(_unpack(wheel or _download(Path(scratch)), Path(scratch)), folder)
     except OSError as error:
         raise FetchError(f"cannot unpack the headers into {folder} ({error})") from error
     return folder
+
+
+def _publish(unpacked: Path, folder: Path) -> None:
+    """By renames alone. A sound copy that another machine has just put there stays."""
+    if folder.exists() and not _is_pinned(folder):
+        with contextlib.suppress(FileNotFoundError):
+            folder.rename(unpacked.with_name("damaged"))
+    try:
+        unpacked.rename(folder)
+    except OSError:
+        if not _is_pinned(folder):
+            raise
 
 
 def _fetched_folder() -> Path:

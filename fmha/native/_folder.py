@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import stat
+import tempfile
 from pathlib import Path
 
 
 def cache_root() -> Path:
     if chosen := os.environ.get("FMHA_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fmha"
+        return Path(os.path.expanduser(chosen)).absolute()
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    # A container's user may have no home, and then the tilde stays.
+    return (
+        base / "fmha" if base.is_absolute() else Path(tempfile.gettempdir(), f"fmha-{os.getuid()}")
+    )
 
 
 def create_cache() -> Path:

@@ -53,7 +53,7 @@ def find_toolchain(uses_ck: bool) -> Toolchain:
     refusals = []
     for hipcc in _hipcc_candidates():
         version = _hipcc_version(hipcc)
-        refusal = _hipcc_refusal(version) if hipcc.exists() else "was not found"
+        refusal = _hipcc_refusal(version) if os.path.exists(hipcc) else "was not found"
         if refusal is None:
             break
         refusals.append(f"{hipcc} {refusal}")
@@ -116,6 +116,11 @@ def share_runtime() -> None:
     ctypes.CDLL(mapped[0], os.RTLD_GLOBAL | os.RTLD_NOLOAD)
 
 
+def runtime_major() -> int:
+    """0 in a build of torch without HIP, which may still compile for another."""
+    return int((torch.version.hip or "0").partition(".")[0])
+
+
 def _hipcc_candidates() -> Iterator[Path]:
     if chosen := os.environ.get("FMHA_HIPCC"):
         yield Path(chosen)
@@ -130,7 +135,7 @@ def _hipcc_version(hipcc: Path) -> tuple[int, ...]:
     """Empty if the program does not answer as hipcc does."""
     try:
         banner = subprocess.run([hipcc, "--version"], capture_output=True, text=True, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, UnicodeError, subprocess.TimeoutExpired):
         return ()
     match = re.search(r"HIP version: *(\d+)\.(\d+)\.(\d+)", banner.stdout)
     return tuple(map(int, match.groups())) if match else ()
@@ -141,7 +146,7 @@ def _hipcc_refusal(version: tuple[int, ...]) -> str | None:
         return "does not run as hipcc"
     if version < _OLDEST_HIP:
         return "is HIP {}.{}, older than {}.{}".format(*version[:2], *_OLDEST_HIP)
-    runtime = int((torch.version.hip or "0").partition(".")[0])
+    runtime = runtime_major()
     if runtime and version[0] > runtime:
         return f"is HIP {version[0]}, newer than torch's runtime, which is HIP {runtime}"
     return None

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import sys
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fmha.native import BuildError, _cache, _folder, _hip, building
@@ -27,9 +29,9 @@ def unavailable_reasons(prefix: str, toolchain: Toolchain | None = None) -> list
         reasons.append(f"the kernel launcher does not load ({error}): reinstall fmha with g++")
     if distrust := _folder.distrust():
         reasons.append(distrust)
-    missing_tools = (toolchain or find_toolchain()).reasons
-    if missing_tools and not any(_folder.cache_root().glob(f"{prefix}*/*.so")):
-        reasons += missing_tools
+    toolchain = toolchain or find_toolchain()
+    if toolchain.reasons and not _cache.has_any(prefix, toolchain):
+        reasons += toolchain.reasons
     return reasons
 
 
@@ -47,13 +49,22 @@ def load(unit: Unit, symbol: str) -> Kernel:
     with building(unit.name):
         from fmha.native._launcher import Kernel
 
-        library = _cache.build(unit)
         if unit.is_hip:
             _hip.share_runtime()
-    try:
-        return Kernel(str(library), symbol)
-    except RuntimeError as error:
-        raise BuildError(f"cannot load {library} ({error}): delete it to rebuild it") from error
+        for library in _candidates(unit):
+            try:
+                return Kernel(str(library), symbol)
+            except RuntimeError as error:  # Such as one built against a newer C library.
+                failure = f"cannot load {library} ({error}): delete it to rebuild it"
+        raise BuildError(failure)
+
+
+def _candidates(unit: Unit) -> Iterator[Path]:
+    """At least one library: those of the cache, then a new one if that could fare better."""
+    found = list(_cache.entries(unit))
+    yield from found
+    if not found or not (unit.toolchain.reasons or _cache.is_own(found[0], unit)):
+        yield _cache.build_own(unit)
 
 
 @functools.cache
@@ -65,4 +76,5 @@ def build_in_background(unit: Unit) -> None:
             _cache.build(unit)
 
     if not unit.toolchain.reasons:
-        threading.Thread(target=build, name=f"fmha-build-{unit.name}").start()
+        with contextlib.suppress(RuntimeError):  # Python may start no thread as it shuts down.
+            threading.Thread(target=build, name=f"fmha-build-{unit.name}").start()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import threading
 
 import torch
 
@@ -37,13 +38,19 @@ def _lasting_zeros(device: int) -> torch.Tensor:
     """On the current stream, but from another thread.
 
     While torch.compile warms a CUDA graph up, this thread allocates from the graph's private pool,
-    where nothing may outlive the call.
+    where nothing may outlive the call. An executor would refuse work once the main thread has
+    returned, and some versions of Python then refuse a thread too.
     """
     stream = torch.cuda.current_stream(device)
+    allocated: list[torch.Tensor] = []
 
-    def allocate() -> torch.Tensor:
-        with torch.cuda.stream(stream):
-            return _zeros(device)
+    def allocate() -> None:
+        with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
+            allocated.append(_zeros(device))
 
-    with ThreadPoolExecutor(1) as elsewhere:
-        return elsewhere.submit(allocate).result()
+    with contextlib.suppress(RuntimeError):
+        elsewhere = threading.Thread(target=allocate, name="fmha-counters")
+        elsewhere.start()
+        elsewhere.join()
+    # A failure to allocate repeats here, where the caller sees it.
+    return allocated[0] if allocated else _zeros(device)

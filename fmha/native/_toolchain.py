@@ -55,7 +55,7 @@ def find_toolchain() -> Toolchain:
     refusals = []
     for nvcc in _nvcc_candidates():
         version = _nvcc_version(nvcc)
-        refusal = _nvcc_refusal(version) if nvcc.exists() else "was not found"
+        refusal = _nvcc_refusal(version) if os.path.exists(nvcc) else "was not found"
         if refusal is None:
             break
         refusals.append(f"{nvcc} {refusal}")
@@ -94,7 +94,7 @@ def _nvcc_version(nvcc: Path) -> tuple[int, ...]:
     """Empty if the program does not answer as nvcc does."""
     try:
         banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, UnicodeError, subprocess.TimeoutExpired):
         return ()
     match = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", banner.stdout)
     return tuple(map(int, match.groups())) if match else ()
@@ -105,13 +105,14 @@ def _nvcc_refusal(version: tuple[int, ...]) -> str | None:
         return "does not run as nvcc"
     if version < _OLDEST_NVCC:
         return "is CUDA {}.{}, older than {}.{}".format(*version[:2], *_OLDEST_NVCC)
-    driver = _driver_cuda_major()
+    driver = driver_cuda_major()
     if driver and version[0] > driver:
         return f"is CUDA {version[0]}, and the driver runs only up to CUDA {driver}"
     return None
 
 
-def _driver_cuda_major() -> int:
+@functools.cache
+def driver_cuda_major() -> int:
     """0 on a machine without a driver, which may still build for another."""
     version = ctypes.c_int(0)
     try:
