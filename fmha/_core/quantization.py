@@ -53,15 +53,11 @@ def int4_values(rows: torch.Tensor, groups: int, dtype: torch.dtype) -> torch.Te
     return _apply(codes.flatten(-2).unflatten(-1, (groups, -1)), rows[..., :groups]).flatten(-2)
 
 
-def dequantized(problem: Problem, dtype: torch.dtype) -> Problem:
-    """The same problem; a quantized cache, of one group if int4, becomes `dtype`."""
-    if problem.k.dtype != torch.int32:
-        return problem
-    k, v = (
-        int4_values(x, 1, dtype) if words is None else fp8_values(x, words, dtype)
-        for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
-    )
-    return problem._replace(k=k, v=v, k_scale_shift=None, v_scale_shift=None)
+def real_values(rows: torch.Tensor, words: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """Some rows of a cache of any format, in `dtype`. Int4 rows have one group."""
+    if rows.dtype != torch.int32:
+        return rows.to(dtype)
+    return int4_values(rows, 1, dtype) if words is None else fp8_values(rows, words, dtype)
 
 
 def cache_reasons(problem: Problem, groups: int = 1) -> list[str]:

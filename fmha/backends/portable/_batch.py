@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
+from fmha._core.mask import Band
 from fmha._core.problem import Problem
 
 ALL = slice(None)
+# From here on, the rounding of a float32 score or LSE shows in ``exp(score - lse)``.
+LARGE_SCORE = 256.0
 
 
 class Batch(NamedTuple):
     """A problem without a layout, of non-zero size."""
 
     problem: Problem
-    first_sequence: int = 0  # Numbers the batch entries for dropout.
+    sequences: torch.Tensor | None = None  # [B]: the entries' numbers for dropout, if not 0 to B.
     # Queries and keys that each entry really has, when the tensors are padded with zeros.
     lengths: tuple[torch.Tensor, torch.Tensor] | None = None
     # [B, N]: the columns that the keys have in the tiles and ranges, unless that is their position.
     key_rows: torch.Tensor | None = None
     first_head: int = 0  # Numbers the heads for dropout.
+    # Keys that were left out before and after these, and that dropout and ALiBi still count.
+    keys_before: int = 0
+    keys_after: int = 0
+
+    def numbers(self, entries: slice) -> torch.Tensor:
+        """What dropout calls these batch entries."""
+        if self.sequences is None:
+            return torch.arange(entries.start, entries.stop, device=self.problem.q.device)
+        return self.sequences[entries]
 
     @property
     def is_band_only(self) -> bool:
@@ -67,6 +79,43 @@ def band_limits(batch: Batch) -> tuple[int | None, int | None]:
     return (
         None if band.left is None else diagonal - band.left,
         None if band.right is None else diagonal + band.right,
+    )
+
+
+def reach(band: Band | None, queries: int, keys: int) -> slice:
+    """The keys that some query sees. Without the others, the band's diagonal stays where it is."""
+    if band is not None and band.bottom_right and band.left is not None:
+        return slice(max(keys - queries - band.left, 0), keys)
+    if band is not None and not band.bottom_right and band.right is not None:
+        return slice(0, min(queries + band.right, keys))
+    return slice(0, keys)
+
+
+def within_reach(problem: Problem) -> Batch:
+    """A problem without a layout, less the keys that its band hides from every query."""
+    count, keys = problem.k.shape[:2]
+    mask = problem.mask
+    seen = reach(mask.band, problem.q.shape[1], keys)
+    if size(seen) == keys:
+        return Batch(problem)
+    dense, bias = (
+        None if x is None else part(x, ALL, ALL, ALL, ALL, seen) for x in (mask.dense, mask.bias)
+    )
+    inner = map_keys(problem, lambda x: x[:, seen])
+    inner = inner._replace(mask=mask._replace(dense=dense, bias=bias))
+    key_rows = None
+    if mask.tiles or mask.ranges:
+        key_rows = torch.arange(seen.start, seen.stop, device=problem.k.device).expand(count, -1)
+    return Batch(inner, key_rows=key_rows, keys_before=seen.start, keys_after=keys - seen.stop)
+
+
+def map_keys(problem: Problem, change: Callable[[torch.Tensor], torch.Tensor]) -> Problem:
+    """Applies `change` to every tensor that starts with ``[B, N, G]``."""
+    k_words, v_words = (
+        None if x is None else change(x) for x in (problem.k_scale_shift, problem.v_scale_shift)
+    )
+    return problem._replace(
+        k=change(problem.k), v=change(problem.v), k_scale_shift=k_words, v_scale_shift=v_words
     )
 
 

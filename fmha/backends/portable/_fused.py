@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from fmha._core.problem import BackwardInputs, ProblemGradients
 from fmha.backends.portable._batch import (
+    LARGE_SCORE,
     Batch,
     accumulator_dtype,
     band_limits,
@@ -13,7 +16,8 @@ from fmha.backends.portable._batch import (
     size,
     zero_gradient,
 )
-from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide, strips
+from fmha.backends.portable._strips import strips
+from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide
 
 _FORWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 _BACKWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
@@ -22,8 +26,9 @@ _STRIP_ROWS = 192  # The fewest for which the kernel uses its wider query blocks
 _SPARSE_STRIP_ROWS = 128  # Block-sparse masks are made of such tiles, or of halves of them.
 _MASK_ELEMENTS = 2**24  # The most that one strip's additive mask may hold.
 _VECTOR_KEYS = 64  # With fewer keys than a SIMD register holds, the kernel turns NaN rows to zero.
-# The kernel's weights are exp(score - lse), whose relative error is the rounding error of the LSE.
-_LARGEST_SAFE_LSE = 256.0
+_FEW_QUERIES = 16  # For these, looking through every key for NaN can cost more than attending.
+_LARGE_TERMS = 8 * LARGE_SCORE  # Terms of this size round about as much as a sum of that size.
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
 def runs_forward(batch: Batch) -> bool:
@@ -35,10 +40,11 @@ def runs_forward(batch: Batch) -> bool:
         and problem.p == 0
         and problem.softcap is None
         and problem.alibi_slopes is None
-        and problem.k.dtype == problem.q.dtype  # A dequantized cache is wider.
-        and problem.scale > 0  # The kernel scales the -inf of its causal mask.
+        and problem.k.dtype == problem.q.dtype  # Not a quantized cache.
+        and problem.scale >= _SMALLEST_SCALE  # The kernel scales the -inf of its causal mask.
         and problem.k.shape[-1] == problem.v.shape[-1]
         and batch.lengths is None
+        and not (problem.q.shape[1] <= _FEW_QUERIES and _sees_few_keys(batch))
         and not _may_hide_nan(batch)
     )
 
@@ -48,8 +54,22 @@ def runs_backward(batch: Batch, saved: BackwardInputs) -> bool:
         saved.grad_lse is None
         and not saved.needs_bias_grad
         and runs_forward(batch)
-        and bool(saved.lse.nan_to_num(neginf=0.0).abs().max() < _LARGEST_SAFE_LSE)
+        and _has_small_scores(batch, saved.lse)
     )
+
+
+def _has_small_scores(batch: Batch, lse: torch.Tensor) -> bool:
+    """The kernel's weights are ``exp(score - lse)``, so they inherit the rounding of both."""
+    problem = batch.problem
+    q_norm, k_norm = (float(x.norm(dim=-1).max()) for x in (problem.q, problem.k))
+    return q_norm * k_norm * problem.scale < _LARGE_TERMS and bool(
+        lse.nan_to_num(neginf=0.0).abs().max() < LARGE_SCORE
+    )
+
+
+def _sees_few_keys(batch: Batch) -> bool:
+    keys = batch.problem.k.shape[1]
+    return batch.can_skip and sum(strip.width for strip in _strips(batch)) < keys // 4
 
 
 def _may_hide_nan(batch: Batch) -> bool:
@@ -75,7 +95,7 @@ def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return out.unflatten(2, head_axes), lse.contiguous().unflatten(1, head_axes)
 
     out, lse = empty_results(problem)
-    for strip in strips(batch, _strip_height(batch)):
+    for strip in _strips(batch):
         rows, mask = strip.rows, _additive_mask(batch, strip, dtype)
         inputs = q[:, :, rows], strip.select(k, 2), strip.select(v, 2)
         strip_out, strip_lse = _FORWARD(*inputs, attn_mask=mask, scale=problem.scale)
@@ -104,7 +124,7 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
 
     dq = zero_gradient(problem.q, problem.q.dtype)
     dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
-    for strip in strips(batch, _strip_height(batch)):
+    for strip in _strips(batch):
         rows, mask = strip.rows, _additive_mask(batch, strip, dtype)
         inputs = grad_out[:, :, rows], q[:, :, rows], strip.select(k, 2), strip.select(v, 2)
         results = out[:, :, rows], lse[:, :, rows]
@@ -146,11 +166,12 @@ def _mask_axes(batch: Batch) -> tuple[int, int, int]:
     return (count if by_entry else 1), groups, heads
 
 
-def _strip_height(batch: Batch) -> int:
+def _strips(batch: Batch) -> Iterator[Strip]:
     count, groups, heads = _mask_axes(batch)
-    affordable = _MASK_ELEMENTS // (count * groups * heads * batch.problem.k.shape[1])
+    scores = _MASK_ELEMENTS // (count * groups * heads)
     skips_by_row = any(x.shape[3] > 1 for x in batch.hiding_tensors)
-    return max(min(_SPARSE_STRIP_ROWS if skips_by_row else _STRIP_ROWS, affordable), 1)
+    height = _SPARSE_STRIP_ROWS if skips_by_row else _STRIP_ROWS
+    return strips(batch, height, lambda width: max(scores // width, 1))
 
 
 def _additive_mask(batch: Batch, strip: Strip, dtype: torch.dtype) -> torch.Tensor | None:

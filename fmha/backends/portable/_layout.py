@@ -1,136 +1,72 @@
-"""Cuts a problem with a layout into batches, and puts their results back in place."""
+"""Divides the sequences of a layout into runs, going by its tensors."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Layout, MaskPart, MaskSpec, Ranges
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
-from fmha.backends.portable._batch import Batch, spans
+from fmha._core.mask import Band, Layout, MaskPart
+from fmha._core.problem import Problem
+from fmha._core.sequences import broken_sequences, check_sequences, key_spans
+from fmha.backends.portable._batch import reach, size, spans
+from fmha.backends.portable._run import Rows, Run
 
-# Off the CPU, up to this much work on padding is accepted to avoid waiting for the lengths.
+Tensor = torch.Tensor
+
+# Off the CPU, a call of up to this size, padding included, does not wait for its lengths.
+_SMALL_CALL_ROWS = 2**14
+_SMALL_CALL_SCORES = 2**23
+# There launches are dear, so one padded batch may do this many times the work of exact ones.
 _PADDING_ALLOWANCE = 4
+# Copying a sequence of up to this many elements into a batch costs less than a call of its own.
+_SHORT_SEQUENCE = 2**17
+_GATHERED_ELEMENTS = 2**21  # The most that one such batch holds.
 
 
-class Rows(NamedTuple):
-    """`count` runs of `length` rows of a ``[1, rows, ...]`` tensor."""
+class Division(NamedTuple):
+    runs: Iterator[Run]  # They cover each query that has keys exactly once.
+    broken_rows: Tensor | None  # Bool [M]: the queries of broken sequences, which no run covers.
 
-    count_and_length: tuple[int, int]
-    where: int | torch.Tensor  # The first row of adjacent runs, or every row's index.
-    valid: torch.Tensor | None = None  # False on padding, which reads as 0 and is never written.
-
-    def take(self, x: torch.Tensor) -> torch.Tensor:
-        """``[count, length, ...]``"""
-        if isinstance(self.where, int):
-            count, length = self.count_and_length
-            return x[0].narrow(0, self.where, count * length).unflatten(0, (count, length))
-        rows = x[0].index_select(0, self.where.flatten()).unflatten(0, self.count_and_length)
-        return self._without_padding(rows)
-
-    def add_to(self, x: torch.Tensor, values: torch.Tensor) -> None:
-        if isinstance(self.where, int):
-            self.take(x).add_(values)
-        else:
-            values = self._without_padding(values).flatten(0, 1).to(x.dtype)
-            x[0].index_add_(0, self.where.flatten(), values)
-
-    def raise_to(self, x: torch.Tensor, values: torch.Tensor) -> None:
-        """Stores `values`, which are -inf on padding, in rows that still hold -inf."""
-        if isinstance(self.where, int):
-            self.take(x).copy_(values)
-        else:
-            values = values.flatten(0, 1)
-            index = self.where.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
-            x[0].scatter_reduce_(0, index, values, "amax")
-
-    def indices(self, rows: int, device: torch.device) -> torch.Tensor:
-        """``[count, length]`` into an axis of `rows`, or ``[count, 1]`` if that is broadcast."""
-        count, length = self.count_and_length
-        if rows == 1:
-            return torch.zeros(count, 1, dtype=torch.int64, device=device)
-        if isinstance(self.where, int):
-            return torch.arange(count * length, device=device).view(count, length) + self.where
-        return self.where
-
-    def _without_padding(self, values: torch.Tensor) -> torch.Tensor:
-        if self.valid is None:
-            return values
-        return torch.where(self.valid.view(*self.valid.shape, *[1] * (values.ndim - 2)), values, 0)
+    def poison(self, *results: Tensor) -> None:
+        """Writes NaN to the broken rows of tensors ``[1, M, ...]``."""
+        if self.broken_rows is not None:
+            for x in results:
+                x.masked_fill_(self.broken_rows.view(-1, *[1] * (x.ndim - 2)), torch.nan)
 
 
-class Run(NamedTuple):
-    """Consecutive sequences that are computed as one batch."""
+class _Bounds(NamedTuple):
+    """On the length of any sequence."""
 
-    first_sequence: int
-    queries: Rows
-    keys: Rows
-    lengths: tuple[torch.Tensor, torch.Tensor] | None = None
-
-    def batch(self, problem: Problem) -> Batch:
-        mask = problem.mask
-        dense, bias = (None if x is None else self._scores(x) for x in (mask.dense, mask.bias))
-        tiles, ranges, slopes = mask.tiles, mask.ranges, problem.alibi_slopes
-        key_rows, count = None, self.keys.count_and_length[0]
-        if tiles is not None:  # The engines read nothing else of them.
-            tiles = tiles._replace(by_query=self._by_query(tiles.by_query))
-        if ranges is not None:
-            ranges = Ranges(*map(self._by_query, ranges))
-        if tiles or ranges:
-            key_rows = self.keys.indices(problem.k.shape[1], problem.k.device)
-        if slopes is not None and len(slopes) > 1:
-            slopes = slopes.narrow(0, self.first_sequence, count)
-        inner = problem._replace(
-            q=self.queries.take(problem.q),
-            k=self.keys.take(problem.k),
-            v=self.keys.take(problem.v),
-            mask=MaskSpec(None, mask.band, dense, bias, tiles, ranges),
-            alibi_slopes=slopes,
-        )
-        return Batch(inner, self.first_sequence, self.lengths, key_rows)
-
-    def saved(self, whole: BackwardInputs) -> BackwardInputs:
-        return whole._replace(
-            out=self.queries.take(whole.out),
-            lse=self._take_rows(whole.lse),
-            grad_out=self.queries.take(whole.grad_out),
-            grad_lse=None if whole.grad_lse is None else self._take_rows(whole.grad_lse),
-        )
-
-    def add_gradients(self, totals: ProblemGradients, own: ProblemGradients) -> None:
-        self.queries.add_to(totals.dq, own.dq)
-        self.keys.add_to(totals.dk, own.dk)
-        self.keys.add_to(totals.dv, own.dv)
-        if totals.dbias is not None and own.dbias is not None:
-            self._add_bias_gradient(totals.dbias, own.dbias)
-
-    def _add_bias_gradient(self, total: torch.Tensor, values: torch.Tensor) -> None:
-        rows_first = total[0].permute(2, 3, 0, 1)
-        rows_first.index_put_(self._index(total), values.permute(0, 3, 4, 1, 2), accumulate=True)
-
-    def _by_query(self, x: torch.Tensor) -> torch.Tensor:
-        """From ``[1, G|1, H|1, M|1, _]``, the rows of each sequence."""
-        return x if x.shape[3] == 1 else self._take_rows(x)
-
-    def _take_rows(self, x: torch.Tensor) -> torch.Tensor:
-        return self.queries.take(x.movedim(3, 1)).movedim(1, 3)
-
-    def _scores(self, x: torch.Tensor) -> torch.Tensor:
-        return x[0].permute(2, 3, 0, 1)[self._index(x)].permute(0, 3, 4, 1, 2)
-
-    def _index(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = self.queries.indices(x.shape[3], x.device)
-        return rows[:, :, None], self.keys.indices(x.shape[4], x.device)[:, None]
+    queries: int
+    keys: int
 
 
-def runs(problem: Problem, layout: Layout) -> Iterator[Run]:
-    """Covers each query that has keys exactly once."""
-    if _avoids_host(problem, layout):
-        return _padded_runs(problem, layout)
-    return _exact_runs(layout)
+def divide(problem: Problem, layout: Layout) -> Division:
+    rows = problem.q.shape[1], problem.k.shape[1]
+    begin, end = key_spans(layout)
+    q_start = layout.q_start.long()
+    # For each sequence: its first query, its queries, its first key position and its keys.
+    extents = torch.stack([q_start[:-1], q_start.diff(), begin, end - begin])
+    avoids_host = _avoids_host(problem, layout)
+    if problem.q.is_cpu:
+        check_sequences(layout, *rows)
+        if not avoids_host:
+            return Division(_exact_runs(problem, layout, extents, extents.tolist()), None)
+
+    broken = broken_sequences(layout, *rows)
+    if avoids_host:
+        bounds = _certain_bounds(problem, layout)
+        if not _is_small(layout, bounds):  # Nothing else limits the work of a captured graph.
+            bounds = _Bounds(min(layout.max_q, bounds.queries), min(layout.max_k, bounds.keys))
+        broken |= (extents[1] > bounds.queries) | (extents[3] > bounds.keys)
+        runs = _padded_runs(problem, layout, extents.masked_fill(broken, 0), bounds)
+    else:
+        runs = _runs_in_few_launches(problem, layout, extents.masked_fill(broken, 0))
+    return Division(runs, _rows_of(broken, q_start, rows[0]))
 
 
 def _avoids_host(problem: Problem, layout: Layout) -> bool:
@@ -139,62 +75,121 @@ def _avoids_host(problem: Problem, layout: Layout) -> bool:
         return False
     if q.is_meta or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return True
-    evenly_split = q.shape[1] * problem.k.shape[1] / layout.num_sequences
-    return layout.num_sequences * layout.max_q * layout.max_k <= _PADDING_ALLOWANCE * evenly_split
+    return _is_small(layout, _certain_bounds(problem, layout))
 
 
-def _extents(layout: Layout) -> torch.Tensor:
-    """``[4, S]``: each sequence's first query, queries, first key position and keys."""
-    count, k_start, k_len = layout.num_sequences, layout.k_start, layout.k_len
-    begins = layout.q_start.new_zeros(count) if k_start is None else k_start[:count]
-    if k_len is None:
-        assert k_start is not None
-        k_len = k_start.diff()
-    elif layout.kind is MaskPart.PAGED:
-        k_len = k_len - begins
-    keys = k_len.clamp(0, layout.max_k)
-    return torch.stack([layout.q_start[:-1], layout.q_start.diff(), begins, keys]).long()
+def _certain_bounds(problem: Problem, layout: Layout) -> _Bounds:
+    """Those that only a broken sequence exceeds, whatever has been written to the layout."""
+    keys = problem.k.shape[1]
+    if layout.pages is not None:
+        keys = layout.pages.shape[1] * layout.page_size
+    elif layout.kind is MaskPart.PADDED:
+        keys = min(layout.max_k, keys)
+    return _Bounds(problem.q.shape[1], keys)
 
 
-def _paged_rows(layout: Layout, sequences: slice, positions: torch.Tensor) -> torch.Tensor:
-    assert layout.pages is not None
-    pages = layout.pages[sequences].long().gather(1, positions // layout.page_size)
+def _is_small(layout: Layout, bounds: _Bounds) -> bool:
+    count = layout.num_sequences
+    rows, scores = count * sum(bounds), count * bounds.queries * bounds.keys
+    return rows <= _SMALL_CALL_ROWS and scores <= _SMALL_CALL_SCORES
+
+
+def _rows_of(chosen: Tensor, q_start: Tensor, rows: int) -> Tensor:
+    """Bool ``[rows]``: whether one of the `chosen` sequences claims the row."""
+    begin, end = q_start[:-1].clamp(0, rows), q_start[1:].clamp(0, rows)
+    claims = (chosen & (begin < end)).long()
+    steps = q_start.new_zeros(rows + 1).index_add_(0, begin, claims).index_add_(0, end, -claims)
+    return steps[:-1].cumsum(0) > 0
+
+
+def _runs_in_few_launches(problem: Problem, layout: Layout, extents: Tensor) -> Iterator[Run]:
+    on_host = _, q_lens, _, k_lens = extents.tolist()
+    bounds = _Bounds(max(q_lens, default=0), max(k_lens, default=0))
+    band = problem.mask.band
+    scores = sum(m * size(reach(band, m, n)) for m, n in zip(q_lens, k_lens, strict=True))
+    if layout.num_sequences * bounds.queries * bounds.keys <= _PADDING_ALLOWANCE * scores:
+        return _padded_runs(problem, layout, extents, bounds)
+    return _exact_runs(problem, layout, extents, on_host)
+
+
+def _exact_runs(
+    problem: Problem, layout: Layout, extents: Tensor, on_host: list[list[int]]
+) -> Iterator[Run]:
+    """Sequences of the same lengths form batches: views where they are adjacent, else copies."""
+    q_starts, q_lens, begins, k_lens = on_host
+    alike = collections.defaultdict(list)
+    for sequence, lengths in enumerate(zip(q_lens, k_lens, strict=True)):
+        if all(lengths):
+            alike[lengths].append(sequence)
+    device, depth = extents.device, problem.q.shape[-1] + problem.v.shape[-1]
+    heads, key_heads = problem.q.shape[2:4].numel(), problem.k.shape[2]
+
+    for (queries, keys), members in alike.items():
+        seen = reach(problem.mask.band, queries, keys)
+        width, left_out = size(seen), (seen.start, keys - seen.stop)
+        are_adjacent = layout.kind is MaskPart.PACKED and width == keys
+        neighbours = _consecutive(members) if are_adjacent else [(s, 1) for s in members]
+        elements = (queries * heads + width * key_heads) * depth
+        if layout.pages is None and (len(neighbours) == 1 or elements > _SHORT_SEQUENCE):
+            for first, count in neighbours:
+                numbers = torch.arange(first, first + count, device=device)
+                q_rows = Rows((count, queries), q_starts[first])
+                k_rows = Rows((count, width), begins[first] + seen.start)
+                yield Run(numbers, q_rows, k_rows, None, *left_out)
+            continue
+        q_offsets = torch.arange(queries, device=device)
+        k_offsets = torch.arange(seen.start, seen.stop, device=device)
+        step = max(_GATHERED_ELEMENTS // elements, 1)
+        for numbers in torch.tensor(members, device=device).split(step):
+            first_query, _, first_key, _ = extents[:, numbers, None]
+            q_rows = Rows((len(numbers), queries), first_query + q_offsets)
+            k_rows = Rows((len(numbers), width), _key_rows(layout, numbers, first_key + k_offsets))
+            yield Run(numbers, q_rows, k_rows, None, *left_out)
+
+
+def _consecutive(numbers: list[int]) -> list[tuple[int, int]]:
+    """The first and the count of each stretch of ascending `numbers` that has no gap."""
+    stretches = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    return [(next(pairs)[1], 1 + sum(1 for _ in pairs)) for _, pairs in stretches]
+
+
+def _key_rows(layout: Layout, sequences: Tensor, positions: Tensor) -> Tensor:
+    if layout.pages is None:
+        return positions
+    pages = layout.pages[sequences[:, None], positions // layout.page_size].long()
     return pages * layout.page_size + positions % layout.page_size
 
 
-def _exact_runs(layout: Layout) -> Iterator[Run]:
-    """Reads the lengths on the host, and joins neighbours that have the same ones."""
-    extents = _extents(layout)
-    q_starts, q_lens, begins, k_lens = extents.tolist()
-    first = 0
-    for (queries, keys), members in itertools.groupby(zip(q_lens, k_lens, strict=True)):
-        stop = first + len(list(members))
-        # Only packed keys are adjacent; others would have to be copied to form a batch.
-        step = stop - first if layout.kind is MaskPart.PACKED else 1
-        for start in range(first, stop, step) if queries and keys else ():
-            where = begins[start]
-            if layout.kind is MaskPart.PAGED:
-                positions = torch.arange(where, where + keys, device=extents.device)
-                where = _paged_rows(layout, slice(start, start + 1), positions[None])
-            yield Run(start, Rows((step, queries), q_starts[start]), Rows((step, keys), where))
-        first = stop
-
-
-def _padded_runs(problem: Problem, layout: Layout) -> Iterator[Run]:
-    """Leaves the lengths on the device, by padding every sequence to the layout's bounds."""
-    max_q, max_k = layout.max_q, layout.max_k
-    if not max_q or not max_k:
+def _padded_runs(
+    problem: Problem, layout: Layout, extents: Tensor, bounds: _Bounds
+) -> Iterator[Run]:
+    """Leaves the lengths on the device, by padding every sequence to `bounds`."""
+    if not all(bounds):
         return
-    extents = _extents(layout)
-    q_offsets, k_offsets = (torch.arange(n, device=extents.device) for n in (max_q, max_k))
-    # A batch gathers no more rows than the inputs have.
-    step = max(min(problem.q.shape[1] // max_q, problem.k.shape[1] // max_k), 1)
-    for sequences in spans(0, layout.num_sequences, step):
-        q_starts, q_lens, begins, k_lens = extents[:, sequences, None]
-        q_valid, k_valid = q_offsets < q_lens, k_offsets < k_lens
-        q_rows, k_rows = (q_starts + q_offsets) * q_valid, (begins + k_offsets) * k_valid
-        if layout.kind is MaskPart.PAGED:
-            k_rows = _paged_rows(layout, sequences, k_rows) * k_valid
-        queries = Rows((len(q_rows), max_q), q_rows, q_valid)
-        keys = Rows((len(k_rows), max_k), k_rows, k_valid)
-        yield Run(sequences.start, queries, keys, (q_lens, k_lens))
+    device = extents.device
+    q_offsets, k_offsets = (torch.arange(n, device=device) for n in bounds)
+    # A batch gathers no more rows than the inputs have, or than a small call may.
+    fitting = min(problem.q.shape[1] // bounds.queries, problem.k.shape[1] // bounds.keys)
+    step = max(fitting, _SMALL_CALL_ROWS // sum(bounds), 1)
+    for span in spans(0, layout.num_sequences, step):
+        numbers = torch.arange(span.start, span.stop, device=device)
+        q_starts, q_lens, begins, k_lens = extents[:, span, None]
+        q_valid, k_valid = (
+            q_offsets < q_lens,
+            _in_reach(problem.mask.band, k_offsets, q_lens, k_lens),
+        )
+        q_rows = (q_starts + q_offsets) * q_valid
+        k_rows = _key_rows(layout, numbers, (begins + k_offsets) * k_valid) * k_valid
+        queries = Rows((size(span), bounds.queries), q_rows, q_valid)
+        keys = Rows((size(span), bounds.keys), k_rows, k_valid)
+        yield Run(numbers, queries, keys, (q_lens, k_lens))
+
+
+def _in_reach(band: Band | None, positions: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """Whether some query sees the key: `reach`, for lengths that stay on the device."""
+    seen = (positions < keys) & (queries > 0)
+    if band is not None and band.bottom_right and band.left is not None:
+        seen &= positions >= keys - queries - band.left
+    if band is not None and not band.bottom_right and band.right is not None:
+        seen &= positions - queries < band.right
+    return seen

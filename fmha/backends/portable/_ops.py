@@ -10,8 +10,14 @@ from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._core.target import Target
 from fmha.backends.portable import _fused, _second, _tiled
-from fmha.backends.portable._batch import Batch, accumulator_dtype, empty_results, zero_gradient
-from fmha.backends.portable._layout import runs
+from fmha.backends.portable._batch import (
+    Batch,
+    accumulator_dtype,
+    empty_results,
+    within_reach,
+    zero_gradient,
+)
+from fmha.backends.portable._layout import divide
 from fmha.backends.portable._pieces import pieces
 
 
@@ -52,14 +58,15 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        problem = quantization.dequantized(problem, accumulator_dtype(problem.q.dtype))
         if problem.mask.layout is None:
-            return _forward(Batch(problem))
+            return _forward(within_reach(problem))
         out, lse = empty_results(problem)
-        for run in runs(problem, problem.mask.layout):
+        division = divide(problem, problem.mask.layout)
+        for run in division.runs:
             run_out, run_lse = _forward(run.batch(problem))
             run.queries.add_to(out, run_out)
             run.queries.raise_to(_rows_first(lse), _rows_first(run_lse))
+        division.poison(out, _rows_first(lse))
         return out, lse
 
 
@@ -89,13 +96,15 @@ class BwOp(_Capabilities, AttentionBwOpBase):
         if problem.mask.layout is None:
             return _second.differentiate(Batch(problem), saved, direction)
         totals = _second.zero_results(problem, saved)
-        for run in runs(problem, problem.mask.layout):
+        division = divide(problem, problem.mask.layout)
+        for run in division.runs:
             along = run.batch(direction).problem
             own = _second.differentiate(run.batch(problem), run.saved(saved), along)
             run.add_gradients(totals.inputs, own.inputs)
             run.queries.add_to(totals.grad_out, own.grad_out)
             run.queries.add_to(_rows_first(totals.lse), _rows_first(own.lse))
             run.queries.add_to(_rows_first(totals.delta), _rows_first(own.delta))
+        division.poison(totals.inputs.dq, totals.grad_out)
         return totals
 
 
@@ -143,8 +152,10 @@ def _backward_by_runs(problem: Problem, layout: Layout, saved: BackwardInputs) -
     dk, dv = zero_gradient(problem.k, key_dtype), zero_gradient(problem.v, key_dtype)
     dbias = zero_gradient(bias, wide) if bias is not None and saved.needs_bias_grad else None
     totals = ProblemGradients(dq, dk, dv, dbias)
-    for run in runs(problem, layout):
+    division = divide(problem, layout)
+    for run in division.runs:
         run.add_gradients(totals, _backward(run.batch(problem), run.saved(saved)))
+    division.poison(dq)
     return totals
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._core.problem import BackwardInputs
-from fmha.backends.portable._batch import ALL, Batch, part, spans
+from fmha.backends.portable._batch import ALL, Batch, map_keys, part, spans
 
 Tensor = torch.Tensor
 _FEWEST_SCORES = 2**16  # A smaller piece would spend its time in Python.
@@ -33,17 +33,15 @@ class Piece(NamedTuple):
 
     def batch(self, whole: Batch) -> Batch:
         problem, slopes = whole.problem, whole.problem.alibi_slopes
-        inner = problem._replace(
+        inner = map_keys(problem, self.keys_of)._replace(
             q=self.rows_of(problem.q),
-            k=self.keys_of(problem.k),
-            v=self.keys_of(problem.v),
             mask=problem.mask.map_tensors(self.heads_of),
             alibi_slopes=None if slopes is None else self.heads_of(slopes),
         )
         lengths = whole.lengths and (whole.lengths[0][self.entries], whole.lengths[1][self.entries])
-        return Batch(
-            inner,
-            first_sequence=whole.first_sequence + self.entries.start,
+        return whole._replace(
+            problem=inner,
+            sequences=whole.numbers(self.entries),
             lengths=lengths,
             key_rows=None if whole.key_rows is None else whole.key_rows[self.entries],
             first_head=self.groups.start * problem.q.shape[3] + self.heads.start,

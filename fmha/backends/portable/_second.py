@@ -29,7 +29,7 @@ def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> Se
         grad_out = tile.rows_of(saved.grad_out).to(dtype)
 
         weights, own_lse = softmax(batch, tile, q)
-        share = share_of(own_lse, tile.lse_of(saved.lse))
+        share = share_of(problem, tile, q, weights, own_lse, tile.lse_of(saved.lse))
         weights *= share
         kept = weights * dropout_factors(batch, tile) if problem.p else weights
         delta = (grad_out * tile.rows_of(saved.out)).sum(-1, keepdim=True)

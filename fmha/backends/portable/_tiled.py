@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from fmha._core import dropout
+from fmha._core import dropout, quantization
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import (
     ALL,
+    LARGE_SCORE,
     Batch,
     accumulator_dtype,
     band_limits,
@@ -25,13 +26,17 @@ from fmha.backends.portable._batch import (
     spans,
     zero_gradient,
 )
-from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide, strips
+from fmha.backends.portable._dropout import keep_mask
+from fmha.backends.portable._strips import strips
+from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide
 
 _ROW_STEP = 16  # The dropout generator works on blocks of 16 positions.
 _LEAST_ROWS = 64  # With fewer, a matrix product waits on memory instead of arithmetic.
 _LIVE_TILES = 4  # Scores, weights, their gradient, and the previous tile's.
 _DROPOUT_BYTES = 40  # For a score: the generator's temporaries are int64.
+# Two ops' LSEs of one row differ by rounding of the LSE itself, and of its scores' partial sums.
 _LSE_ROUNDING_ULPS = 4
+_PRODUCT_ROUNDING_ULPS = 8
 
 
 class _Budget(NamedTuple):
@@ -99,7 +104,7 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
         dtype = tile.k.dtype
         q = tile.rows_of(problem.q).to(dtype) * problem.scale
         weights, own_lse = softmax(batch, tile, q)
-        share = share_of(own_lse, tile.lse_of(saved.lse))
+        share = share_of(problem, tile, q, weights, own_lse, tile.lse_of(saved.lse))
         grad_out = tile.rows_of(saved.grad_out).to(dtype) * share
         delta = (grad_out * tile.rows_of(saved.out)).sum(-1, keepdim=True)
         if saved.grad_lse is not None:
@@ -133,29 +138,47 @@ def tile_bytes(problem: Problem, on_cpu: bool) -> int:
 
 
 def tiles(batch: Batch) -> Iterator[_Tile]:
-    q, k, v = batch.problem.q, batch.problem.k, batch.problem.v
-    count, queries, groups, heads, _ = q.shape
-    budget = _CPU_BUDGET if q.is_cpu else _ACCELERATOR_BUDGET
-    low, high = band_limits(batch)
-    height, width = queries, k.shape[1]
-    if low is not None or high is not None or batch.can_skip:
+    problem = batch.problem
+    count, height, groups, heads, head_size = problem.q.shape
+    budget = _CPU_BUDGET if problem.q.is_cpu else _ACCELERATOR_BUDGET
+    if band_limits(batch) != (None, None) or batch.can_skip:
         height = min(height, budget.band_rows)
-    if low is not None and high is not None:
-        width = min(width, height + high - low)
-    affordable = max(budget.scores // width, _LEAST_ROWS) // heads
-    height = min(height, max(affordable // _ROW_STEP, 1) * _ROW_STEP)
 
+    def affordable(width: int) -> int:
+        rows = max(budget.scores // width, _LEAST_ROWS) // heads
+        return max(rows // _ROW_STEP, 1) * _ROW_STEP
+
+    plan = list(strips(batch, height, affordable))
+    if not plan:
+        return
     # A tile also holds its rows of q, k and v, which outnumber the scores when sequences are short.
-    depth = q.shape[-1] + v.shape[-1]
-    matrices = max(budget.scores // (heads * height * (width + depth) + width * depth), 1)
-    plan, dtype = list(strips(batch, height)), accumulator_dtype(q.dtype)
+    depth = 2 * head_size if problem.v.dtype == torch.int32 else head_size + problem.v.shape[-1]
+    largest = max(heads * size(x.rows) * (x.width + depth) + x.width * depth for x in plan)
+    matrices = max(budget.scores // largest, 1)
+    every_key = Strip(slice(0, 0), slice(0, problem.k.shape[1]))
+    are_reused = sum(strip.width for strip in plan) > every_key.width
     chunks = spans(0, count, max(matrices // groups, 1)), spans(0, groups, matrices)
     for entries, some_groups in itertools.product(*chunks):
-        keys, values = (
-            x[entries, :, some_groups].transpose(1, 2).contiguous().to(dtype) for x in (k, v)
-        )
+        loaded = _load(problem, entries, some_groups, every_key) if are_reused else None
         for strip in plan:
-            yield _Tile(entries, some_groups, strip, strip.select(keys, 2), strip.select(values, 2))
+            if loaded is None:
+                k, v = _load(problem, entries, some_groups, strip)
+            else:
+                k, v = (strip.select(x, 2) for x in loaded)
+            yield _Tile(entries, some_groups, strip, k, v)
+
+
+def _load(problem: Problem, entries: slice, groups: slice, strip: Strip) -> list[torch.Tensor]:
+    """The strip's keys and values, widened or dequantized."""
+
+    def rows(x: torch.Tensor) -> torch.Tensor:
+        return strip.select(x[entries, :, groups].transpose(1, 2), 2).contiguous()
+
+    dtype = accumulator_dtype(problem.q.dtype)
+    return [
+        quantization.real_values(rows(x), None if words is None else rows(words), dtype)
+        for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
+    ]
 
 
 def per_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
@@ -197,7 +220,7 @@ def _distances(batch: Batch, tile: _Tile) -> torch.Tensor:
     q, k = batch.problem.q, batch.problem.k
     rows, keys = tile.strip.positions(q.device)
     if batch.lengths is None:
-        return (rows + (k.shape[1] - q.shape[1]) - keys).abs_()
+        return (rows + (k.shape[1] + batch.keys_after - q.shape[1]) - keys).abs_()
     q_len, k_len = (n[tile.entries].view(-1, 1, 1, 1, 1) for n in batch.lengths)
     return (rows + (k_len - q_len) - keys).abs_()
 
@@ -219,30 +242,36 @@ def _hidden_by_lengths(
     return hidden
 
 
-def share_of(own_lse: torch.Tensor, saved_lse: torch.Tensor) -> torch.Tensor:
+def share_of(
+    problem: Problem,
+    tile: _Tile,
+    q: torch.Tensor,
+    weights: torch.Tensor,
+    own_lse: torch.Tensor,
+    saved_lse: torch.Tensor,
+) -> torch.Tensor:
     """The fraction of each row's softmax that lies on these keys.
 
-    It is below 1 when the saved LSE was merged over more keys. A difference that rounding
-    explains is ignored, since a huge LSE keeps few or none of the digits that normalise its row.
+    It is below 1 when the saved LSE was merged over more keys. A shortfall that rounding explains
+    is ignored, since a huge LSE keeps few or none of the digits that normalise its row. A score
+    rounds as its terms do, and those may be far larger than their sum.
     """
+    q_norm, k_norm = (x.norm(dim=-1, keepdim=True).nan_to_num_() for x in (q, tile.k))
+    terms = q_norm * per_group(weights, k_norm)
+    if problem.softcap is not None:
+        terms.clamp_(max=problem.softcap)
+    # Taking the rounding of small terms for a merge does less harm than the reverse.
+    terms.masked_fill_(terms < LARGE_SCORE, 0)
+    eps = torch.finfo(saved_lse.dtype).eps
+    rounding = _LSE_ROUNDING_ULPS * eps * own_lse.abs() + _PRODUCT_ROUNDING_ULPS * eps * terms
     difference = own_lse - saved_lse
-    rounding = _LSE_ROUNDING_ULPS * torch.finfo(saved_lse.dtype).eps * saved_lse.abs()
-    share = difference.masked_fill(difference.abs() <= rounding, 0).exp()
+    share = difference.masked_fill(difference >= -rounding, 0).exp()
     return share.masked_fill(own_lse == -torch.inf, 0)
 
 
 def dropout_factors(batch: Batch, tile: _Tile) -> torch.Tensor:
-    problem, first = batch.problem, batch.first_sequence
-    assert problem.seed is not None
-    heads, head, strip = problem.q.shape[3], batch.first_head, tile.strip
-    keep = dropout.keep_mask(
-        problem.seed,
-        problem.p,
-        range(first + tile.entries.start, first + tile.entries.stop),
-        range(head + tile.groups.start * heads, head + tile.groups.stop * heads),
-        *(range(span.start, span.stop) for span in (strip.rows, strip.span)),
-    )
-    if strip.picked is not None:
-        keep = keep.index_select(3, strip.picked - strip.span.start)
+    problem, heads = batch.problem, batch.problem.q.shape[3]
+    own_heads = slice(tile.groups.start * heads, tile.groups.stop * heads)
+    keep = keep_mask(batch, tile.entries, own_heads, tile.strip)
     factors = keep.to(tile.k.dtype).mul_(dropout.keep_scale(problem.p))
     return factors.unflatten(1, (size(tile.groups), heads))

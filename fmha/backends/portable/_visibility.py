@@ -1,4 +1,4 @@
-"""Which keys a strip of queries has to visit, and which of those scores are hidden."""
+"""A strip of queries with its keys, and which of their scores are hidden."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 
 from fmha._core.mask import Ranges
-from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size, spans
+from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size
 
 Tensor = torch.Tensor
-_BYTE = 8
+BYTE = 8
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WORTH_GATHERING = 0.8  # With a larger share of a range of keys in use, a copy costs more.
 
 
 class Strip(NamedTuple):
@@ -29,8 +28,10 @@ class Strip(NamedTuple):
 
     def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Of the queries, ``[rows, 1]``, and of the keys."""
-        rows, keys = (torch.arange(s.start, s.stop, device=device) for s in (self.rows, self.span))
-        return rows[:, None], keys if self.picked is None else self.picked
+        rows = torch.arange(self.rows.start, self.rows.stop, device=device)[:, None]
+        if self.picked is not None:
+            return rows, self.picked
+        return rows, torch.arange(self.span.start, self.span.stop, device=device)
 
     def select(self, x: Tensor, axis: int) -> Tensor:
         """The strip's keys along `axis`, unless that is broadcast."""
@@ -53,37 +54,16 @@ class Strip(NamedTuple):
         return self.select(part(x, entries, groups, ALL, self.rows, ALL), 4)
 
 
-def strips(batch: Batch, height: int) -> Iterator[Strip]:
-    """Covers the visible scores. With only a band, every row of a strip sees at least one key."""
-    queries, keys = batch.problem.q.shape[1], batch.problem.k.shape[1]
-    low, high = band_limits(batch)
-    first_row = 0 if high is None else max(0, -high)
-    end_row = queries if low is None else min(queries, keys - low)
-    for rows in spans(first_row, end_row, height):
-        start = 0 if low is None else max(0, rows.start + low)
-        strip = Strip(rows, slice(start, keys if high is None else min(keys, rows.stop + high)))
-        if not batch.can_skip:
-            yield strip
-        elif len(seen := _seen(batch, strip).nonzero().flatten() + start):
-            span = slice(int(seen[0]), int(seen[-1]) + 1)
-            yield Strip(rows, span, seen if len(seen) < _WORTH_GATHERING * size(span) else None)
-
-
-def _seen(batch: Batch, strip: Strip) -> Tensor:
-    """Bool ``[keys]``: False only where no query of the strip, in any head, sees the key."""
-    mask, key_rows = batch.problem.mask, _key_rows(batch, strip, ALL)
-    allowed = []
+def seen_by_any(batch: Batch, strip: Strip) -> Tensor:
+    """Bool ``[keys]``: False only where the dense mask or the tiles hide a key from every query."""
+    mask, allowed = batch.problem.mask, []
     if mask.dense is not None:
         allowed.append(strip.scores_of(mask.dense).view(torch.uint8).amax(3, keepdim=True) != 0)
     if mask.tiles is not None:  # To within a byte.
-        octets = _octets(mask.tiles.by_query, strip, ALL, ALL).amax(3, keepdim=True)
-        allowed.append(_take(octets, key_rows // _BYTE) != 0)
-    if mask.ranges is not None:  # To within the hull of each of the R ranges.
-        start, end = (x[:, :, :, strip.rows] for x in mask.ranges)
-        is_empty = start >= end
-        first = start.masked_fill(is_empty, torch.iinfo(start.dtype).max).amin(3, keepdim=True)
-        last = end.masked_fill(is_empty, 0).amax(3, keepdim=True)
-        allowed.append(_covered(Ranges(first, last), key_rows))
+        columns = _key_rows(batch, strip, ALL) // BYTE
+        first, last = map(int, columns.aminmax())
+        octets = _octets(mask.tiles.by_query, strip, ALL, ALL)[..., first : last + 1]
+        allowed.append(_take(octets.amax(3, keepdim=True), columns - first) != 0)
     return _all_of(allowed).flatten(0, 3).any(0).expand(strip.width)
 
 
@@ -96,8 +76,8 @@ def hidden_by_masks(
         allowed.append(strip.scores_of(mask.dense, entries, groups))
     if mask.tiles is not None:
         key_rows = _key_rows(batch, strip, entries)
-        octets = _take(_octets(mask.tiles.by_query, strip, entries, groups), key_rows // _BYTE)
-        allowed.append((octets & (1 << key_rows % _BYTE).to(torch.uint8)).bool())
+        octets = _take(_octets(mask.tiles.by_query, strip, entries, groups), key_rows // BYTE)
+        allowed.append((octets & (1 << key_rows % BYTE).to(torch.uint8)).bool())
     if mask.ranges is not None:
         ranges = Ranges(*(part(x, entries, groups, ALL, strip.rows, ALL) for x in mask.ranges))
         allowed.append(_covered(ranges, _key_rows(batch, strip, entries)))

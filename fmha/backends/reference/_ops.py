@@ -12,10 +12,11 @@ from fmha._core import dropout, quantization
 from fmha._core.mask import MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
+from fmha._core.sequences import broken_sequences, check_sequences, key_spans
 from fmha._core.target import Target
 
 _LIVE_SCORE_MATRICES = 4
-_LARGE_LSE = 256
+_LARGE_SCORE = 256
 
 
 class _Sequence(NamedTuple):
@@ -64,7 +65,6 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        problem = quantization.dequantized(problem, torch.float64)
         q, v = problem.q, problem.v
         count, queries, groups, heads, _ = q.shape
         out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=problem.out_dtype)
@@ -73,7 +73,9 @@ class FwOp(_Capabilities, AttentionFwOpBase):
         for sequence in _sequences(problem):
             weights, lse[..., sequence.rows] = _softmax(problem, sequence)
             kept = weights * _dropout_factors(problem, sequence)
-            out[:, sequence.rows] = _over_keys(kept, v[:, sequence.key_rows].double())
+            out[:, sequence.rows] = _over_keys(kept, _rows(problem, sequence)[2])
+        for rows in _broken_rows(problem):
+            out[:, rows] = lse[..., rows] = torch.nan
         return out, lse
 
 
@@ -96,6 +98,8 @@ class BwOp(_Capabilities, AttentionBwOpBase):
             dk.index_add_(1, key_rows, _over_queries(dproducts, q))
             dv.index_add_(1, key_rows, _over_queries(kept, grad_out))
             _add_block(dbias, sequence, dscores)
+        for rows in _broken_rows(problem):
+            dq[:, rows] = torch.nan
         dtype, bias = problem.q.dtype, problem.mask.bias
         dbias = None if dbias is None or bias is None else dbias.to(bias.dtype)
         return ProblemGradients(dq.to(dtype), dk.to(dtype), dv.to(dtype), dbias)
@@ -131,6 +135,8 @@ class BwOp(_Capabilities, AttentionBwOpBase):
             dgrad_out[:, rows] = _over_keys(kept * scores_rate, v) + _over_keys(kept, v_rate)
             dlse[..., rows] = -dscores_rate.sum(-1)
             ddelta[..., rows] = -(weights * scores_rate).sum(-1)
+        for rows in _broken_rows(problem):
+            dq[:, rows] = dgrad_out[:, rows] = torch.nan
         return SecondGradients(gradients, dgrad_out, dlse, ddelta)
 
 
@@ -141,9 +147,29 @@ _over_queries = functools.partial(torch.einsum, "bghmn,bmghd->bngd")
 
 
 def _rows(problem: Problem, sequence: _Sequence) -> list[torch.Tensor]:
-    """The sequence's queries, keys and values."""
-    keys = (x[:, sequence.key_rows] for x in (problem.k, problem.v))
-    return [x.double() for x in (problem.q[:, sequence.rows], *keys)]
+    """The sequence's queries, keys and values. Those that the band hides from all are zero."""
+    rows = sequence.key_rows
+    is_seen = _in_band(problem, sequence).any(0)[:, None, None]
+    keys = (
+        quantization.real_values(
+            x[:, rows], None if words is None else words[:, rows], torch.float64
+        )
+        for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
+    )
+    return [problem.q[:, sequence.rows].double(), *(x.where(is_seen, 0) for x in keys)]
+
+
+def _in_band(problem: Problem, sequence: _Sequence) -> torch.Tensor:
+    """Bool ``[m, n]``."""
+    queries, keys = sequence.rows.stop - sequence.rows.start, len(sequence.key_rows)
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=problem.q.device)
+    if (band := problem.mask.band) is not None:
+        diagonal = keys - queries if band.bottom_right else 0
+        if band.left is not None:
+            visible = visible.triu(diagonal - band.left)
+        if band.right is not None:
+            visible = visible.tril(diagonal + band.right)
+    return visible
 
 
 def _block(x: torch.Tensor, problem: Problem, sequence: _Sequence) -> torch.Tensor:
@@ -172,19 +198,26 @@ def _sequences(problem: Problem) -> Iterator[_Sequence]:
         key_rows = torch.arange(problem.k.shape[1], device=device)
         yield _Sequence(range(count), slice(0, queries), key_rows)
         return
-    q_start = layout.q_start.tolist()
-    k_start = [0] * len(q_start) if layout.k_start is None else layout.k_start.tolist()
+    if problem.q.is_cpu:
+        check_sequences(layout, problem.q.shape[1], problem.k.shape[1])
+    broken = broken_sequences(layout, problem.q.shape[1], problem.k.shape[1]).tolist()
+    q_start, begin, end = (x.tolist() for x in (layout.q_start, *key_spans(layout)))
     for s in range(layout.num_sequences):
-        if layout.k_len is None:
-            end = k_start[s + 1]
-        else:
-            end = int(layout.k_len[s]) + (k_start[s] if layout.pages is None else 0)
-        if q_start[s] < q_start[s + 1] and k_start[s] < end:
-            rows = torch.arange(k_start[s], end, device=device)
+        if not broken[s] and q_start[s] < q_start[s + 1] and begin[s] < end[s]:
+            rows = torch.arange(begin[s], end[s], device=device)
             if layout.pages is not None:
                 size = layout.page_size
                 rows = layout.pages[s, rows // size].long() * size + rows % size
             yield _Sequence(range(s, s + 1), slice(q_start[s], q_start[s + 1]), rows)
+
+
+def _broken_rows(problem: Problem) -> list[slice]:
+    """The queries of each broken sequence."""
+    if (layout := problem.mask.layout) is None:
+        return []
+    q_start = layout.q_start.clamp(min=0).tolist()
+    broken = broken_sequences(layout, problem.q.shape[1], problem.k.shape[1]).tolist()
+    return [slice(q_start[s], q_start[s + 1]) for s, is_broken in enumerate(broken) if is_broken]
 
 
 def _scores(problem: Problem, sequence: _Sequence) -> torch.Tensor:
@@ -208,13 +241,7 @@ def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch
     mask = problem.mask
     scores = _scores(problem, sequence)
     queries, keys = scores.shape[3:]
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
-    if mask.band is not None:
-        diagonal = keys - queries if mask.band.bottom_right else 0
-        if mask.band.left is not None:
-            visible = visible.triu(diagonal - mask.band.left)
-        if mask.band.right is not None:
-            visible = visible.tril(diagonal + mask.band.right)
+    visible = _in_band(problem, sequence)
     if mask.dense is not None:
         visible = visible & _block(mask.dense, problem, sequence)
     key_rows = sequence.key_rows
@@ -254,15 +281,18 @@ def _score_gradient(
     rows = sequence.rows
     weights, lse = _softmax(problem, sequence)
     factors = _dropout_factors(problem, sequence)
-    grad_out, values = saved.grad_out[:, rows].double(), problem.v[:, sequence.key_rows].double()
-    dweights = _pairs(grad_out, values) * factors
+    grad_out, (q, k, v) = saved.grad_out[:, rows].double(), _rows(problem, sequence)
+    dweights = _pairs(grad_out, v) * factors
 
     # The saved results are rounded, so they are used only for rows that were merged with keys
     # this call does not have: those whose LSE is larger than rounding explains.
     saved_lse, empty = saved.lse[..., rows], lse == -torch.inf
+    # A score rounds as the terms of its sum do, which may be far larger than the score.
+    terms = _pairs(q.abs(), k.abs()) * abs(problem.scale) * _cap_derivatives(problem, sequence)[0]
+    magnitude = lse.abs() + (weights * terms).sum(-1)
     # Taking a kernel's few roundings for a merge is harmless, unless they are large in themselves.
-    ulps = torch.where(lse.abs() < _LARGE_LSE, 1, 8)
-    merged = (saved_lse - lse > ulps * torch.finfo(saved_lse.dtype).eps * (1 + lse.abs())) & ~empty
+    ulps = torch.where(magnitude < _LARGE_SCORE, 1 + lse.abs(), 8 * magnitude)
+    merged = (saved_lse - lse > torch.finfo(saved_lse.dtype).eps * ulps) & ~empty
     delta = torch.where(
         merged,
         torch.einsum("bmghd,bmghd->bghm", grad_out, saved.out[:, rows].double()),
