@@ -6,6 +6,8 @@ waits for the device, and all of it can be captured in a CUDA graph.
 
 from __future__ import annotations
 
+import operator
+
 import torch
 
 from fmha._core.quantization import INT4_GROUPS, fp8_dtype, fp8_values, int4_values
@@ -50,7 +52,7 @@ def quantize_int4(x: Tensor, groups: int = 1) -> Tensor:
     Each of a row's `groups` has its own scale and shift. More than one needs a subclass of
     `triton_splitk.FwOp` with that ``NUM_GROUPS``. Magnitudes must fit float16.
     """
-    _check_groups(groups)
+    groups = _checked_groups(groups)
     rows = _rows(x, multiple=8 * groups).unflatten(-1, (groups, -1))
     shift = rows.amin(-1, keepdim=True).half()
     scale = _float16_scale((rows.amax(-1, keepdim=True) - shift) / _LARGEST_NIBBLE)
@@ -61,7 +63,7 @@ def quantize_int4(x: Tensor, groups: int = 1) -> Tensor:
 
 def dequantize_int4(rows: Tensor, dtype: torch.dtype = torch.float32, groups: int = 1) -> Tensor:
     """The ``[..., K]`` numbers that the result of `quantize_int4` stands for."""
-    _check_groups(groups)
+    groups = _checked_groups(groups)
     _check_words("rows", rows, "quantize_int4")
     if rows.shape[-1] <= groups or rows.shape[-1] % groups:
         raise ValueError(
@@ -82,9 +84,15 @@ def _rows(x: Tensor, multiple: int) -> Tensor:
     return x.detach().float()
 
 
-def _check_groups(groups: int) -> None:
-    if not isinstance(groups, int) or groups not in INT4_GROUPS:
+def _checked_groups(groups: int) -> int:
+    """Any integer, such as NumPy's, as Python's."""
+    try:
+        count = operator.index(groups)
+    except TypeError:
+        count = 0
+    if count not in INT4_GROUPS:
         raise ValueError(f"groups is {groups!r}; it must be one of {INT4_GROUPS}.")
+    return count
 
 
 def _check_words(name: str, words: Tensor, maker: str, least_rank: int = 1) -> None:

@@ -132,16 +132,6 @@ def test_tensor_lists_round_trip_on_their_own_device():
     assert v is None
 
 
-def test_conversions_that_change_the_rule_warn():
-    causal = ab.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens([1, 1], 4, [4, 2])
-    with pytest.warns(UserWarning, match="top left"):
-        Packed.from_seqlens([2]).make_causal_from_bottomright().make_local_attention(1)
-    with pytest.warns(UserWarning, match="drops causality"):
-        causal.make_local_attention(1, 1)
-    with pytest.warns(UserWarning, match="drops this mask's window"):
-        causal.make_local_attention(1, 0).make_paged(TABLE, 2, Paged)
-
-
 def test_mutation_is_seen_by_the_next_call():
     inputs = qkv(1, 9, 9)
     bias = Packed.from_seqlens([4, 5]).make_local_attention(2)

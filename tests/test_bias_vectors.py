@@ -15,9 +15,6 @@ CASES = json.loads((Path(__file__).parent / "data" / "bias-vectors.json").read_t
 BUILDABLE = [case for case in CASES if "raises" not in case]
 REFUSED = [case for case in CASES if "raises" in case]
 
-# Some recorded chains change a mask's rule, which fmha warns about.
-pytestmark = pytest.mark.filterwarnings(r"ignore:.*\.make_\w+\(\):UserWarning")
-
 
 def decode(value):
     if isinstance(value, list):

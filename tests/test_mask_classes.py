@@ -41,7 +41,7 @@ def test_a_tile_mask_of_large_tiles():
 
 
 def test_a_tile_mask_is_a_copy_and_stores_no_repeat():
-    row = torch.tensor([0.0, -1.0, 1e-40, -0.0, torch.nan], device=DEVICE)
+    row = torch.tensor([0, -1, 2**40, 0, 1], device=DEVICE)
     tiles = TileMask.from_dense(row.expand(1000, 1000, 1000, 5))
     row.zero_()
     assert tiles.shape == (1000, 1000, 1000, 5) and len(pickle.dumps(tiles)) < 5000
@@ -49,7 +49,7 @@ def test_a_tile_mask_is_a_copy_and_stores_no_repeat():
 
 
 def test_a_small_tile_mask_is_drawn_entry_by_entry():
-    assert str(TileMask.from_dense(torch.ones(2, 3, 4).tril())).splitlines() == [
+    assert str(TileMask.from_dense(torch.ones(2, 3, 4).tril() != 0)).splitlines() == [
         "TileMask([2, 3, 4], 50.0% visible, 100.0% of tiles in use), drawn at [0]",
         "██······",
         "████····",
@@ -176,6 +176,10 @@ def ones(*shape, **options):
     return torch.ones(shape, **{"device": DEVICE, **options})
 
 
+def flags(*shape, **options):
+    return ones(*shape, **options).bool()
+
+
 def counts(*shape):
     return ones(*shape, dtype=torch.int32)
 
@@ -185,23 +189,27 @@ def counts(*shape):
     [
         (lambda: ones(3, 2, 5, 7), ValueError, r"axis B \(batch\) has size 3"),
         (
-            lambda: MaskedBias(ones(2, 3, 5, 7)),
+            lambda: MaskedBias(flags(2, 3, 5, 7)),
             ValueError,
             r"mask is .* axis H \(heads\) has size 3",
         ),
         (lambda: MaskedBias(bias=ones(4, 7)), ValueError, r"bias is .* axis Mq \(queries\)"),
-        (lambda: TileMask.from_dense(ones(5, 8)), ValueError, r"TileMask .* axis Mk \(keys\)"),
-        (lambda: TileMask.from_dense(ones(1, 1, 1, 5, 7)), ValueError, "1 more axes"),
-        (lambda: TileMask.from_dense(ones(2, 5, 7)), ValueError, "could be the batch or the heads"),
-        (lambda: TileMask.from_dense(ones(5, 7, device="meta")), ValueError, "move it with .to"),
-        (lambda: TileMask.from_dense(ones()), ValueError, r"must be \[..., queries, keys\]"),
+        (lambda: TileMask.from_dense(flags(5, 8)), ValueError, r"TileMask .* axis Mk \(keys\)"),
+        (lambda: TileMask.from_dense(flags(1, 1, 1, 5, 7)), ValueError, "1 more axes"),
+        (
+            lambda: TileMask.from_dense(flags(2, 5, 7)),
+            ValueError,
+            "could be the batch or the heads",
+        ),
+        (lambda: TileMask.from_dense(flags(5, 7, device="meta")), ValueError, "move it with .to"),
+        (lambda: TileMask.from_dense(flags()), ValueError, r"must be \[..., queries, keys\]"),
         (lambda: TileMask.from_dense([[True]]), TypeError, "must be a torch.Tensor"),
         (lambda: TileMask(ones(5, 7), (5, 7)), TypeError, "from_dense"),
         (lambda: MaskedBias(CAUSAL), TypeError, "Pass any other mask as base="),
         (lambda: MaskedBias(bias=CAUSAL), TypeError, "as base="),
         (lambda: MaskedBias(bias=coin(7)), ValueError, "Pass a mask as mask="),
         (lambda: MaskedBias(base="causal"), TypeError, "base must be"),
-        (lambda: MaskedBias(ones(7, device="meta")), ValueError, "mask is on meta"),
+        (lambda: MaskedBias(flags(7, device="meta")), ValueError, "mask is on meta"),
         (lambda: KeyRangeMask(0, counts(5) * 8), ValueError, r"ends at 8, but axis Mk \(keys\)"),
         (lambda: KeyRangeMask(-counts(5), 1), ValueError, r"start holds -1, .* axis Mk"),
         (lambda: KeyRangeMask([0, 3], [1, 2]), ValueError, r"start is 3 and end is 2 at \[1, 0\]"),
@@ -227,7 +235,7 @@ def test_refusals(build, error, message):
 
 
 def test_materialize_refuses_a_shape_that_does_not_fit():
-    for mask in TileMask.from_dense(ones(5, 7)), MaskedBias(ones(5, 7)), KeyRangeMask(0, [1] * 5):
+    for mask in TileMask.from_dense(flags(5, 7)), MaskedBias(flags(5, 7)), KeyRangeMask(0, [1] * 5):
         with pytest.raises(ValueError, match=r"is \[5, [17]\]"):
             mask.materialize((4, 7))
 
@@ -235,7 +243,7 @@ def test_materialize_refuses_a_shape_that_does_not_fit():
 def test_explain_names_every_part():
     q = torch.empty(1, 256, 4, 64, dtype=torch.bfloat16, device="meta")
     base = MaskedBias(KeyRangeMask.shared_prefix(56, [200]), base=CAUSAL)
-    tiles = TileMask.from_dense(q.new_empty(1, 4, 256, 256))
+    tiles = TileMask.from_dense(q.new_empty(1, 4, 256, 256, dtype=torch.bool))
     bias = MaskedBias(tiles, q.new_empty(1, 4, 1, 256, requires_grad=True), base=base)
     modifiers = {"softcap": 30, "alibi_slopes": q.new_empty(4), "sinks": q.new_empty(4)}
     decision = fmha.explain(q, q, q, bias, **modifiers, target="sm90")

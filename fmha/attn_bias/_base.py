@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from fmha._core.mask import Band, Layout
+from fmha.attn_bias._broadcast import widened
+from fmha.attn_bias._positions import as_integer
 
 Device = torch.device | str | int
 _BiasT = TypeVar("_BiasT", bound="AttentionBias")
@@ -24,7 +25,10 @@ class AttentionBias:
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
     ) -> torch.Tensor:
-        """The additive bias of ``shape = (..., queries, keys)``: ``-inf`` where a key is hidden."""
+        """The additive bias of ``shape = (..., queries, keys)``: ``-inf`` where a key is hidden.
+
+        Where the bias holds a tensor with more or larger leading axes, so does the result.
+        """
         if len(shape) < 2:
             raise ValueError(f"shape is {tuple(shape)}; it must end with (queries, keys)")
         return self._additive(shape, dtype, device)
@@ -32,6 +36,8 @@ class AttentionBias:
     def _additive(self, shape: Sequence[int], dtype: torch.dtype, device: Device) -> torch.Tensor:
         visible = self._visible(shape[-2], shape[-1], torch.device(device))
         added = self._tensor()
+        if added is not None:
+            shape = widened("bias", added.shape, shape)
         if added is not None and added.dtype == torch.bool:
             visible, added = visible & added.to(device), None
         if added is None:
@@ -49,6 +55,20 @@ class AttentionBias:
                     moved[id(value)] = value.to(device)
                 setattr(result, name, moved[id(value)])
         return result if moved else self
+
+    def _check_window(self) -> None:
+        """Checks a window, and stores Python integers: torch.compile takes NumPy's for tensors."""
+        self._band()
+        for name in "_window_size", "window_left", "window_right":
+            if hasattr(self, name):
+                setattr(self, name, as_integer(name, getattr(self, name), 0))
+
+    def _check_derivable(self, method: str) -> None:
+        if type(self).materialize is not AttentionBias.materialize:
+            raise ValueError(
+                f"{type(self).__name__} has its own materialize(), whose rule the result of "
+                f"{method}() could not keep; build the mask that you want directly"
+            )
 
     # A bias of xFormers' is the product of the three parts below.
 
@@ -104,14 +124,17 @@ def two_sided_window(window_left: int, window_right: int) -> Band:
 
 
 def _reach(name: str, value: int, least: int) -> int:
-    if not isinstance(value, int):
-        try:
-            value = operator.index(value)
-        except TypeError:
-            raise ValueError(f"{name} is {value!r}; it must be an integer") from None
-    if value < least:
-        raise ValueError(f"{name} is {value}; it must be at least {least}")
-    return min(value, _LONGEST_REACH)
+    return min(as_integer(name, value, least), _LONGEST_REACH)
+
+
+def narrower(reach: int, other: int | None) -> int:
+    return reach if other is None else min(reach, other)
+
+
+def narrowed_window(window_size: int, band: Band | None) -> int:
+    """The size of a causal window that shows nothing which `band` hides."""
+    left = as_integer("window_size", window_size, 1) - 1
+    return narrower(left, None if band is None else band.left) + 1
 
 
 CAUSAL = Band(None, 0, bottom_right=False)

@@ -14,8 +14,10 @@ from fmha.attn_bias._base import (
     Device,
     band_matrix,
     causal_window,
+    narrowed_window,
     two_sided_window,
 )
+from fmha.attn_bias._broadcast import unexpanded
 
 
 class _BatchedBias(AttentionBias):
@@ -35,7 +37,12 @@ class LowerTriangularMask(_BatchedBias):
         pass
 
     def add_bias(self, bias: torch.Tensor) -> LowerTriangularMaskWithTensorBias:
-        return LowerTriangularMaskWithTensorBias(bias)
+        """This mask, with `bias` on top of any tensor that it already holds."""
+        self._check_derivable("add_bias")
+        result, held = LowerTriangularMaskWithTensorBias(bias), self._tensor()
+        if held is not None:
+            result._bias = _combined(held, result._tensor())
+        return result
 
     def _band(self) -> Band:
         return CAUSAL
@@ -59,6 +66,8 @@ class LowerTriangularFromBottomRightMask(_BatchedBias):
     def make_local_attention(
         self, window_size: int
     ) -> LowerTriangularFromBottomRightLocalAttentionMask:
+        self._check_derivable("make_local_attention")
+        window_size = narrowed_window(window_size, self._band())
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
 
     def _band(self) -> Band:
@@ -72,7 +81,7 @@ class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottom
     _window_size: int
 
     def __post_init__(self) -> None:
-        self._band()
+        self._check_window()
 
     def _band(self) -> Band:
         return causal_window(self._window_size, bottom_right=True)
@@ -86,7 +95,22 @@ class LocalAttentionFromBottomRightMask(_BatchedBias):
     window_right: int
 
     def __post_init__(self) -> None:
-        self._band()
+        self._check_window()
 
     def _band(self) -> Band:
         return two_sided_window(self.window_left, self.window_right)
+
+
+def _combined(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """One additive or boolean tensor that has the effect of both."""
+    for tensor in first, second:
+        if tensor.dtype != torch.bool and not tensor.is_floating_point():
+            raise ValueError(f"bias is {tensor.dtype}; it must be floating point or bool")
+    first, second = (x if x.requires_grad else unexpanded(x) for x in (first, second))
+    if first.dtype == torch.bool:
+        first, second = second, first
+    if first.dtype == torch.bool:
+        return first & second
+    if second.dtype == torch.bool:
+        return torch.where(second, first, -torch.inf)
+    return first.to(torch.promote_types(first.dtype, torch.float32)) + second

@@ -57,14 +57,16 @@ def _misfit(name: str, shape: Sequence[int], scores: Shape) -> str:
     return f"{name} is {list(shape)}, which does not broadcast to {_described(scores)}"
 
 
-def expanded(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """For `materialize`, whose `shape` may have any rank."""
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+def widened(name: str, held: Sequence[int], shape: Sequence[int]) -> Shape:
+    """The `shape` of `materialize`, of any rank, broadcast with the leading axes of a tensor."""
+    rank = max(len(held), len(shape))
+    own, asked = ((1,) * (rank - len(x)) + tuple(x) for x in (held, shape))
+    wide = (*(a if b == 1 else b for a, b in zip(own[:-2], asked, strict=False)), *asked[-2:])
+    if any(size not in (1, wanted) for size, wanted in zip(own, wide, strict=True)):
         raise ValueError(
-            f"{name} is {list(tensor.shape)}, which does not broadcast to shape, {list(shape)}"
+            f"{name} is {list(held)}, which does not broadcast to shape, {list(shape)}"
         )
-    return tensor.expand(*shape)
+    return wide
 
 
 def in_rank_five(tensor: torch.Tensor, rank: int) -> torch.Tensor:
@@ -81,6 +83,14 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def check_is_mask(mask: torch.Tensor) -> None:
+    if mask.is_floating_point() or mask.is_complex():
+        raise TypeError(
+            f"mask is {mask.dtype}, in which 0 could mean visible or hidden. For an additive mask "
+            "(0 is visible, -inf is hidden) pass mask == 0; for one of ones and zeros, mask != 0."
+        )
+
+
 def nonzero_entries(mask: torch.Tensor) -> torch.Tensor:
-    """A boolean or numeric mask as a boolean one, with expanded axes shrunk to size 1."""
-    return unexpanded(mask) if mask.dtype == torch.bool else unexpanded(mask.detach()) != 0
+    """A boolean or integer mask as a boolean one, with expanded axes shrunk to size 1."""
+    return unexpanded(mask) if mask.dtype == torch.bool else unexpanded(mask) != 0

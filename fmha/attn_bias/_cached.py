@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,9 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from fmha._core.mask import Band, Layout, MaskPart
-from fmha.attn_bias._base import CAUSAL_FROM_BOTTOM_RIGHT, Device, causal_window, two_sided_window
-from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo, as_lengths
-from fmha.attn_bias._varlen import VarlenBias, kernel_ready
+from fmha.attn_bias._base import (
+    CAUSAL_FROM_BOTTOM_RIGHT,
+    Device,
+    causal_window,
+    narrower,
+    two_sided_window,
+)
+from fmha.attn_bias._positions import as_integer, as_lengths, kernel_ready
+from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
+from fmha.attn_bias._varlen import VarlenBias
 
 if TYPE_CHECKING:
     from fmha.attn_bias import _paged
@@ -57,22 +64,41 @@ def table_capacity(block_tables: torch.Tensor, page_size: int) -> int:
             f"block_tables is {block_tables.dtype} {list(block_tables.shape)}; it must be int32 "
             "[sequences, pages per sequence]"
         )
-    if not isinstance(page_size, int) or page_size < 1:
-        raise ValueError(f"page_size is {page_size!r}; it must be a positive integer")
-    return block_tables.shape[1] * page_size
+    return block_tables.shape[1] * as_integer("page_size", page_size, 1)
 
 
-def _check_paged_type(paged_type: Any, unpaged_base: type) -> None:
+def _paged_class(mask: VarlenBias, paged_type: Any, unpaged_base: type) -> Any:
+    """`paged_type`, or its causal subclass where that is needed to keep the rule of `mask`."""
+    from fmha.attn_bias._paged import CAUSAL_SUBCLASSES  # That module imports this one.
+
     if not issubclass(getattr(paged_type, "_UNPAGED_TYPE", object), unpaged_base):
         raise ValueError(
             f"paged_type is {paged_type!r}; it must be Paged{unpaged_base.__name__} or a subclass"
         )
+    mask._check_derivable("make_paged")
+    band = mask._band()
+    if band is None:
+        return paged_type
+    if band != CAUSAL_FROM_BOTTOM_RIGHT:
+        raise ValueError(
+            f"this {type(mask).__name__} has a window, which no paged class can hold. Page a mask "
+            "without it; with one query a sequence, the kv_seqstarts of "
+            "PagedBlockDiagonalGappyKeysMask can skip the keys behind the window"
+        )
+    causal_type = CAUSAL_SUBCLASSES.get(paged_type, paged_type)
+    if not issubclass(causal_type, tuple(CAUSAL_SUBCLASSES.values())):
+        raise ValueError(
+            f"this {type(mask).__name__} is causal, and paged_type, {paged_type.__name__}, is "
+            "not; pass a causal one"
+        )
+    return causal_type
 
 
 @dataclass(eq=False)
 class BlockDiagonalPaddedKeysMask(VarlenBias):
     """Each query sees the used keys of its sequence's slot; the slots have one size."""
 
+    _KIND = MaskPart.PADDED
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _PaddedSeqLenInfo
 
@@ -94,11 +120,11 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
     def make_local_attention(
         self, window_left: int, window_right: int
     ) -> BlockDiagonalLocalAttentionPaddedKeysMask:
-        band = self._band()
-        if band is not None and band.right == 0 and window_right != 0:
-            self._warn_rule_changes(
-                "make_local_attention", "drops causality; window_right=0 keeps it"
-            )
+        """The keys in that window which this mask shows too: a causal mask stays causal."""
+        self._check_derivable("make_local_attention")
+        band = self._band() or Band(None, None, True)
+        window_left = narrower(as_integer("window_left", window_left, 0), band.left)
+        window_right = narrower(as_integer("window_right", window_right, 0), band.right)
         return BlockDiagonalLocalAttentionPaddedKeysMask(
             self.q_seqinfo, self.k_seqinfo, window_left, window_right
         )
@@ -107,22 +133,20 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
         self, block_tables: torch.Tensor, page_size: int, paged_type: type[_PagedPaddedT]
     ) -> _PagedPaddedT:
         """The same lengths, shared with this mask, over a paged cache."""
-        _check_paged_type(paged_type, BlockDiagonalPaddedKeysMask)
-        k_info = dataclasses.replace(
-            self.k_seqinfo, padding=table_capacity(block_tables, page_size)
-        )
-        paged = paged_type(self.q_seqinfo, k_info, block_tables, page_size)
-        if self._band() not in (None, paged._band()):
-            self._warn_rule_changes("make_paged", _RULE_DROPPED.format(paged_type.__name__))
-        return paged
+        paged_type = _paged_class(self, paged_type, BlockDiagonalPaddedKeysMask)
+        k_info = copy.copy(self.k_seqinfo)
+        k_info.padding = table_capacity(block_tables, page_size)
+        # Each can now be updated through the other.
+        k_info._is_lent = self.k_seqinfo._is_lent = True
+        return paged_type(self.q_seqinfo, k_info, block_tables, page_size)
 
-    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
-        q_start, max_q = self._query_layout(queries, device)
-        info = self.k_seqinfo
-        self._checked_longest(info, "key", keys)
-        k_start, k_len = kernel_ready(info.seqstart, device), kernel_ready(info.seqlen, device)
+    def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
+        q_start, info = self._query_starts(device), self.k_seqinfo
+        k_start, k_len = kernel_ready(info._seqstart, device), kernel_ready(info._seqlen, device)
         # Decoding loops advance `seqlen` on the device, so only the slot is a safe bound.
-        return Layout(MaskPart.PADDED, q_start, k_start, k_len, max_q, info.padding)
+        return Layout(
+            MaskPart.PADDED, q_start, k_start, k_len, max_q, as_integer("padding", info.padding, 0)
+        )
 
 
 @dataclass(eq=False)
@@ -186,6 +210,7 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMask):
 class BlockDiagonalGappyKeysMask(VarlenBias):
     """Each query sees its sequence's range of keys; ranges lie anywhere and may overlap."""
 
+    _KIND = MaskPart.GAPPY
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _GappySeqInfo
 
@@ -209,33 +234,31 @@ class BlockDiagonalGappyKeysMask(VarlenBias):
         paged_type: type[_PagedGappyT],
     ) -> _PagedGappyT:
         """The pages of sequence ``s`` stand for the rows from ``s * notional_padding``."""
-        _check_paged_type(paged_type, BlockDiagonalGappyKeysMask)
+        paged_type = _paged_class(self, paged_type, BlockDiagonalGappyKeysMask)
+        page_size = as_integer("page_size", page_size, 1)
+        notional_padding = as_integer("notional_padding", notional_padding, 0)
         capacity, info = table_capacity(block_tables, page_size), self.k_seqinfo
         if notional_padding % page_size:
             raise ValueError(
                 "Notional padding should be divisible by the page size, but notional_padding is "
                 f"{notional_padding} and page_size is {page_size}"
             )
-        offsets = [start - s * notional_padding for s, start in enumerate(info.seqstart_py[:-1])]
+        starts, lengths = info._values()
+        offsets = [start - s * notional_padding for s, start in enumerate(starts[:-1])]
         for index, offset in enumerate(offsets):
             if not 0 <= offset < capacity:
                 raise ValueError(
-                    f"sequence {index} starts at row {info.seqstart_py[index]}, outside the "
+                    f"sequence {index} starts at row {starts[index]}, outside the "
                     f"{capacity} rows from {index} * notional_padding that its pages stand for"
                 )
         k_info = _GappySeqInfo.from_seqlens_gappy(
-            offsets, info.seqlen_py, paged=True, device=info.seqstart.device
+            offsets, lengths, paged=True, device=info._seqstart.device
         )
-        paged = paged_type(self.q_seqinfo, k_info, block_tables, page_size)
-        if self._band() not in (None, paged._band()):
-            self._warn_rule_changes("make_paged", _RULE_DROPPED.format(paged_type.__name__))
-        return paged
+        return paged_type(self.q_seqinfo, k_info, block_tables, page_size)
 
-    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
-        q_start, max_q = self._query_layout(queries, device)
-        info = self.k_seqinfo
-        max_k = self._checked_longest(info, "key", keys)
-        k_start, k_len = kernel_ready(info.seqstart, device), kernel_ready(info.seqlen, device)
+    def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
+        q_start, info = self._query_starts(device), self.k_seqinfo
+        k_start, k_len = kernel_ready(info._seqstart, device), kernel_ready(info._seqlen, device)
         return Layout(MaskPart.GAPPY, q_start, k_start, k_len, max_q, max_k)
 
 
@@ -245,6 +268,3 @@ class BlockDiagonalCausalWithOffsetGappyKeysMask(BlockDiagonalGappyKeysMask):
 
     def _band(self) -> Band:
         return CAUSAL_FROM_BOTTOM_RIGHT
-
-
-_RULE_DROPPED = "drops this mask's window or causality: {} alone decides what is visible"

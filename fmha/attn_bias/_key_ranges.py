@@ -10,14 +10,20 @@ import torch
 from fmha._core.mask import MAX_RANGES, MaskSpec, Ranges
 from fmha.attn_bias import _broadcast
 from fmha.attn_bias._base import AttentionBias, Device
-from fmha.attn_bias._seqinfo import (
-    _INT32_MAX,
-    _SIZE_OFFSET,
+from fmha.attn_bias._positions import (
+    INT32_MAX,
+    SIZE_OFFSET,
+    as_integer,
     as_lengths,
+    check_integers,
     default_device,
+    is_capturing,
+    is_traced,
+    kernel_ready,
+    stamp,
     vary_sizes,
+    with_version_counters,
 )
-from fmha.attn_bias._varlen import _is_capturing, kernel_ready
 
 Tensor = torch.Tensor
 _SHAPES = "[M], [M, R], [B, M, R] or [B, (G,) H, M, R]"
@@ -37,7 +43,13 @@ class KeyRangeMask(AttentionBias):
         device: By default that of the tensors given.
 
     The attributes `start` and `end` are int32, with the ``R`` axis, and may be updated in place.
+    Checked ranges are checked again by each call if they are on a CPU. On a GPU they become
+    unchecked.
     """
+
+    _is_checked = False
+    _end_stamp: tuple[int, int] | None = None  # Of the tensor that `_furthest` was read from.
+    _most_ranges = MAX_RANGES
 
     def __init__(
         self,
@@ -50,11 +62,23 @@ class KeyRangeMask(AttentionBias):
         given = [x for x in (start, end) if isinstance(x, Tensor)]
         home = given[0].device if given else torch.device("cpu")
         start, end = _paired(_integers("start", start, home), _integers("end", end, home))
-        furthest = _checked_furthest(start, end) if check and _can_read(start, end) else 0
+        self._is_checked = check and _can_read(start, end)
+        furthest = _checked_furthest(start, end) if self._is_checked else 0
         where = home if given and device is None else default_device(device)
-        self.start, self.end = (_as_int32(x).to(where) for x in (start, end))
+        with with_version_counters():
+            self.start, self.end = (_as_int32(x).to(where) for x in (start, end))
+        if self._is_checked:
+            self._end_stamp = stamp(self.end)
         # torch.compile bakes in the integers that it reads, but lets sizes vary.
-        self._furthest = vary_sizes(torch.empty((furthest + _SIZE_OFFSET, 0), device=where))
+        self._furthest = vary_sizes(torch.empty((furthest + SIZE_OFFSET, 0), device=where))
+
+    @classmethod
+    def _of(cls, ranges: Ranges) -> KeyRangeMask:
+        """Lowered ranges, of which an intersection of masks may have more than a caller gives."""
+        mask = cls(ranges.start[..., :1], ranges.end[..., :1], check=False)
+        mask.start, mask.end = ranges
+        mask._most_ranges = ranges.start.shape[-1]
+        return mask
 
     @classmethod
     def staircase(
@@ -78,7 +102,7 @@ class KeyRangeMask(AttentionBias):
         cls, length: int, prefix_length: int | Iterable[int], *, device: Device | None = None
     ) -> KeyRangeMask:
         """Causal, but every query sees all of the prefix. A list gives each batch entry its own."""
-        (length,) = as_lengths("length", [length])
+        length = as_integer("length", length, 0)
         is_batched = isinstance(prefix_length, Iterable)
         prefixes = _lengths("prefix_length", prefix_length if is_batched else [prefix_length])
         if (prefixes > length).any():
@@ -93,6 +117,7 @@ class KeyRangeMask(AttentionBias):
         cls, prefix_length: int, seqlens: Iterable[int], *, device: Device | None = None
     ) -> KeyRangeMask:
         """A prefix, then continuations end to end. Each is causal, and sees the prefix too."""
+        (prefix_length,) = as_lengths("prefix_length", [prefix_length])
         lengths = torch.cat(
             [_lengths("prefix_length", [prefix_length]), _lengths("seqlens", seqlens)]
         )
@@ -107,6 +132,13 @@ class KeyRangeMask(AttentionBias):
     ) -> KeyRangeMask:
         """Documents end to end, each causal. Unlike the block-diagonal masks it fits any batch."""
         return cls(*_causal_ranges(_lengths("seqlens", seqlens)), device=default_device(device))
+
+    def to(self, device: Device) -> KeyRangeMask:
+        with with_version_counters():
+            moved = super().to(device)
+        if not torch.compiler.is_compiling() and self._end_stamp == stamp(self.end):
+            moved._end_stamp = stamp(moved.end)
+        return moved
 
     def __repr__(self) -> str:
         return f"KeyRangeMask({list(self.start.shape)})"
@@ -127,7 +159,9 @@ class KeyRangeMask(AttentionBias):
     def _fitted(self, scores: _broadcast.Shape) -> tuple[Tensor, Tensor]:
         """`start` and `end` in the rank of the scores, checked against them."""
         start, end = self.start, self.end
-        if start.shape != end.shape or start.ndim < 2 or not 1 <= start.shape[-1] <= MAX_RANGES:
+        check_integers("start", start)
+        check_integers("end", end)
+        if start.shape != end.shape or start.ndim < 2 or not 0 < end.shape[-1] <= self._most_ranges:
             start, end = _paired(start, end)  # The attributes were assigned to.
         given, rank = list(start.shape), len(scores)
         batch, *heads = given[:-2] or [1]
@@ -145,13 +179,18 @@ class KeyRangeMask(AttentionBias):
                     f"the KeyRangeMask is {given}, whose axis {_broadcast.axis_name(axis, scores)} "
                     f"has size {size}, but the call has {scores[axis]}; it must be {_SHAPES}"
                 )
-        self._check_furthest(scores[-1])
+        self._check_bounds(start, end, scores[-1])
         return start.view(shape), end.view(shape)
 
-    def _check_furthest(self, keys: int) -> None:
-        furthest = self._furthest.shape[0] - _SIZE_OFFSET
-        if furthest > keys and _can_read(self.end):
-            furthest = int(self.end.max())  # It may have been updated since.
+    def _check_bounds(self, start: Tensor, end: Tensor, keys: int) -> None:
+        furthest = self._furthest.shape[0] - SIZE_OFFSET
+        if end.is_cpu and (self._is_checked or furthest) and _can_read(start, end):
+            furthest = _checked_furthest(start, end)
+        elif furthest > keys and not torch.compiler.is_compiling():
+            if self._end_stamp is None:  # Only the values can tell whether they were updated.
+                furthest = int(end.max()) if _can_read(end) else 0
+            elif self._end_stamp != stamp(self.end):
+                return
         if furthest > keys:
             raise ValueError(
                 f"the KeyRangeMask has a range that ends at {furthest}, but axis Mk (keys) has "
@@ -163,6 +202,33 @@ def covered(ranges: Ranges, keys: int) -> Tensor:
     """Bool ``[..., M, keys]``."""
     key = torch.arange(keys, dtype=torch.int32, device=ranges.start.device)
     return ((ranges.start[..., None] <= key) & (key < ranges.end[..., None])).any(-2)
+
+
+def intersection(a: Ranges, b: Ranges) -> Ranges:
+    """The keys that lie in a range of both. It reads nothing, and is linear in the queries.
+
+    Each pair of ranges has a slot of its own, so that a slot serves one purpose from query to
+    query, which is what lets kernels skip tiles.
+    """
+    start = torch.maximum(a.start[..., :, None], b.start[..., None, :]).flatten(4)
+    end = torch.minimum(a.end[..., :, None], b.end[..., None, :]).flatten(4)
+    if start.shape[4] > MAX_RANGES**2:
+        return _joined(start, end, a.start.shape[4] + b.start.shape[4] - 1)
+    return Ranges(start.contiguous(), end.contiguous())
+
+
+def _joined(start: Tensor, end: Tensor, runs: int) -> Ranges:
+    """Joins the ranges that overlap or touch, where that is known to leave at most `runs`."""
+    start = start.clamp(min=0)
+    is_empty = end <= start
+    start, order = start.masked_fill(is_empty, INT32_MAX).sort(-1)
+    end = end.masked_fill(is_empty, 0).gather(-1, order)
+    opens = (start[..., 1:] > end.cummax(-1).values[..., :-1]) & (start[..., 1:] < INT32_MAX)
+    run = torch.nn.functional.pad(opens.cumsum(-1), (1, 0))
+    blank = start.new_zeros((*start.shape[:-1], runs))
+    first = blank.scatter_reduce(-1, run, start, "amin", include_self=False)
+    last = blank.scatter_reduce(-1, run, end, "amax")
+    return Ranges(torch.minimum(first, last), last)
 
 
 def _lengths(name: str, values: Any) -> Tensor:
@@ -213,10 +279,8 @@ def _paired(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _can_read(*tensors: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    return all(
-        type(x) is Tensor and x.numel() and not x.is_meta and not _is_capturing(x.device)
+    return not is_traced() and all(
+        type(x) is Tensor and x.numel() and not x.is_meta and not is_capturing(x.device)
         for x in tensors
     )
 
@@ -224,7 +288,7 @@ def _can_read(*tensors: Tensor) -> bool:
 def _checked_furthest(start: Tensor, end: Tensor) -> int:
     start, end = start.long(), end.long()
     first, shortest, furthest = torch.stack([start.min(), (end - start).min(), end.max()]).tolist()
-    if first < 0 or furthest > _INT32_MAX:
+    if first < 0 or furthest > INT32_MAX:
         found = f"start holds {first}" if first < 0 else f"end holds {furthest}"
         raise ValueError(f"{found}, which is outside axis Mk (keys); ranges run from 0 to its size")
     if shortest < 0:
@@ -238,5 +302,5 @@ def _checked_furthest(start: Tensor, end: Tensor) -> int:
 
 def _as_int32(positions: Tensor) -> Tensor:
     if positions.dtype != torch.int32:
-        positions = positions.long().clamp(0, _INT32_MAX).to(torch.int32)
+        positions = positions.long().clamp(0, INT32_MAX).to(torch.int32)
     return positions.contiguous()

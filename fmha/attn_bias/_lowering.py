@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 
-from fmha._core.mask import MAX_RANGES, MaskSpec, Ranges
+from fmha._core.mask import MaskSpec
 from fmha.attn_bias import _broadcast
 from fmha.attn_bias._base import AttentionBias
 from fmha.attn_bias._batched import _BatchedBias
 from fmha.attn_bias._broadcast import in_rank_five, score_shape, unexpanded
-from fmha.attn_bias._key_ranges import KeyRangeMask, covered
+from fmha.attn_bias._key_ranges import KeyRangeMask, intersection
 from fmha.attn_bias._masked import MaskedBias, materialized
-from fmha.attn_bias._tile_mask import TileMask, unpacked
+from fmha.attn_bias._tile_mask import TileMask, both_tiles, classified
 from fmha.attn_bias._varlen import VarlenBias
 
 _NO_MASK = MaskSpec()
+_PartT = TypeVar("_PartT")
 
 
 def lower(
@@ -86,26 +90,18 @@ def _both(base: MaskSpec, own: MaskSpec, keys: int) -> MaskSpec:
         wide = torch.promote_types(base.bias.dtype, torch.float32)
         bias = base.bias.to(wide) + own.bias
 
-    masks = [x.dense for x in (base, own) if x.dense is not None]
-    tiles = [x.tiles for x in (base, own) if x.tiles is not None]
-    ranges = own.ranges if base.ranges is None else base.ranges
-    if base.ranges is not None and own.ranges is not None:
-        if base.ranges.start.shape[4] * own.ranges.start.shape[4] <= MAX_RANGES:
-            ranges = _intersection(base.ranges, own.ranges)
-        else:
-            masks.append(covered(own.ranges, keys))
-    if len(masks) + len(tiles) > 1:
-        masks, tiles = masks + [unpacked(x) for x in tiles], []
-    dense = None
-    for mask in masks:
-        dense = mask if dense is None else dense & mask
-    return MaskSpec(base.layout, base.band, dense, bias, tiles[0] if tiles else None, ranges)
+    dense = _merged(base.dense, own.dense, torch.logical_and)
+    tiles = _merged(base.tiles, own.tiles, both_tiles)
+    if dense is not None and tiles is not None:
+        dense, tiles = None, both_tiles(tiles, classified(dense.expand(*dense.shape[:4], keys)))
+    ranges = _merged(base.ranges, own.ranges, intersection)
+    return MaskSpec(base.layout, base.band, dense, bias, tiles, ranges)
 
 
-def _intersection(a: Ranges, b: Ranges) -> Ranges:
-    start = torch.maximum(a.start[..., :, None], b.start[..., None, :])
-    end = torch.minimum(a.end[..., :, None], b.end[..., None, :])
-    return Ranges(start.flatten(4).contiguous(), end.flatten(4).contiguous())
+def _merged(a: _PartT | None, b: _PartT | None, merge: Callable[..., _PartT]) -> _PartT | None:
+    if a is None or b is None:
+        return b if a is None else a
+    return merge(a, b)
 
 
 def _tensor_parts(

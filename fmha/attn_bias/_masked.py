@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from fmha.attn_bias._base import AttentionBias, Device
-from fmha.attn_bias._broadcast import expanded
+from fmha.attn_bias._broadcast import check_is_mask, widened
 from fmha.attn_bias._key_ranges import KeyRangeMask
 from fmha.attn_bias._paged import PagedBias
 from fmha.attn_bias._tile_mask import TileMask
@@ -22,8 +22,8 @@ class MaskedBias(AttentionBias):
     the key, whatever sequences `base` packs into them.
 
     Args:
-        mask: A `TileMask`, a `KeyRangeMask` or a tensor. A boolean tensor is True where visible. A
-            numeric one hides exactly its zeros, and gets no gradient.
+        mask: A `TileMask`, a `KeyRangeMask` or a tensor. A boolean tensor is True where visible. An
+            integer one hides exactly its zeros.
         bias: Added to the scaled scores. Its gradient has its own shape, and is 0 where hidden.
         base: Any other ``attn_bias``: causal, a window, packed sequences, a cache.
     """
@@ -57,6 +57,8 @@ class MaskedBias(AttentionBias):
                 f"mask must be a tensor, a TileMask, a KeyRangeMask or None, not "
                 f"{type(mask).__name__}. Pass any other mask as base=."
             )
+        if isinstance(mask, Tensor):
+            check_is_mask(mask)
         if bias is not None and not isinstance(bias, Tensor):
             raise TypeError(
                 f"bias must be a tensor or None, not {type(bias).__name__}. Pass a class of "
@@ -72,9 +74,10 @@ class MaskedBias(AttentionBias):
             )
 
     def _additive(self, shape: Sequence[int], dtype: torch.dtype, device: Device) -> Tensor:
+        self._check()
         for name, part in ("mask", self.mask), ("bias", self.bias), ("base", self.base):
-            if isinstance(part, Tensor):
-                expanded(name, part, shape)
+            if isinstance(part, (Tensor, TileMask)):
+                shape = widened(name, part.shape, shape)
         total = torch.zeros((), dtype=dtype, device=device)
         if isinstance(self.base, AttentionBias):
             total = materialized(self.base, shape, dtype, device)
@@ -87,7 +90,7 @@ class MaskedBias(AttentionBias):
             mask = self.mask
             mask = mask if isinstance(mask, Tensor) else mask.materialize(shape, dtype, device) == 0
             total = torch.where(mask.to(device) != 0, total, -torch.inf)
-        return total.expand(*shape)
+        return total.expand(widened("base", total.shape, shape))
 
 
 def materialized(

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
 
 from fmha._core.mask import Band, Layout, MaskPart
-from fmha.attn_bias._base import CAUSAL, CAUSAL_FROM_BOTTOM_RIGHT, Device, causal_window
-from fmha.attn_bias._seqinfo import _SeqLenInfo, as_lengths
-from fmha.attn_bias._varlen import VarlenBias, kernel_ready
+from fmha.attn_bias._base import (
+    CAUSAL,
+    CAUSAL_FROM_BOTTOM_RIGHT,
+    Device,
+    causal_window,
+    narrowed_window,
+)
+from fmha.attn_bias._positions import as_lengths, kernel_ready
+from fmha.attn_bias._seqinfo import _SeqLenInfo
+from fmha.attn_bias._varlen import VarlenBias
 
 _MaskT = TypeVar("_MaskT", bound="BlockDiagonalMask")
 
@@ -20,9 +27,10 @@ _MaskT = TypeVar("_MaskT", bound="BlockDiagonalMask")
 class BlockDiagonalMask(VarlenBias):
     """Each query sees all the keys of its own sequence."""
 
+    _KIND = MaskPart.PACKED
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _SeqLenInfo
-    _batch_sizes: Sequence[int] | None = None
+    _batch_sizes: Sequence[int] | None = field(default=None, repr=False)
 
     @classmethod
     def from_seqlens(
@@ -82,35 +90,40 @@ class BlockDiagonalMask(VarlenBias):
 
     def split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Undoes `from_tensor_list`."""
-        if self.q_seqinfo.seqstart_py != self.k_seqinfo.seqstart_py:
+        if self.q_seqinfo._values() != self.k_seqinfo._values():
             raise ValueError("query and key lengths differ: call split_queries or split_kv")
         return self.split_queries(tensor)
 
-    def make_causal(self) -> BlockDiagonalCausalMask:
-        return BlockDiagonalCausalMask(self.q_seqinfo, self.k_seqinfo, self._batch_sizes)
+    # A derived mask keeps this one's window, and its alignment unless the method names one.
 
-    def make_causal_from_bottomright(self) -> BlockDiagonalCausalFromBottomRightMask:
-        return BlockDiagonalCausalFromBottomRightMask(
-            self.q_seqinfo, self.k_seqinfo, self._batch_sizes
+    def make_causal(self) -> BlockDiagonalMask:
+        return self._derived("make_causal", None, bottom_right=False)
+
+    def make_causal_from_bottomright(self) -> BlockDiagonalMask:
+        return self._derived("make_causal_from_bottomright", None, bottom_right=True)
+
+    def make_local_attention(self, window_size: int) -> BlockDiagonalMask:
+        window_size = narrowed_window(window_size, self._band())
+        return self._derived("make_local_attention", window_size, bottom_right=False)
+
+    def make_local_attention_from_bottomright(self, window_size: int) -> BlockDiagonalMask:
+        window_size = narrowed_window(window_size, self._band())
+        return self._derived(
+            "make_local_attention_from_bottomright", window_size, bottom_right=True
         )
 
-    def make_local_attention(self, window_size: int) -> BlockDiagonalCausalLocalAttentionMask:
-        if isinstance(self, BlockDiagonalCausalFromBottomRightMask):
-            self._warn_rule_changes(
-                "make_local_attention",
-                "aligns the window to the top left; make_local_attention_from_bottomright() "
-                "keeps this mask's alignment",
-            )
-        return BlockDiagonalCausalLocalAttentionMask(
-            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
-        )
-
-    def make_local_attention_from_bottomright(
-        self, window_size: int
-    ) -> BlockDiagonalCausalLocalAttentionFromBottomRightMask:
-        return BlockDiagonalCausalLocalAttentionFromBottomRightMask(
-            self.q_seqinfo, self.k_seqinfo, self._batch_sizes, window_size
-        )
+    def _derived(self, method: str, window: int | None, *, bottom_right: bool) -> BlockDiagonalMask:
+        self._check_derivable(method)
+        band, shared = self._band(), (self.q_seqinfo, self.k_seqinfo, self._batch_sizes)
+        if window is None and band is not None and band.left is not None:
+            window = band.left + 1
+        if bottom_right or (band is not None and band.bottom_right):
+            if window is None:
+                return BlockDiagonalCausalFromBottomRightMask(*shared)
+            return BlockDiagonalCausalLocalAttentionFromBottomRightMask(*shared, window)
+        if window is None:
+            return BlockDiagonalCausalMask(*shared)
+        return BlockDiagonalCausalLocalAttentionMask(*shared, window)
 
     def _unequal_lengths(self) -> Iterator[tuple[int, int, int]]:
         """Index, queries and keys of each sequence with more queries than keys."""
@@ -120,11 +133,9 @@ class BlockDiagonalMask(VarlenBias):
                 if q_end - q_start > k_end - k_start:
                     yield index, q_end - q_start, k_end - k_start
 
-    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
-        q_start, max_q = self._query_layout(queries, device)
-        max_k = self._checked_longest(self.k_seqinfo, "key", keys)
-        shared = self.k_seqinfo is self.q_seqinfo
-        k_start = q_start if shared else kernel_ready(self.k_seqinfo.seqstart, device)
+    def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
+        q_start, shared = self._query_starts(device), self.k_seqinfo is self.q_seqinfo
+        k_start = q_start if shared else kernel_ready(self.k_seqinfo._seqstart, device)
         return Layout(MaskPart.PACKED, q_start, k_start, None, max_q, max_k)
 
 

@@ -11,8 +11,10 @@ import torch
 from fmha._core.mask import Band, Layout, MaskPart
 from fmha.attn_bias import _cached
 from fmha.attn_bias._base import CAUSAL_FROM_BOTTOM_RIGHT, AttentionBias, Device
+from fmha.attn_bias._mirror import Reading
+from fmha.attn_bias._positions import INT32_MAX, as_integer, kernel_ready
 from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
-from fmha.attn_bias._varlen import VarlenBias, kernel_ready
+from fmha.attn_bias._varlen import VarlenBias
 
 _PaddedT = TypeVar("_PaddedT", bound="PagedBlockDiagonalPaddedKeysMask")
 _GappyT = TypeVar("_GappyT", bound="PagedBlockDiagonalGappyKeysMask")
@@ -21,6 +23,7 @@ _GappyT = TypeVar("_GappyT", bound="PagedBlockDiagonalGappyKeysMask")
 class PagedBias(VarlenBias):
     """`materialize` takes the width that the tables address, and returns that of the cache."""
 
+    _KIND = MaskPart.PAGED
     _UNPAGED_TYPE: ClassVar[type[AttentionBias]]
     k_seqinfo: _PaddedSeqLenInfo | _GappySeqInfo
     block_tables: torch.Tensor
@@ -28,7 +31,14 @@ class PagedBias(VarlenBias):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        capacity, last = self._capacity(), max(self.k_seqinfo.seqlen_py or [0])
+        self.page_size = as_integer("page_size", self.page_size, 1)
+        capacity, info = self._capacity(), self.k_seqinfo
+        if self._is_on_host():
+            info._read()
+        # Lengths that have changed on a GPU are left to the kernels.
+        info._notice_updates()
+        is_known = self._is_on_host() or info._knows_lengths
+        last = max(info._seqlen_py or [0]) if is_known else 0
         if last > capacity:
             raise ValueError(
                 f"a sequence's keys end at position {last}, but its pages hold {capacity}; give "
@@ -37,68 +47,64 @@ class PagedBias(VarlenBias):
 
     def _capacity(self) -> int:
         capacity = _cached.table_capacity(self.block_tables, self.page_size)
-        rows, count = self.block_tables.shape[0], self.q_seqinfo.seqstart.shape[0] - 1
+        rows, count = self.block_tables.shape[0], self.q_seqinfo._seqstart.shape[0] - 1
         if rows != count:
             raise ValueError(f"block_tables has {rows} rows for {count} sequences; give one each")
         return capacity
 
     def _first_positions(self) -> torch.Tensor | None:
         """Where each sequence begins within its pages, unless all begin at 0."""
-        return self.k_seqinfo.seqstart if isinstance(self.k_seqinfo, _GappySeqInfo) else None
+        return self.k_seqinfo._seqstart if isinstance(self.k_seqinfo, _GappySeqInfo) else None
 
-    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
-        q_start, max_q = self._query_layout(queries, device)
-        capacity, page_size = self._capacity(), self.page_size
+    def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
+        capacity, page_size = self._capacity(), as_integer("page_size", self.page_size, 1)
         if keys % page_size:
             raise ValueError(f"key has {keys} rows, which is not whole pages of {page_size}")
         first = self._first_positions()
-        layout = Layout(
+        return Layout(
             MaskPart.PAGED,
-            q_start,
+            self._query_starts(device),
             None if first is None else kernel_ready(first, device),
-            kernel_ready(self.k_seqinfo.seqlen, device),
+            kernel_ready(self.k_seqinfo._seqlen, device),
             max_q,
             capacity,  # Decoding loops advance `seqlen` on the device, past `max_seqlen`.
             kernel_ready(self.block_tables, device),
             page_size,
         )
-        # Reading a table on a GPU would stall every call.
-        if self.block_tables.is_cpu and not torch.compiler.is_compiling():
-            self._check_pages(keys // page_size)
-        return layout
 
-    def _check_pages(self, cache_pages: int) -> None:
-        table, first = self.block_tables, self._first_positions()
-        outside = (table < 0) | (table >= cache_pages)
-        if not outside.any():
-            return
-        ends = self.k_seqinfo.seqlen.cpu()[:, None]
-        begins = 0 if first is None else first.cpu()[:-1, None]
-        page_starts = torch.arange(table.shape[1], device="cpu") * self.page_size
-        used = (page_starts < ends) & (page_starts + self.page_size > begins) & (ends > begins)
-        for row, column in (outside & used).nonzero().tolist():
-            raise ValueError(
-                f"block_tables[{row}, {column}] is {int(table[row, column])}, but key holds "
-                f"{cache_pages} pages of {self.page_size} rows"
-            )
+    def _is_on_host(self) -> bool:
+        return super()._is_on_host() and self.block_tables.is_cpu
+
+    def _is_surely_whole(self, reading: Reading, layout: Layout, keys: int) -> bool:
+        last = reading.longest if layout.k_start is None else reading.furthest
+        if reading.lowest < 0 or last > layout.max_k or not self.block_tables.numel():
+            return False
+        lowest, highest = self.block_tables.aminmax()
+        return int(lowest) >= 0 and int(highest) < keys // layout.page_size
 
     def _addressed_keys(self) -> int:
         return self.block_tables.shape[0] * self._capacity()
 
-    def _key_rows(self, keys: int, device: torch.device) -> tuple[Iterable[torch.Tensor], int]:
+    def _width(self, keys: int) -> int:
         if keys != self._addressed_keys():
             raise ValueError(
                 f"shape ends with {keys}; for a paged mask it must be sequences * pages per "
                 f"sequence * page_size, {self._addressed_keys()}"
             )
+        highest = int(self.block_tables.max()) if self.block_tables.numel() else -1
+        width = max(highest + 1, 0) * int(self.page_size)
+        if width > INT32_MAX:
+            raise ValueError(f"block_tables holds {highest}; no cache has so many pages")
+        return width
+
+    def _key_rows(self, device: torch.device) -> Iterable[torch.Tensor]:
         table, size = self.block_tables.to(device, torch.int64), self.page_size
-        ends, gappy = self.k_seqinfo.seqlen_py, self._first_positions() is not None
-        begins = self.k_seqinfo.seqstart_py if gappy else [0] * len(ends)
+        starts, ends = self.k_seqinfo._values()
+        begins = [0] * len(ends) if self._first_positions() is None else starts
         positions = (torch.arange(*span, device=device) for span in zip(begins, ends, strict=False))
-        rows = (
+        return (
             pages[t // size] * size + t % size for pages, t in zip(table, positions, strict=True)
         )
-        return rows, (int(table.max()) + 1) * size if table.numel() else 0
 
 
 @dataclass(eq=False)
@@ -173,3 +179,9 @@ class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(PagedBlockDiagonalGappyKey
 
     def _band(self) -> Band:
         return CAUSAL_FROM_BOTTOM_RIGHT
+
+
+CAUSAL_SUBCLASSES: dict[type, type] = {
+    PagedBlockDiagonalPaddedKeysMask: PagedBlockDiagonalCausalWithOffsetPaddedKeysMask,
+    PagedBlockDiagonalGappyKeysMask: PagedBlockDiagonalCausalWithOffsetGappyKeysMask,
+}

@@ -2,147 +2,92 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import operator
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import torch
 
-from fmha.attn_bias._base import Device, Movable
+from fmha.attn_bias._mirror import Mirror, derived_field, tensor_field
+from fmha.attn_bias._positions import Device, as_integer, as_lengths, default_device, int32_tensor
 
-_InfoT = TypeVar("_InfoT", bound="_SeqLenInfo")
-_INT32_MAX = 2**31 - 1
-# torch.compile specialises on sizes 0 and 1, so a number kept as a size is stored this much larger.
-_SIZE_OFFSET = 2
+__all__ = ["_GappySeqInfo", "_PaddedSeqLenInfo", "_SeqLenInfo", "as_lengths"]
 
 
-def default_device(device: Device | None) -> torch.device:
-    if device is not None:
-        return torch.device(device)
-    # A forked data-loader worker cannot start CUDA.
-    in_worker = not torch.compiler.is_compiling() and torch.utils.data.get_worker_info() is not None
-    return torch.device("cuda" if torch.cuda.is_available() and not in_worker else "cpu")
+@dataclass(eq=False, repr=False)
+class _SeqLenInfo(Mirror):
+    """Sequences end to end: number ``s`` is rows ``seqstart[s]:seqstart[s + 1]``.
 
-
-def as_lengths(name: str, values: Iterable[int]) -> list[int]:
-    """`values` as a new list of non-negative integers."""
-    if isinstance(values, torch.Tensor):
-        raise ValueError(f"{name} is a tensor; pass a list of integers: {name}.tolist()")
-    try:
-        lengths = [value if isinstance(value, int) else operator.index(value) for value in values]
-    except TypeError:
-        raise ValueError(f"{name} is {values!r}; it must be a list of integers") from None
-    if lengths and min(lengths) < 0:
-        raise ValueError(f"{name} holds {min(lengths)}; no entry may be negative")
-    return lengths
-
-
-def vary_sizes(tensor: torch.Tensor) -> torch.Tensor:
-    """Tells torch.compile to expect other sizes, so that its first graph already serves them."""
-    if not torch.compiler.is_compiling():
-        # What torch._dynamo.maybe_mark_dynamic records. Importing that module takes seconds.
-        vars(tensor)["_dynamo_weak_dynamic_indices"] = set(range(tensor.ndim))
-    return tensor
-
-
-def _int32(values: list[int], device: torch.device) -> torch.Tensor:
-    if values and max(values) > _INT32_MAX:
-        raise ValueError(f"the sequences reach row {max(values)}; the limit is {_INT32_MAX}")
-    # Built on the host and sent without waiting for the work already queued on the device.
-    return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
-
-
-@dataclass(eq=False)
-class _SeqLenInfo(Movable):
-    """Sequences end to end: number ``s`` is rows ``seqstart[s]:seqstart[s + 1]``."""
+    The tensors may be updated or replaced, and the other fields follow them.
+    """
 
     seqstart: torch.Tensor
     max_seqlen: int
     min_seqlen: int
     seqstart_py: list[int]
 
-    def __post_init__(self) -> None:
-        self._publish_extent()
+    def __repr__(self) -> str:
+        lengths = [end - start for start, end in self.intervals()]
+        return f"{type(self).__name__}({len(lengths)} sequences, lengths {reprlib.repr(lengths)})"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-        if name in ("seqstart", "max_seqlen", "seqstart_py") and hasattr(self, "_extent_sizes"):
-            self._publish_extent()
-
-    def _publish_extent(self) -> None:
-        """Mirrors `_extent` in the sizes of an empty tensor.
-
-        torch.compile bakes the Python integers and list lengths that it reads into its graph,
-        but lets sizes vary.
-        """
-        total = max(self.seqstart_py[-1], 0)
-        sizes = (total + _SIZE_OFFSET, self.max_seqlen + _SIZE_OFFSET, 0)
-        self._extent_sizes = vary_sizes(vary_sizes(self.seqstart).new_empty(sizes))
-
-    def _extent(self) -> tuple[int, int]:
-        """The rows that the descriptor spans, and a bound on the longest sequence."""
-        if torch.compiler.is_compiling():
-            total, longest, _ = self._extent_sizes.shape
-            return total - _SIZE_OFFSET, longest - _SIZE_OFFSET
-        return self.seqstart_py[-1], self.max_seqlen
+    def _spans(self, values: list[list[int]]) -> tuple[list[int], list[int]]:
+        return values[0][:-1], values[0][1:]
 
     @classmethod
     def from_seqlens(cls, seqlens: Iterable[int], *, device: Device | None = None) -> _SeqLenInfo:
         lengths = as_lengths("seqlens", seqlens)
         starts = [0, *itertools.accumulate(lengths)]
-        seqstart = _int32(starts, default_device(device))
+        seqstart = int32_tensor(starts, default_device(device))
         return cls(seqstart, max(lengths or [0]), min(lengths or [0]), starts)
 
     def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
         """Overwrites the lengths where they are stored, for the next replay of a CUDA graph."""
-        starts = [0, *itertools.accumulate(self._replacement_lengths(seqlens))]
-        self.seqstart.copy_(_int32(starts, torch.device("cpu")), non_blocking=True)
-        self.seqstart_py[:] = starts
-        self._publish_extent()
+        lengths = self._replacement_lengths(seqlens)
+        if lengths and max(lengths) > self._max_seqlen:
+            raise ValueError(
+                f"seqlens holds {max(lengths)}, above max_seqlen={self._max_seqlen}; "
+                "first build the mask with the longest length it will ever hold"
+            )
+        self._min_seqlen = min([self._min_seqlen, *lengths])
+        self._overwrite("seqstart", [0, *itertools.accumulate(lengths)])
 
     def _replacement_lengths(self, seqlens: Iterable[int]) -> list[int]:
         lengths = as_lengths("seqlens", seqlens)
-        count = len(self.seqstart_py) - 1
+        count = self._seqstart.shape[0] - 1
         if len(lengths) != count:
             raise ValueError(f"seqlens has {len(lengths)} entries; an update must keep all {count}")
-        if lengths and max(lengths) > self.max_seqlen:
-            raise ValueError(
-                f"seqlens holds {max(lengths)}, above max_seqlen={self.max_seqlen}; "
-                "first build the mask with the longest length it will ever hold"
-            )
+        if self._seqstart.is_cpu:
+            self._read()
         return lengths
-
-    def to(self: _InfoT, device: Device) -> _InfoT:
-        """A descriptor on `device`: this one if it is already there."""
-        if self.seqstart.to(device) is self.seqstart:
-            return self
-        moved = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, torch.Tensor):
-                setattr(moved, name, vary_sizes(value.to(device)))
-            elif isinstance(value, list):
-                setattr(moved, name, list(value))
-        return moved
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         """``(start, end)`` of each sequence."""
-        return itertools.pairwise(self.seqstart_py)
+        return zip(*self._spans(self._values()), strict=False)
 
     def split(
         self, x: torch.Tensor, batch_sizes: Sequence[int] | None = None
     ) -> list[torch.Tensor]:
         """``[1, total, ...]`` as ``[batch size, length, ...]`` pieces; batch sizes default to 1."""
-        starts = self.seqstart_py
+        starts = self._values()[0]
         if x.ndim < 2 or x.shape[0] != 1 or x.shape[1] != starts[-1]:
             raise ValueError(f"the tensor is {list(x.shape)}; it must be [1, {starts[-1]}, ...]")
         count = len(starts) - 1
-        sizes = [1] * count if batch_sizes is None else list(batch_sizes)
+        sizes = [1] * count if batch_sizes is None else as_lengths("batch_sizes", batch_sizes)
         if sum(sizes) != count:
             raise ValueError(f"batch_sizes add up to {sum(sizes)}, but there are {count} sequences")
-        edges = [starts[index] for index in [0, *itertools.accumulate(sizes)]]
+        lengths = list(map(operator.sub, starts[1:], starts))
+        if starts[0] != 0 or min(lengths or [0]) < 0:
+            raise ValueError(f"seqstart is {reprlib.repr(starts)}; it must rise from 0")
+        firsts = [0, *itertools.accumulate(sizes)]
+        for first, last in itertools.pairwise(firsts):
+            if len(set(lengths[first:last])) > 1:
+                raise ValueError(
+                    f"sequences {first} to {last - 1} form one batch, but their lengths are "
+                    f"{reprlib.repr(lengths[first:last])}; set the mask's _batch_sizes to None"
+                )
+        edges = [starts[index] for index in firsts]
         pieces = x.split([end - start for start, end in itertools.pairwise(edges)], dim=1)
         return [
             piece.reshape(size, piece.shape[1] // max(size, 1), *x.shape[2:])
@@ -150,22 +95,36 @@ class _SeqLenInfo(Movable):
         ]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _PaddedSeqLenInfo(_SeqLenInfo):
     """Sequences in slots of `padding` rows, of which the first ``seqlen[s]`` are used."""
 
+    _TENSORS = ("seqstart", "seqlen")
     seqlen: torch.Tensor
     seqlen_py: list[int]
     padding: int
 
     def __post_init__(self) -> None:
-        if self.seqlen_py and max(self.seqlen_py) > self.padding:
+        self.padding = as_integer("padding", self.padding, 0)
+        self._check_fit(self._seqlen_py)
+        super().__post_init__()
+
+    def _check_fit(self, lengths: list[int]) -> None:
+        if lengths and max(lengths) > self.padding:
             raise ValueError(
-                f"a sequence has {max(self.seqlen_py)} keys, but its slot holds {self.padding}; "
+                f"a sequence has {max(lengths)} keys, but its slot holds {self.padding}; "
                 "raise kv_padding, or give block_tables more pages"
             )
-        vary_sizes(self.seqlen)
-        super().__post_init__()
+
+    def _spans(self, values: list[list[int]]) -> tuple[list[int], list[int]]:
+        starts, lengths = values
+        return starts[:-1], list(map(operator.add, starts, lengths))
+
+    def _current_maximum(self) -> int:
+        """The slot, where the longest length could be had only by waiting for a GPU."""
+        if self._seqstart.is_cpu and self._read():
+            return self._max_seqlen
+        return self._extent(self.padding)[1]
 
     @classmethod
     def from_seqlens(cls, seqlens: Iterable[int], *, device: Device | None = None) -> _SeqLenInfo:
@@ -176,15 +135,15 @@ class _PaddedSeqLenInfo(_SeqLenInfo):
         cls, seqlens: Iterable[int], padding: int, *, device: Device | None = None
     ) -> _PaddedSeqLenInfo:
         lengths = as_lengths("seqlens", seqlens)
-        (padding,) = as_lengths("padding", [padding])
+        padding = as_integer("kv_padding", padding, 0)
         starts = [index * padding for index in range(len(lengths) + 1)]
         device = default_device(device)
         return cls(
-            seqstart=_int32(starts, device),
+            seqstart=int32_tensor(starts, device),
             max_seqlen=max(lengths or [0]),
             min_seqlen=min(lengths or [0]),
             seqstart_py=starts,
-            seqlen=_int32(lengths, device),
+            seqlen=int32_tensor(lengths, device),
             seqlen_py=lengths,
             padding=padding,
         )
@@ -195,12 +154,10 @@ class _PaddedSeqLenInfo(_SeqLenInfo):
     def from_seqlens_padded_inplace(self, seqlens: Iterable[int]) -> None:
         """Overwrites the lengths where they are stored, for the next replay of a CUDA graph."""
         lengths = self._replacement_lengths(seqlens)
-        self.seqlen.copy_(_int32(lengths, torch.device("cpu")), non_blocking=True)
-        self.seqlen_py[:] = lengths
-
-    def intervals(self) -> Iterator[tuple[int, int]]:
-        for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False):
-            yield start, start + length
+        self._check_fit(lengths)
+        self._min_seqlen = min([self._min_seqlen, *lengths])
+        self._max_seqlen = max([self._max_seqlen, *lengths])
+        self._overwrite("seqlen", lengths)
 
     def split(
         self, x: torch.Tensor, batch_sizes: Sequence[int] | None = None
@@ -208,7 +165,7 @@ class _PaddedSeqLenInfo(_SeqLenInfo):
         raise NotImplementedError("padded sequences cannot be split: slice by intervals()")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _GappySeqInfo(_SeqLenInfo):
     """Sequences that start anywhere, in any order, and may overlap.
 
@@ -216,12 +173,14 @@ class _GappySeqInfo(_SeqLenInfo):
     holds end positions.
     """
 
+    _TENSORS = ("seqstart", "seqlen")
     seqlen: torch.Tensor
     seqlen_py: list[int]
 
-    def __post_init__(self) -> None:
-        vary_sizes(self.seqlen)
-        super().__post_init__()
+    def _spans(self, values: list[list[int]]) -> tuple[list[int], list[int]]:
+        starts, stored = values
+        is_paged = starts[-1] < 0
+        return starts[:-1], stored if is_paged else list(map(operator.add, starts, stored))
 
     @classmethod
     def from_seqlens(cls, seqlens: Iterable[int], *, device: Device | None = None) -> _SeqLenInfo:
@@ -252,18 +211,25 @@ class _GappySeqInfo(_SeqLenInfo):
             )
         device = default_device(device)
         starts, stored = ([*starts, -1], ends) if paged else (starts, lengths)
-        seqstart, seqlen = _int32(starts, device), _int32(stored, device)
+        seqstart, seqlen = int32_tensor(starts, device), int32_tensor(stored, device)
         return cls(seqstart, max(lengths), min(lengths), starts, seqlen, stored)
 
     def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
         raise NotImplementedError("gappy sequences have no in-place update: build a new mask")
 
-    def intervals(self) -> Iterator[tuple[int, int]]:
-        paged = self.seqstart_py[-1] < 0
-        for start, stored in zip(self.seqstart_py, self.seqlen_py, strict=False):
-            yield start, stored if paged else start + stored
-
     def split(
         self, x: torch.Tensor, batch_sizes: Sequence[int] | None = None
     ) -> list[torch.Tensor]:
         raise NotImplementedError("gappy sequences cannot be split: slice by intervals()")
+
+
+# Set after the dataclasses are made, which would take a property for a field's default.
+_SeqLenInfo.seqstart = tensor_field("seqstart")  # type: ignore[assignment]
+for _name in "max_seqlen", "min_seqlen", "seqstart_py":
+    setattr(_SeqLenInfo, _name, derived_field(_name))
+for _class in _PaddedSeqLenInfo, _GappySeqInfo:
+    _class.seqlen = tensor_field("seqlen")  # type: ignore[assignment]
+    _class.seqlen_py = derived_field("seqlen_py")  # type: ignore[assignment]
+_PaddedSeqLenInfo.max_seqlen = derived_field("max_seqlen").getter(  # type: ignore[assignment]
+    _PaddedSeqLenInfo._current_maximum
+)

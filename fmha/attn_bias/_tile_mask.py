@@ -34,7 +34,7 @@ class TileMask(AttentionBias):
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> TileMask:
-        """From ``[..., M|1, N]``, True or non-zero where a query may attend.
+        """From ``[..., M|1, N]``, boolean or integer: True or non-zero where a query may attend.
 
         It runs on the mask's device and reads nothing back, so it may be captured or compiled. The
         result is a copy: later changes to `mask` do not reach it.
@@ -42,6 +42,7 @@ class TileMask(AttentionBias):
         if not isinstance(mask, Tensor):
             raise TypeError(f"mask must be a torch.Tensor, not {type(mask).__name__}.")
         _broadcast.check_strided("mask", mask)
+        _broadcast.check_is_mask(mask)
         if not 1 <= mask.ndim <= _MOST_AXES:
             raise ValueError(
                 f"mask is {list(mask.shape)}; it must be [..., queries, keys], with 1 to "
@@ -50,7 +51,7 @@ class TileMask(AttentionBias):
         mask = mask[None] if mask.ndim == 1 else mask
         dense = _broadcast.nonzero_entries(mask)
         dense = dense.expand(*dense.shape[:-1], mask.shape[-1])[(None,) * (_MOST_AXES - mask.ndim)]
-        parts = _classify_operator(dense) if _is_traced(dense) else _classify(dense)
+        parts = classified(dense)
         return cls(Tiles(*(x[(0,) * (_MOST_AXES - mask.ndim)] for x in parts)), mask.shape)
 
     @property
@@ -116,7 +117,7 @@ class TileMask(AttentionBias):
     def _additive(self, shape: Sequence[int], dtype: torch.dtype, device: Device) -> Tensor:
         zero = torch.zeros((), dtype=dtype, device=device)
         added = torch.where(self.to_dense().to(device), zero, -torch.inf)
-        return _broadcast.expanded("the TileMask", added, shape)
+        return added.expand(_broadcast.widened("the TileMask", added.shape, shape))
 
 
 def _sizes_of(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -128,6 +129,18 @@ def unpacked(tiles: Tiles) -> Tensor:
     """Bool ``[B|1, G|1, H|1, M|1, N]``."""
     rows, keys = tiles.by_query.shape[3], tiles.by_key.shape[3]
     return _tiles.unpack(tiles, slice(0, rows), slice(0, keys))
+
+
+def classified(dense: Tensor) -> Tiles:
+    """From bool ``[B|1, G|1, H|1, M|1, N]``."""
+    return Tiles(*(_classify_operator(dense) if _is_traced(dense) else _classify(dense)))
+
+
+def both_tiles(a: Tiles, b: Tiles) -> Tiles:
+    """The entries that both show. Two partial cells make a partial one, even if nothing is left."""
+    cells = (a.cells & b.cells & SOME_VISIBLE) | ((a.cells | b.cells) & SOME_HIDDEN)
+    parts = cells, a.by_query & b.by_query, a.by_key & b.by_key
+    return Tiles(*(x.contiguous() for x in parts))
 
 
 def _is_traced(tensor: Tensor) -> bool:

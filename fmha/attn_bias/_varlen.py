@@ -2,83 +2,99 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 
+from fmha._core.mask import Layout, MaskPart
+from fmha.attn_bias import _layout_checks
 from fmha.attn_bias._base import AttentionBias, band_matrix
+from fmha.attn_bias._mirror import Reading
+from fmha.attn_bias._positions import is_traced, kernel_ready
 from fmha.attn_bias._seqinfo import _SeqLenInfo
+
+_CPU = torch.device("cpu")
 
 
 class VarlenBias(AttentionBias):
+    _KIND: ClassVar[MaskPart]
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _SeqLenInfo
 
     def __post_init__(self) -> None:
         self._check_counts()
-        self._band()
+        self._check_window()
 
     def _check_counts(self) -> None:
-        queries, keys = self.q_seqinfo.seqstart.shape[0], self.k_seqinfo.seqstart.shape[0]
+        q_info, k_info = self.q_seqinfo, self.k_seqinfo
+        queries, keys = q_info._count(), k_info._count()
         if queries != keys:
             raise ValueError(
-                f"{type(self).__name__} has {queries - 1} query sequences and {keys - 1} key "
+                f"{type(self).__name__} has {queries} query sequences and {keys} key "
                 "sequences; q_seqlen and kv_seqlen need one entry for each sequence"
             )
 
-    def _checked_longest(self, info: _SeqLenInfo, name: str, rows: int) -> int:
-        """A bound on the sequences of `info`, which must span the `rows` of tensor `name`."""
-        total, longest = info._extent()
-        if total != rows:
-            raise ValueError(
-                f"attn_bias ({type(self).__name__}) describes {total} {name} rows, but {name} has "
-                f"{rows}; the mask must account for every row"
-            )
-        return longest
+    def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
+        """The mask's tensors on `device`, given bounds on its lengths. Nothing is read."""
+        raise NotImplementedError
 
-    def _query_layout(self, queries: int, device: torch.device) -> tuple[torch.Tensor, int]:
-        """`Layout.q_start` and `Layout.max_q`."""
+    def _is_surely_whole(self, reading: Reading, layout: Layout, keys: int) -> bool:
+        """A quick test that no sequence's keys are broken. False leaves it open."""
+        return reading.lowest >= 0 and reading.furthest <= keys and reading.longest <= layout.max_k
+
+    def _is_on_host(self) -> bool:
+        return self.q_seqinfo._seqstart.is_cpu and self.k_seqinfo._seqstart.is_cpu
+
+    def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
         self._check_counts()
-        longest = self._checked_longest(self.q_seqinfo, "query", queries)
-        return kernel_ready(self.q_seqinfo.seqstart, device), longest
+        q_info, k_info = self.q_seqinfo, self.k_seqinfo
+        if device == _CPU or self._is_on_host():
+            if not is_traced():
+                q_reading = q_info._read()
+                k_reading = q_reading if k_info is q_info else k_info._read()
+                if q_reading and k_reading:
+                    return self._layout_as_read(q_reading, k_reading, queries, keys, device)
+            elif device == _CPU:
+                layout = self._arranged(queries, keys, keys, device)
+                return _layout_checks.checked_when_run(layout, queries, keys)
+        q_total, max_q = q_info._extent(queries)
+        k_total, max_k = k_info._extent(keys)
+        _layout_checks.check_totals(self._KIND, q_total, k_total, queries, keys)
+        return self._arranged(max_q, max_k, keys, device)
 
-    def _key_rows(self, keys: int, device: torch.device) -> tuple[Iterable[torch.Tensor], int]:
-        """The key rows of each sequence, and how many the materialised bias has."""
-        self._checked_longest(self.k_seqinfo, "key", keys)
-        return (torch.arange(*span, device=device) for span in self.k_seqinfo.intervals()), keys
+    def _layout_as_read(
+        self, q: Reading, k: Reading, queries: int, keys: int, device: torch.device
+    ) -> Layout:
+        _layout_checks.check_totals(self._KIND, q.values[0][-1], k.values[0][-1], queries, keys)
+        # The stated maxima, which the readings have widened, change less often than the lengths.
+        max_q = min(self.q_seqinfo._max_seqlen, queries)
+        max_k = min(self.k_seqinfo._max_seqlen, keys)
+        layout = self._arranged(max_q, max_k, keys, device)
+        if q.values[0][0] != 0 or q.lowest < 0 or not self._is_surely_whole(k, layout, keys):
+            on_host = layout if device == _CPU else self._arranged(max_q, max_k, keys, _CPU)
+            _layout_checks.check_layout(on_host, queries, keys)
+        return layout
+
+    def _query_starts(self, device: torch.device) -> torch.Tensor:
+        return kernel_ready(self.q_seqinfo._seqstart, device)
+
+    def _width(self, keys: int) -> int:
+        """The columns of the bias that `materialize` makes when it is asked for `keys`."""
+        return keys
+
+    def _key_rows(self, device: torch.device) -> Iterable[torch.Tensor]:
+        return (torch.arange(*span, device=device) for span in self.k_seqinfo.intervals())
 
     def _visible(self, queries: int, keys: int, device: torch.device) -> torch.Tensor:
-        self._check_counts()
-        self._checked_longest(self.q_seqinfo, "query", queries)
-        key_rows, width = self._key_rows(keys, device)
+        width, home = self._width(keys), self.q_seqinfo._seqstart.device
+        # On the CPU, if the values can be had, so that broken sequences are refused.
+        self._layout(queries, width, home if self.q_seqinfo._read() is None else _CPU)
         band = self._band()
         visible = torch.zeros(queries, width, dtype=torch.bool, device=device)
-        for (start, end), rows in zip(self.q_seqinfo.intervals(), key_rows, strict=True):
+        spans = zip(self.q_seqinfo.intervals(), self._key_rows(device), strict=True)
+        for (start, end), rows in spans:
             visible[start:end].index_add_(
                 1, rows, band_matrix(band, end - start, len(rows), device)
             )
         return visible
-
-    def _warn_rule_changes(self, method: str, change: str) -> None:
-        warnings.warn(f"{type(self).__name__}.{method}() {change}", UserWarning, stacklevel=3)
-
-
-def kernel_ready(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor` as contiguous int32 on `device`. A copy is made anew for each call, never kept."""
-    if tensor.device != device:
-        if tensor.is_meta or _is_capturing(device):
-            raise ValueError(
-                f"attn_bias is on {tensor.device} and query on {device}; build the mask with "
-                f"device='{device}' (a CUDA graph or a meta mask allows no automatic copy)"
-            )
-        tensor = tensor.to(device, non_blocking=tensor.is_cpu)
-    if tensor.dtype != torch.int32:
-        tensor = tensor.to(torch.int32)
-    return tensor.contiguous()
-
-
-def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.compiler.is_compiling():
-        return False
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,247 @@
+"""Keeps what the host knows of some sequences in step with the tensors that define them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+
+from fmha.attn_bias import _positions
+from fmha.attn_bias._base import Movable
+from fmha.attn_bias._positions import SIZE_OFFSET, Device, vary_sizes
+
+Tensor = torch.Tensor
+_MirrorT = TypeVar("_MirrorT", bound="Mirror")
+
+
+class Reading(NamedTuple):
+    """The values of the tensors at one moment, and their extremes."""
+
+    values: list[list[int]]  # In the order of `Mirror._TENSORS`.
+    lowest: int  # Of all starts and lengths.
+    longest: int
+    furthest: int  # End of a sequence.
+
+
+class Mirror(Movable):
+    """Tensors, which are the truth, and the lists and bounds that are derived from them.
+
+    Each public field is a property over the same name with an underscore. Tensors on a CPU are
+    read whenever their values matter. Reading a GPU's would stall it, so there the host's numbers
+    stand until a tensor is replaced or its version moves. From then on it is never trusted again,
+    as a CUDA graph may repeat the update unseen: attention takes bounds that always hold, and the
+    lists are read back when asked for.
+    """
+
+    _TENSORS: ClassVar[tuple[str, ...]] = ("seqstart",)
+
+    _seqstart: Tensor
+    _seqstart_py: list[int]
+    _seqlen: Tensor  # These two only where `_TENSORS` has it.
+    _seqlen_py: list[int]
+    _max_seqlen: int
+    _min_seqlen: int
+    _stamps: list[tuple[int, int] | None]
+    _knows_starts = _knows_lengths = False
+    _is_lent = False  # Someone has asked for a tensor, and could write to it leaving no trace.
+    _reading: Reading | None = None
+
+    def __post_init__(self) -> None:
+        self._knows_starts = self._knows_lengths = True
+        self._watch()
+
+    def _spans(self, values: list[list[int]]) -> tuple[list[int], list[int]]:
+        """The starts and the ends of the sequences that the tensors' `values` describe."""
+        raise NotImplementedError
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, f"_{name}") for name in self._TENSORS]
+
+    def _watch(self) -> None:
+        """Notes the tensors' state, and mirrors `_extent` in the sizes of an empty tensor.
+
+        torch.compile bakes the Python integers and list lengths that it reads into its graph,
+        but lets sizes vary.
+        """
+        tensors = [vary_sizes(x) for x in self._tensors()]
+        if torch.compiler.is_compiling():
+            self._stamps = [None] * len(tensors)
+        else:
+            self._stamps = [_positions.stamp(x) for x in tensors]
+        self._publish_extent()
+
+    def _publish_extent(self) -> None:
+        sizes = (max(self._seqstart_py[-1], 0) + SIZE_OFFSET, self._max_seqlen + SIZE_OFFSET, 0)
+        self._extent_sizes = vary_sizes(torch.empty(sizes, device=self._seqstart.device))
+
+    def _notice_updates(self) -> None:
+        """Looks at the tensors' versions, and not at their values."""
+        if torch.compiler.is_compiling():
+            return
+        if self._knows_starts and not _is_unchanged(self._seqstart, self._stamps[0]):
+            self._knows_starts = self._knows_lengths = False
+        if self._knows_lengths and len(self._stamps) > 1:
+            self._knows_lengths = _is_unchanged(self._seqlen, self._stamps[1])
+
+    def _read(self) -> Reading | None:
+        """Brings the lists and bounds up to date, waiting for a GPU. None if that cannot be."""
+        values = []
+        for tensor in self._tensors():
+            if (found := _positions.read(tensor)) is None:
+                return None
+            values.append(found)
+        if self._reading is not None and values == self._reading.values:
+            self._max_seqlen = max(self._max_seqlen, self._reading.longest)
+            return self._reading
+        self._count()
+        for name, found in zip(self._TENSORS, values, strict=True):
+            if found != getattr(self, f"_{name}_py"):
+                setattr(self, f"_{name}_py", list(found))
+                self._knows_lengths = False
+                self._knows_starts &= name != "seqstart"
+        starts, ends = self._spans(values)
+        lengths = list(map(operator.sub, ends, starts)) or [0]
+        shortest, longest = min(lengths), max(lengths)
+        self._reading = Reading(values, min(shortest, *starts, 0), longest, max(ends, default=0))
+        # They only widen: a captured graph may rely on the maximum that the mask was built with.
+        self._min_seqlen = min(self._min_seqlen, shortest)
+        self._max_seqlen = max(self._max_seqlen, longest)
+        if not _positions.is_traced():  # The tensor that it makes could be a placeholder.
+            self._publish_extent()
+        return self._reading
+
+    def _refresh(self, *, if_lent: bool = False) -> Reading | None:
+        """`_read`, unless that would wait for tensors that are not known to have changed."""
+        self._notice_updates()
+        is_due = self._seqstart.is_cpu or not self._knows_lengths or (if_lent and self._is_lent)
+        return self._read() if is_due else None
+
+    def _values(self) -> list[list[int]]:
+        """The tensors' values, however they were changed."""
+        reading = self._refresh(if_lent=True)
+        return reading.values if reading else [getattr(self, f"_{x}_py") for x in self._TENSORS]
+
+    def _extent(self, rows: int) -> tuple[int | None, int]:
+        """The last start, if known, and a bound on the lengths in `rows`. It reads no tensor."""
+        if torch.compiler.is_compiling():  # Which cannot look at versions.
+            total, longest = (size - SIZE_OFFSET for size in self._extent_sizes.shape[:2])
+            is_bound = self._knows_lengths and not self._is_lent
+        else:
+            self._notice_updates()
+            total, longest, is_bound = self._seqstart_py[-1], self._max_seqlen, self._knows_lengths
+        return total if self._knows_starts else None, longest if is_bound else rows
+
+    def _count(self) -> int:
+        """The number of sequences, on which the tensors must agree."""
+        starts = self._seqstart
+        if starts.dtype != torch.int32:
+            _positions.check_integers("seqstart", starts)
+        shape = starts.shape
+        if len(shape) != 1 or shape[0] == 0:
+            raise ValueError(f"seqstart is {list(shape)}; it must be [sequences + 1]")
+        if len(self._TENSORS) > 1:
+            lengths = self._seqlen
+            if lengths.dtype != torch.int32:
+                _positions.check_integers("seqlen", lengths)
+            if lengths.shape != (shape[0] - 1,):
+                raise ValueError(
+                    f"seqlen is {list(lengths.shape)}, but seqstart has {shape[0] - 1} sequences; "
+                    "give each one length"
+                )
+        return shape[0] - 1
+
+    def _overwrite(self, name: str, values: list[int]) -> None:
+        self._notice_updates()
+        source = _positions.int32_tensor(values, torch.device("cpu"))
+        getattr(self, f"_{name}").copy_(source, non_blocking=True)
+        setattr(self, f"_{name}_py", values)
+        self._reading = None
+        self._watch()
+
+    def to(self: _MirrorT, device: Device) -> _MirrorT:
+        """A descriptor on `device`: this one if it is already there."""
+        with _positions.with_version_counters():
+            tensors = [x.to(device) for x in self._tensors()]
+        if all(new is old for new, old in zip(tensors, self._tensors(), strict=True)):
+            return self
+        is_read = self._refresh(if_lent=True) is not None
+        moved = self.__copy__()
+        for name, tensor in zip(self._TENSORS, tensors, strict=True):
+            setattr(moved, f"_{name}", tensor)
+            setattr(moved, f"_{name}_py", list(getattr(self, f"_{name}_py")))
+        if is_read and all(
+            new is not old for new, old in zip(tensors, self._tensors(), strict=True)
+        ):
+            moved._knows_starts = moved._knows_lengths = True
+            moved._is_lent = False
+        moved._watch()
+        return moved
+
+    def __copy__(self: _MirrorT) -> _MirrorT:
+        duplicate = object.__new__(type(self))
+        for name, value in vars(self).items():
+            setattr(duplicate, name, value)
+        return duplicate
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh(if_lent=True)
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        stored = {x.name: vars(self).get(f"_{x.name}", vars(self).get(x.name)) for x in fields}
+        return stored | {"_knows_starts": True, "_knows_lengths": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A state that does not vouch for its lists is loaded as one whose tensors have changed."""
+        for name, value in state.items():
+            is_mirrored = isinstance(getattr(type(self), name, None), property)
+            setattr(self, f"_{name}" if is_mirrored else name, value)
+        self._watch()
+
+
+def _is_unchanged(tensor: Tensor, stamp: tuple[int, int] | None) -> bool:
+    return stamp is not None and stamp == _positions.stamp(tensor)
+
+
+def tensor_field(name: str) -> property:
+    stored = f"_{name}"
+
+    def lend(self: Mirror) -> Tensor:
+        self._is_lent = True
+        return getattr(self, stored)
+
+    def replace(self: Mirror, tensor: Tensor) -> None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        setattr(self, stored, vary_sizes(tensor))
+        self._knows_lengths = False
+        if name == "seqstart":
+            self._knows_starts = False
+
+    return property(lend, replace)
+
+
+def derived_field(name: str) -> property:
+    stored = f"_{name}"
+
+    def current(self: Mirror) -> Any:
+        self._refresh()
+        return getattr(self, stored)
+
+    def restate(self: Mirror, value: Any) -> None:
+        """A list stands until its tensor next changes. A maximum may be raised, to make room."""
+        if name == "max_seqlen":
+            value = _positions.as_integer(name, value, 0)
+        if not hasattr(self, "_stamps"):  # Still in the constructor.
+            setattr(self, stored, value)
+            return
+        if name == "max_seqlen" and value < self._max_seqlen:
+            self._knows_lengths = False
+        elif name.endswith("_py"):
+            with contextlib.suppress(ValueError):  # One tensor may be replaced, the other not yet.
+                self._refresh()
+        setattr(self, stored, value)
+        self._publish_extent()
+
+    return property(current, restate)

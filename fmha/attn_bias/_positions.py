@@ -1,0 +1,141 @@
+"""Integers and integer tensors that hold positions: making, reading and watching them."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+Tensor = torch.Tensor
+Device = torch.device | str | int
+
+INT32_MAX = 2**31 - 1
+# torch.compile specialises on sizes 0 and 1, so a number kept as a size is stored this much larger.
+SIZE_OFFSET = 2
+
+
+def default_device(device: Device | None) -> torch.device:
+    if device is not None:
+        return torch.device(device)
+    # A forked data-loader worker cannot start CUDA.
+    in_worker = not torch.compiler.is_compiling() and torch.utils.data.get_worker_info() is not None
+    return torch.device("cuda" if torch.cuda.is_available() and not in_worker else "cpu")
+
+
+def as_integer(name: str, value: Any, least: int) -> int:
+    """Any integer, such as NumPy's, as Python's."""
+    if not isinstance(value, int):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise ValueError(f"{name} is {value!r}; it must be an integer") from None
+    if value < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+    return value
+
+
+def as_lengths(name: str, values: Iterable[int]) -> list[int]:
+    """`values` as a new list of non-negative integers."""
+    if isinstance(values, Tensor):
+        raise ValueError(f"{name} is a tensor; pass a list of integers: {name}.tolist()")
+    try:
+        lengths = [value if isinstance(value, int) else operator.index(value) for value in values]
+    except TypeError:
+        found = reprlib.repr(values)
+        raise ValueError(f"{name} is {found}; it must be a list of integers") from None
+    if lengths and min(lengths) < 0:
+        raise ValueError(f"{name} holds {min(lengths)}; no entry may be negative")
+    return lengths
+
+
+def vary_sizes(tensor: Tensor) -> Tensor:
+    """Tells torch.compile to expect other sizes, so that its first graph already serves them."""
+    if not torch.compiler.is_compiling():
+        # What torch._dynamo.maybe_mark_dynamic records. Importing that module takes seconds.
+        vars(tensor)["_dynamo_weak_dynamic_indices"] = set(range(tensor.ndim))
+    return tensor
+
+
+def with_version_counters() -> contextlib.AbstractContextManager[Any]:
+    """Tensors made in this context count their updates in place, even under inference mode."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(False)
+
+
+def int32_tensor(values: list[int], device: torch.device) -> Tensor:
+    if values and max(values) > INT32_MAX:
+        raise ValueError(f"the sequences reach row {max(values)}; the limit is {INT32_MAX}")
+    with with_version_counters():
+        # Built on the host and sent without waiting for the work already queued on the device.
+        return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+
+
+def stamp(tensor: Tensor) -> tuple[int, int] | None:
+    """Differs after any update that torch knows of. None for a tensor that does not count them."""
+    if tensor.is_inference():
+        return None
+    return tensor._version, tensor.data_ptr() if _has_memory(tensor) else 0
+
+
+def is_traced() -> bool:
+    """Whether operations are being recorded or intercepted, so that values may not be at hand."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def read(tensor: Tensor) -> list[int] | None:
+    """The values, after waiting for the tensor's device. None where they cannot be had."""
+    if torch.compiler.is_compiling() or not _has_memory(tensor) or is_capturing(tensor.device):
+        return None
+    if not is_traced():
+        return tensor.tolist()
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        return tensor.tolist()
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not tensor.is_meta
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_capturing(device: torch.device) -> bool:
+    if torch.compiler.is_compiling() or device.type != "cuda":
+        return False
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def check_integers(name: str, tensor: Tensor) -> None:
+    dtype = tensor.dtype
+    if dtype == torch.bool or dtype.is_floating_point or dtype.is_complex:
+        raise ValueError(f"{name} is {dtype}; it must hold integers: pass {name}.int()")
+
+
+def kernel_ready(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` as contiguous int32 on `device`. A copy is made anew for each call, never kept."""
+    if tensor.device != device:
+        if tensor.is_meta or is_capturing(device):
+            raise ValueError(
+                f"attn_bias is on {tensor.device} and query on {device}; build the mask with "
+                f"device='{device}' (a CUDA graph or a meta mask allows no automatic copy)"
+            )
+        # The clone is pageable, so it is read now. Pinned memory would be read when the device
+        # gets to it, by which time the caller may have written the next step's lengths.
+        tensor = (
+            tensor.clone().to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+        )
+    if tensor.dtype != torch.int32:
+        # A number that wrapped around could land on another sequence's rows.
+        tensor = tensor.long().clamp(-1, INT32_MAX).to(torch.int32)
+    return tensor.contiguous()
