@@ -1,6 +1,7 @@
 """Both implementations of the mask summaries, against their definitions spelt out in loops."""
 
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fmha import _tiles
 from fmha._core import triton_launch
 from fmha._core.mask import Ranges
 from fmha._core.target import assume_target, parse_target
+from fmha.native import BuildError
 
 
 @pytest.fixture(params=["pytorch", "triton"])
@@ -213,3 +215,27 @@ def test_asking_about_another_target_does_not_change_where_kernels_run():
     triton_launch.has_kernels.cache_clear()
     with assume_target(parse_target("sm80")):
         assert not triton_launch.has_kernels(torch.device("cpu"))
+
+
+def test_a_failed_build_warns_once_and_leaves_the_work_to_pytorch(device, monkeypatch):
+    def fail(launch):
+        raise BuildError("ptxas crashed")
+
+    monkeypatch.setattr(pytest.importorskip("fmha._tiles.launch"), "run", fail)
+    monkeypatch.setattr(triton_launch, "has_kernels", lambda device: True)
+    monkeypatch.setattr(_tiles, "_devices_that_failed", set())
+    mask, start = patchy(70, 130, device=device), torch.arange(70, device=device).int()[:, None]
+    ranges = Ranges(start, start + 9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_describes(_tiles.classify(mask, 70, 130), mask)
+        assert_summarizes(_tiles.summarize(ranges, 130), ranges, 130)
+    assert ["ptxas crashed" in str(warning.message) for warning in caught] == [True]
+
+
+def test_no_kernel_reads_a_lazy_tensor(implementation, device):
+    hidden = torch._efficientzerotensor((70, 130), dtype=torch.bool, device=device)
+    assert_describes(_tiles.classify(hidden, 70, 130), torch.zeros(70, 130, dtype=torch.bool))
+    start = torch.arange(70, device=device).int()[:, None]
+    lazy = Ranges(torch._neg_view(-start), torch._neg_view(-start - 9))
+    assert_summarizes(_tiles.summarize(lazy, 130), Ranges(start, start + 9), 130)

@@ -51,7 +51,18 @@ def are_addressable(tensors: Iterable[torch.Tensor]) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
-        or any(type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg() for x in tensors)
+        or any(map(_lacks_plain_memory, tensors))
+    )
+
+
+def _lacks_plain_memory(x: torch.Tensor) -> bool:
+    return (
+        type(x) not in _PLAIN_TYPES
+        or x.is_meta
+        or x.is_neg()
+        or x._is_zerotensor()
+        or torch._is_functional_tensor(x)
+        or not torch._C._has_storage(x)
     )
 
 
@@ -90,7 +101,8 @@ def run(launch: Launch) -> None:
         with torch.cuda.device(device):
             return run(launch)
     addresses = [x.data_ptr() for x in tensors]
-    key = (id(kernel), device, constants, warps, *[at % _ALIGNMENT == 0 for at in addresses])
+    aligned = [at % _ALIGNMENT == 0 for at in addresses]
+    key = (id(kernel), device, constants, warps, *aligned, *[x.dtype for x in tensors])
     compiled = _compiled.get(key)
     if compiled is None:
         with building(f"the Triton kernel {kernel.__name__}"):

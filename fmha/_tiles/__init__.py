@@ -1,15 +1,17 @@
 """Turns masks into the forms from which kernels learn which tiles to skip.
 
 Nothing here reads a tensor on the host, so a mask may change between replays of a CUDA graph.
-Triton does the work on a GPU, and PyTorch elsewhere. Leading axes that are only expanded come back
-with size 1.
+Triton does the work on a GPU, and PyTorch elsewhere or if its kernels cannot be built. Leading axes
+that are only expanded come back with size 1.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
+import warnings
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -18,8 +20,11 @@ from fmha._core.mask import Ranges, Tiles
 from fmha._tiles import pytorch
 from fmha._tiles.format import RangeSummary
 from fmha._tiles.pytorch import unpack
+from fmha.native import BuildError, building
 
 __all__ = ["RangeSummary", "classify", "summarize", "unpack"]
+
+_devices_that_failed: set[torch.device] = set()
 
 
 def classify(dense: torch.Tensor, queries: int, keys: int) -> Tiles:
@@ -29,7 +34,7 @@ def classify(dense: torch.Tensor, queries: int, keys: int) -> Tiles:
         shape = (*leading, min(rows, queries), keys)
         if dense.shape != shape:
             dense = dense[tuple(slice(size) for size in shape[:-1])].expand(shape)
-    return _implementation(dense).classify(dense)
+    return _run("classify", (dense,))
 
 
 def summarize(ranges: Ranges, keys: int) -> RangeSummary:
@@ -41,24 +46,32 @@ def summarize(ranges: Ranges, keys: int) -> RangeSummary:
     if start.shape[:-2] != leading:
         stored = tuple(slice(size) for size in leading)
         start, end = start[stored], end[stored]
-    return (_implementation(start, end) if keys else pytorch).summarize(start, end, keys)
+    return _run("summarize", (start, end), keys) if keys else pytorch.summarize(start, end, keys)
 
 
 def _stored_sizes(x: torch.Tensor) -> list[int]:
     return [size if step else min(size, 1) for size, step in zip(x.shape, x.stride(), strict=True)]
 
 
-def _implementation(*tensors: torch.Tensor) -> ModuleType:
-    first = tensors[0]
+def _run(function: str, tensors: tuple[torch.Tensor, ...], *sizes: int) -> Any:
+    """Calls the function of that name in the implementation that suits the tensors."""
+    device = tensors[0].device
     if (
         triton_launch.are_addressable(tensors)
-        and triton_launch.has_kernels(first.device)
-        and first.numel()
+        and triton_launch.has_kernels(device)
+        and device not in _devices_that_failed
+        and tensors[0].numel()
     ):
-        return _launcher()
-    return pytorch
+        try:
+            return getattr(_launcher(), function)(*tensors, *sizes)
+        except BuildError as error:
+            _devices_that_failed.add(device)
+            message = f"fmha prepares masks with PyTorch on {device}, which is slower: {error}"
+            warnings.warn(message, stacklevel=3)
+    return getattr(pytorch, function)(*tensors, *sizes)
 
 
 @functools.cache
 def _launcher() -> ModuleType:
-    return importlib.import_module("fmha._tiles.launch")
+    with building("the kernels that prepare masks"):
+        return importlib.import_module("fmha._tiles.launch")
