@@ -97,14 +97,14 @@ def test_the_arguments_of_a_forward_block(gpu):
     (launch,) = gpu.launches
     assert (launch.stage, launch.grid, launch.threads) == ("Forward", (6, 2, 2), 256)
     assert len(launch.blocks) == 6 * (1 + 2)  # The short sequence's second tile leaves early.
-    block = launch.blocks[5, 0, 1]
+    block = launch.blocks[5, 0, 1]  # The first 140 keys of its sequence lie behind every window.
     expected = {
         "q_ptr": q[0, 10, 1, 2].data_ptr(),
-        "k_ptr": k[0, 300, 1].data_ptr(),
-        "v_ptr": v[0, 300, 1].data_ptr(),
+        "k_ptr": k[0, 440, 1].data_ptr(),
+        "v_ptr": v[0, 440, 1].data_ptr(),
         "o_ptr": out[0, 10, 1, 2].data_ptr(),
         **{"stride_q": 240, "stride_k": 80, "stride_v": 80, "stride_o": 240},
-        **{"seqlen_q": 130, "seqlen_k": 290, "hdim_q": 40, "hdim_v": 40, "num_head_q": 6},
+        **{"seqlen_q": 130, "seqlen_k": 150, "hdim_q": 40, "hdim_v": 40, "num_head_q": 6},
         **{"window_size_left": 20, "window_size_right": 5, "mask_type": 2},
         "scale_s": pytest.approx(0.5 * math.log2(math.e)),
     }

@@ -67,27 +67,38 @@ def _flash_band(causal, scale, window_size_left=-1, window_size_right=-1):
     return scale, window_size_left, 0 if causal else window_size_right, True
 
 
-def _spans(starts, lengths=None):
+def _spans(rows, starts, lengths=None):
+    """The kernels check nothing, so whatever they are given must be in bounds."""
     ends = starts[1:] if lengths is None else starts[:-1] + lengths
+    assert starts.dtype == ends.dtype == torch.int32
+    assert ((starts[:-1] >= 0) & (starts[:-1] <= ends) & (ends <= rows)).all()
     return [slice(*span) for span in zip(starts.tolist(), ends.tolist(), strict=False)]
+
+
+def _unwritten(*shape, like):
+    return like.new_full(shape, 777)
 
 
 def _flash_forward(q, k, v, q_start, k_start, m, n, p, causal, debug, seqused_k=None, **options):
     band = _flash_band(causal, **options)
     if q_start is None:
         return *_forward(q, k, v, *band), None, None, None
-    spans = zip(_spans(q_start), _spans(k_start, seqused_k), strict=True)
-    outs, lses = zip(*(_forward(q[i], k[j], v[j], *band) for i, j in spans), strict=True)
-    return torch.cat(outs), torch.cat(lses, 1), None, None, None
+    out, lse = _unwritten(*q.shape, like=q), _unwritten(q.shape[1], len(q), like=q.float())
+    for i, j in zip(_spans(len(q), q_start), _spans(len(k), k_start, seqused_k), strict=True):
+        own_out, own_lse = _forward(q[i], k[j], v[j], *band)
+        out[i][:m], lse[:, i][:, :m] = own_out[:m], own_lse[:, :m]  # The grid covers no more.
+    return out, lse, None, None, None
 
 
 def _flash_backward(grad, q, k, v, out, lse, q_start, k_start, m, n, p, causal, *seed, **options):
     band = _flash_band(causal, **options)
     if q_start is None:
         return _backward(grad, q, k, v, out, lse, *band)
-    spans = zip(_spans(q_start), _spans(k_start), strict=True)
-    parts = (_backward(grad[i], q[i], k[j], v[j], out[i], lse[:, i], *band) for i, j in spans)
-    return [torch.cat(each) for each in zip(*parts, strict=True)]
+    dq, dk, dv = (_unwritten(*x.shape, like=x) for x in (q, k, v))
+    for i, j in zip(_spans(len(q), q_start), _spans(len(k), k_start), strict=True):
+        own = _backward(grad[i], q[i], k[j], v[j], out[i], lse[:, i], *band)
+        dq[i][:m], dk[j][:n], dv[j][:n] = own[0][:m], own[1][:n], own[2][:n]
+    return dq, dk, dv
 
 
 def _cudnn_forward(q, k, v, bias, wants_lse, p, causal, scale):
@@ -182,6 +193,7 @@ def test_inference(kernels, op, sinks):
 @each
 def test_one_query_sees_every_key(kernels, op):
     inputs = (*qkv(2, 1, 300, (2, 2), **HALF), BOTTOM_RIGHT)
+    op = (op[0], FLASH[1]) if op is CUDNN else op  # cuDNN's backward refuses one query.
     assert all(half.supports(fmha.Inputs(*inputs)) for half in op)
     check(op, *inputs)
 
@@ -270,9 +282,9 @@ def test_a_compiled_backward_takes_one_pass(kernels, monkeypatch):
 @each
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_backward_repeats_the_dropout_of_the_forward(op, checkpointed):
-    p, (q, k, v) = 0.25, qkv(2, 200, 64, (2, 2), head=64, **HALF)
+    p, (q, k, v) = 0.25, qkv(2, 200, 128, (2, 2), head=128, **HALF)
     cases.require(op, q, k, v, p=p)
-    one_hot = torch.eye(64).to(v)[None, :, None, None].expand_as(v).contiguous()
+    one_hot = torch.eye(128).to(v)[None, :, None, None].expand_as(v).contiguous()
     torch.manual_seed(3)
     kept = fmha.memory_efficient_attention(q * 0, k, one_hot, p=p, op=op) != 0
     leaves, grad_out = [x.detach().requires_grad_() for x in (q, k, v)], torch.randn_like(q)
@@ -291,8 +303,8 @@ def test_the_backward_repeats_the_dropout_of_the_forward(op, checkpointed):
 @pytest.mark.gpu
 @each
 def test_dropout_in_a_cuda_graph(op):
-    q, k, grad_out = torch.zeros(3, 1, 64, 1, 64, device="cuda", **HALF)
-    v = torch.eye(64).to(q)[None, :, None].contiguous().requires_grad_()
+    q, k, grad_out = torch.zeros(3, 1, 128, 1, 128, device="cuda", **HALF)
+    v = torch.eye(128).to(q)[None, :, None].contiguous().requires_grad_()
     grad_out = v.detach().clone()
     cases.require(op, q, k, v, p=0.5)
 

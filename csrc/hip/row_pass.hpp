@@ -8,12 +8,16 @@
 
 namespace fmha::ck {
 
-// Only a bfloat16 bias can be so large that a row's LSE has no bits left for its scores.
+// Only a bfloat16 bias can be so large that a row's LSE has too few bits left for its sum.
 template <class Element>
 constexpr bool kMaySwamp = kBias && std::is_same_v<Element, BFloat16>;
-constexpr float kSwamping = 0x1p26f;
+constexpr float kSwamping = 0x1p15f;
 // What still fits after scaling to base 2. The backward's bias has been clamped to it.
 constexpr float kLargestBias = 0x1p127f;
+// How far the LSE and the scores may have been rounded, as a share of the LSE.
+constexpr float kRounding = 0x1p-21f;
+// Its reciprocal leaves room in bfloat16 for any ordinary gradient.
+constexpr float kSmallestSum = 0x1p-80f;
 
 // Mirrored by `workspace_bytes` in fmha/backends/ck/_backward.py.
 template <class Element>
@@ -62,11 +66,11 @@ struct RowPass {
     const auto* grad_out = site.in<Element>(b.grad_out, p.grad_out, row);
     float share = 1.f;
     if constexpr (kMaySwamp<Element>) {
-      // In such a row CK gives every key whose bias equals the LSE a weight of 1. Gradients are
-      // linear in the weights and in grad_out, so the division by their number can go to that.
+      // In such a row CK's weights do not add up to 1. Gradients are linear in the weights and in
+      // grad_out, so the division by their sum can go to that.
       if (__builtin_isfinite(lse) && __builtin_fabsf(lse) >= kSwamping) {
         lse = ck_tile::clamp(lse, -kLargestBias, kLargestBias);
-        share /= count_ties(call, site, query, lse);
+        share /= sum_of_weights(call, site, query, lse);
       }
       auto* copy = site.in<Element>(workspace.grad_out, rows_first(p, p.queries, p.value_dim), row);
       scale(copy, grad_out, p.value_dim, share);
@@ -108,18 +112,36 @@ struct RowPass {
     }
   }
 
-  // The visible keys whose bias equals `lse`; at least 1.
-  CK_TILE_HOST_DEVICE static int count_ties(const Call& call, const Site& site, int query,
-                                            float lse) {
-    const fmha_problem& p = call.problem;
+  // The sum of the weights that CK will compute, or 1 where rounding does not explain it: after a
+  // merge it is rightly less. Moves `lse` to the highest score, which it may miss by so much
+  // that every weight overflows or vanishes.
+  CK_TILE_HOST_DEVICE static float sum_of_weights(const Call& call, const Site& site, int query,
+                                                  float& lse) {
+    constexpr float kLog2e = ck_tile::log2e_v<float>;
+    const auto& [p, b] = call;
     const auto mask = ck_tile::make_generic_attention_mask_from_lr_window<Mask>(
         p.window_left, p.window_right, site.queries.length, site.keys.length, !p.bottom_right);
+    const Element* q = site.in<Element>(b.q, p.q, site.queries.start + query);
+    const Element* k = site.in<Element>(b.k, p.k, site.keys.start);
     const Element* bias = bias_of<Element>(call, site) + query * p.bias.row;
-    int ties = 0;
+
+    // In base 2, with the roundings of CK's own scores.
+    float top = -ck_tile::numeric<float>::max(), sum = 0.f;
     for (int key = 0; key < site.keys.length; ++key) {
-      ties += !mask.IsOutOfBound(query, key) && ck_tile::type_convert<float>(bias[key]) == lse;
+      if (mask.IsOutOfBound(query, key)) continue;
+      const float score = p.scale * kLog2e * dot(k + key * p.k.row, q, p.key_dim) +
+                          kLog2e * ck_tile::type_convert<float>(bias[key]);
+      const float higher = __builtin_fmaxf(top, score);
+      sum = sum * __builtin_exp2f(top - higher) + __builtin_exp2f(score - higher);
+      top = higher;
     }
-    return ck_tile::max(ties, 1);
+
+    const float slack = kRounding * __builtin_fabsf(lse);
+    if (!(top - kLog2e * lse + __builtin_log2f(sum) >= -2 * slack)) return 1.f;
+    lse = top / kLog2e - slack / 2;
+    for (int step = 0; step < 8 && kLog2e * lse < top; ++step) lse += slack / 6;  // One last place.
+    sum *= __builtin_exp2f(top - kLog2e * lse);
+    return sum >= kSmallestSum ? sum : 1.f;
   }
 };
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Band
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
 from fmha._core.target import Target
+from fmha.backends._seen_keys import narrowed, widened
 
 Tensor = torch.Tensor
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -69,22 +69,6 @@ def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.is_contiguous() and _is_readable(x) and _is_aligned(x) else _copy(x)
 
 
-def effective_band(problem: Problem) -> Band | None:
-    """The problem's band, less any side that hides nothing."""
-    layout, band = problem.mask.layout, problem.mask.band
-    if band is None:
-        return None
-    if layout is None:
-        queries, keys = problem.q.shape[1], problem.k.shape[1]
-    else:
-        queries, keys = layout.max_q, layout.max_k
-    # The farthest that a key can lie to the left and to the right of the diagonal.
-    to_left, to_right = (keys - 1, queries - 1) if band.bottom_right else (queries - 1, keys - 1)
-    left = None if band.left is None or band.left >= to_left else band.left
-    right = None if band.right is None or band.right >= to_right else band.right
-    return None if left is None and right is None else Band(left, right, band.bottom_right)
-
-
 class WrappedOp(AttentionOpBase):
     SUPPORTED_DEVICES = frozenset({"cuda"})
     SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16})
@@ -113,7 +97,7 @@ class WrappedOp(AttentionOpBase):
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
-        return list(cls._obstacles(problem, target))
+        return list(cls._obstacles(narrowed(problem), target))
 
     @classmethod
     def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:
@@ -167,6 +151,7 @@ class WrappedFwOp(WrappedOp, AttentionFwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[Tensor, Tensor]:
+        problem = narrowed(problem)
         out, lse, state = cls._forward(problem, Operands.of(problem))
         if problem.seed is not None:
             problem.seed.set_(state)  # type: ignore[call-overload]
@@ -203,6 +188,10 @@ class WrappedBwOp(WrappedOp, AttentionBwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+        return widened(problem, cls._gradients(narrowed(problem), saved))
+
+    @classmethod
+    def _gradients(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
         operands, dtype = Operands.of(problem), problem.q.dtype
         out, grad_out = (_dense(x.flatten(2, 3), dtype) for x in (saved.out, saved.grad_out))
         lse = saved.lse.flatten(1, 2).contiguous()

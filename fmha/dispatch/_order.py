@@ -76,6 +76,8 @@ def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
         names.update(_WRAPPED)
     if target.vendor == "amd" and not has_dedicated_instance(problem):
         names.add("ck")
+    if problem.mask.layout is not None:
+        names.add("flash")  # It takes some tens of small launches to make a layout safe for it.
     if is_growing(problem):
         names.add("cudnn")  # It plans each new shape for 0.1 s or more.
     is_float32 = problem.q.dtype == torch.float32

@@ -11,7 +11,9 @@ from fmha._core.mask import MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
 from fmha._core.target import Target
+from fmha.backends._confined import Confined
 from fmha.backends._native_training import _alignment
+from fmha.backends._seen_keys import narrowed, widened
 from fmha.backends.ck import _arguments, _backward, _forward, _limits, _variants
 from fmha.backends.ck._variants import ARCHITECTURES, Variant
 from fmha.native import _hip, _load
@@ -82,6 +84,20 @@ def _has_variant(problem: Problem) -> bool:
     return problem.q.dtype in _variants.ELEMENTS and head_size <= _variants.MAX_HEAD_SIZE
 
 
+def _as_ck_sees(problem: Problem) -> tuple[Problem, Confined | None]:
+    """With only the keys that are seen, and sequences that are in bounds."""
+    if (layout := problem.mask.layout) is None:
+        return narrowed(problem), None
+    confined = Confined.of(problem, layout)
+    layout = layout._replace(
+        kind=MaskPart.GAPPY,
+        q_start=confined.q_start,
+        k_start=confined.k_begin,
+        k_len=confined.k_count,
+    )
+    return problem._replace(mask=problem.mask._replace(layout=layout)), confined
+
+
 class FwOp(_CkOp, AttentionFwOpBase):
     """ck_tile's forward. It rounds to the query's dtype, even where float32 is asked for."""
 
@@ -90,7 +106,11 @@ class FwOp(_CkOp, AttentionFwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        return _forward.forward(problem)
+        safe, confined = _as_ck_sees(problem)
+        out, lse = _forward.forward(safe)
+        if confined is None:
+            return out, lse
+        return confined.correct(out, 1), confined.correct(lse, 3, -torch.inf)
 
 
 class BwOp(_CkOp, AttentionBwOpBase):
@@ -110,4 +130,8 @@ class BwOp(_CkOp, AttentionBwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-        return _backward.backward(problem, saved)
+        safe, confined = _as_ck_sees(problem)
+        gradients = _backward.backward(safe, saved)
+        if confined is None:
+            return widened(problem, gradients)
+        return gradients._replace(dq=confined.correct(gradients.dq, 1))

@@ -9,25 +9,20 @@ import torch
 from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem
 from fmha._core.target import Target
+from fmha.backends._seen_keys import effective_band
 from fmha.backends._wrapped import (
     Operands,
     Triple,
     WrappedBwOp,
     WrappedFwOp,
     WrappedOp,
-    effective_band,
 )
+from fmha.backends.cudnn import _limits
 
 Tensor = torch.Tensor
 
 _FORWARD = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
-
-_OLDEST_VERSION = 91900  # The one that the tests ran on. PyTorch works around faults in older ones.
-_HOPPER = (9, 0)
-# Beyond these two limits, which are PyTorch's, only Hopper has been seen to be right.
-_WIDEST_OFF_HOPPER = 128
-_DROPOUT_LEVELS = 16
 
 
 class _CudnnOp(WrappedOp):
@@ -35,32 +30,17 @@ class _CudnnOp(WrappedOp):
     SUPPORTS_DIFFERENT_VALUE_EMBED = True
     SUPPORTS_DROPOUT = True
     DROPOUT_GENERATOR = "cudnn"
+    IS_DETERMINISTIC = False  # PyTorch vouches for neither pass.
 
     @classmethod
     def _missing(cls) -> list[str]:
-        try:
-            version = torch.backends.cudnn.version()
-        except RuntimeError as error:  # Another cuDNN on the library path hides torch's.
-            return [f"cuDNN does not load: {str(error).splitlines()[0]}"]
-        if version is None:
-            return [f"torch {torch.__version__} was built without cuDNN"]
-        if version < _OLDEST_VERSION:
-            return [f"cuDNN's version is {version}; needs {_OLDEST_VERSION} or later"]
-        return []
+        return _limits.installation_reasons()
 
     @classmethod
     def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:
         yield from super()._obstacles(problem, target)
+        yield from _limits.reasons(problem, target, cls._DIRECTION)
         queries, keys = problem.q.shape[1], problem.k.shape[1]
-        size = max(problem.q.shape[-1], problem.v.shape[-1])
-        if size > _WIDEST_OFF_HOPPER and target.capability not in (None, _HOPPER):
-            yield f"head size is {size}; needs at most {_WIDEST_OFF_HOPPER} on {target}"
-        if queries == keys == 1 and cls._DIRECTION == "backward":
-            yield "there is 1 query and 1 key; needs more of either"
-        if problem.p * _DROPOUT_LEVELS % 1 and target.capability not in (None, _HOPPER):
-            yield f"p is {problem.p:g}; needs a multiple of 1/{_DROPOUT_LEVELS} on {target}"
-        if queries == 1 and problem.p:
-            yield "there is 1 query; needs at least 2 with dropout"
         if (band := effective_band(problem)) is not None:
             if band.left is not None or band.right != 0:
                 yield "the band is a window; needs a plain causal one"

@@ -9,6 +9,7 @@ import torch
 from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem, Resources
 from fmha._core.target import Target
+from fmha.backends._seen_keys import effective_band
 from fmha.backends._wrapped import (
     MAX_ELEMENTS,
     Operands,
@@ -16,7 +17,6 @@ from fmha.backends._wrapped import (
     WrappedBwOp,
     WrappedFwOp,
     WrappedOp,
-    effective_band,
 )
 
 Tensor = torch.Tensor

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem
 from fmha._core.target import Target
+from fmha.backends._confined import Confined
+from fmha.backends._seen_keys import effective_band
 from fmha.backends._wrapped import (
     Operands,
     Triple,
     WrappedBwOp,
     WrappedFwOp,
     WrappedOp,
-    effective_band,
 )
 
 Tensor = torch.Tensor
@@ -31,7 +33,7 @@ _WIDEST_WITHOUT_IT = 192
 
 
 def _arguments(problem: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those that the forward and backward share, from ``cum_seq_q`` on."""
+    """Those that the forward and backward share, from ``max_q`` on."""
     layout, band = problem.mask.layout, effective_band(problem)
     options: dict[str, Any] = {"scale": problem.scale}
     # They scale by the p that they are given, which is unbiased only if they can drop at that rate.
@@ -41,10 +43,10 @@ def _arguments(problem: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
         options["window_size_left"] = -1 if band.left is None else band.left
         options["window_size_right"] = -1 if band.right is None else band.right
     if layout is None:
-        return (None, None, problem.q.shape[1], problem.k.shape[1], p, causal), options
+        return (problem.q.shape[1], problem.k.shape[1], p, causal), options
     # Told that no sequence has more than one query, the kernel assumes that each has exactly one.
     max_q = max(layout.max_q, 2)
-    return (layout.q_start, layout.k_start, max_q, max(layout.max_k, 1), p, causal), options
+    return (max_q, max(layout.max_k, 1), p, causal), options
 
 
 def _attends_to_itself(problem: Problem) -> bool:
@@ -53,6 +55,18 @@ def _attends_to_itself(problem: Problem) -> bool:
     if layout is None:
         return problem.q.shape[1] == problem.k.shape[1]
     return layout.kind is MaskPart.PACKED and layout.k_start is layout.q_start
+
+
+def _without_unseen_keys(problem: Problem, operands: Operands, confined: Confined) -> Operands:
+    """Zeros in place of packed keys that lie behind every window, and may hold NaN.
+
+    The backward cannot be told to skip them, and dropout must number keys alike in both passes.
+    """
+    band = effective_band(problem)
+    if band is None or band.left is None or _attends_to_itself(problem):
+        return operands
+    unseen = confined.unseen_keys(operands.k.shape[1])
+    return Operands(operands.q, *(x.masked_fill(unseen, 0) for x in operands[1:]))
 
 
 def _may_have_empty_rows(problem: Problem) -> bool:
@@ -103,16 +117,21 @@ class FwOp(_FlashOp, WrappedFwOp):
     @classmethod
     def _forward(cls, problem: Problem, operands: Operands) -> Triple:
         layout, (arguments, options) = problem.mask.layout, _arguments(problem)
-        if layout is None:
-            out, lse, state, _, _ = _FORWARD(*operands, *arguments, False, **options)
+        confined = None if layout is None else Confined.of(problem, layout)
+        if confined is None:
+            out, lse, state, _, _ = _FORWARD(*operands, None, None, *arguments, False, **options)
         else:
-            rows = (x[0] for x in operands)
-            out, lse, state, _, _ = _FORWARD(
-                *rows, *arguments, False, seqused_k=layout.k_len, **options
-            )
+            if (k_start := confined.packed_k_start) is None:
+                k_start, options["seqused_k"] = pad(confined.k_begin, (0, 1)), confined.k_count
+            else:
+                operands = _without_unseen_keys(problem, operands, confined)
+            tensors = (*(x[0] for x in operands), confined.q_start, k_start)
+            out, lse, state, _, _ = _FORWARD(*tensors, *arguments, False, **options)
             out, lse = out[None], lse[None]
         if _may_have_empty_rows(problem):
             lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf)
+        if confined is not None:
+            out, lse = confined.correct(out, 1), confined.correct(lse, 2, -torch.inf)
         return out, lse, state.view(torch.int64) if problem.p else state
 
 
@@ -139,8 +158,12 @@ class BwOp(_FlashOp, WrappedBwOp):
             lse = lse.nan_to_num(torch.nan, torch.inf, torch.inf)
         seed = lse.new_empty(2, dtype=torch.int64) if problem.seed is None else problem.seed
         arguments += (seed.view(torch.uint64),) * 2
-        tensors = (grad_out, *operands, out, lse)
         if problem.mask.layout is None:
-            return _BACKWARD(*tensors, *arguments, **options)
-        dq, dk, dv = _BACKWARD(*(x[0] for x in tensors), *arguments, **options)
-        return dq[None], dk[None], dv[None]
+            return _BACKWARD(grad_out, *operands, out, lse, None, None, *arguments, **options)
+        confined = Confined.of(problem, problem.mask.layout)
+        tensors = (grad_out, *_without_unseen_keys(problem, operands, confined), out, lse)
+        offsets = confined.q_start, confined.packed_k_start
+        dq, dk, dv = _BACKWARD(*(x[0] for x in tensors), *offsets, *arguments, **options)
+        unseen = confined.unseen_keys(dk.shape[0])
+        dk, dv = dk.masked_fill_(unseen, 0), dv.masked_fill_(unseen, 0)
+        return confined.correct(dq, 0)[None], dk[None], dv[None]
