@@ -2,11 +2,13 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fmha._cli import main
 
@@ -20,6 +22,37 @@ def python(*arguments, **environment):
         text=True,
         check=True,
     )
+
+
+BENCH = "bench --device cpu --repeats 1 --forward-only --shape"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("explain --partial --dropout .1", "does not support dropout"),
+        (f"explain --keys {10**23}", "too large"),
+        (f"explain --shape {10**11},{10**11},8,128", "more than a tensor can hold"),
+        (f"explain --shape 1,{4 * 10**9},16,8 --bias fixed", "the scores would be"),
+        (f"{BENCH} 99999,99999,9999,128", "give a smaller --shape"),
+        (f"{BENCH} 1,16,2,8 --keys {10**17}", "give a smaller --shape"),
+        (f"{BENCH} 1,16,2,8 --json .", "a folder"),
+        (f"{BENCH} 1,16,2,8 --json {shlex.quote(__file__)}/out.json", "cannot take it"),
+        (f"{BENCH} 1,16,2,8 --json /dev/full", "No space left"),
+        ("build --target sm80 --c-library .", "a folder"),
+    ],
+)
+def test_what_cannot_run_ends_in_a_message(command, message, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(shlex.split(command))
+    assert stopped.value.code in (1, 2) and message in capsys.readouterr().err
+
+
+def test_running_out_of_memory_ends_in_a_message(monkeypatch, capsys):
+    monkeypatch.setattr("fmha._cli.info.gather", lambda target: torch.empty(2**59, device="cpu"))
+    with pytest.raises(SystemExit):
+        main(["info"])
+    assert "out of memory" in capsys.readouterr().err
 
 
 def test_info(capsys):

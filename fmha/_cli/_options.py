@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Sequence
 
 import torch
@@ -32,12 +33,22 @@ SHAPE_OPTIONS = (
     "documents",
     "dropout",
 )
+_MOST_ELEMENTS = 2**60  # At 8 bytes each, torch can no longer count them.
 
 
 def size(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    if int(text) >= _MOST_ELEMENTS:
+        raise argparse.ArgumentTypeError(f"{text} is too large; needs less than 2**60")
     return int(text)
+
+
+def check_size(name: str, shape: Sequence[int]) -> None:
+    if math.prod(max(size, 1) for size in shape) >= _MOST_ELEMENTS:
+        raise ValueError(
+            f"{name} would be {list(shape)}, more than a tensor can hold; give a smaller --shape."
+        )
 
 
 def sizes(text: str) -> list[int]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,9 +23,11 @@ import torch
 from fmha._cli import _options
 from fmha._core.execution import on_device
 from fmha.dispatch._order import FALLBACK
+from fmha.dispatch._text import byte_size
 
 if TYPE_CHECKING:
     from benchmarks.suite import Options, Result, Suite
+    from benchmarks.workload import Shape
 
 _PACKAGE = Path(__file__).parents[1]
 _PEER = "SDPA"
@@ -65,6 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.repeats < 1:
         raise ValueError("--repeats is 0; it must be at least 1.")
     driver.check_plot(arguments.plot)
+    _check_writable("--json", arguments.json)
+    _check_writable("--plot", arguments.plot)
     if arguments.shape is not None and arguments.rows is None:
         rows = [(_own_suite(arguments, device), "your call")]
     elif arguments.shape is not None:
@@ -85,6 +90,34 @@ def run(arguments: argparse.Namespace) -> int:
         rows = [(_against_the_peer(suite), row) for suite, row in rows]
         setting, results = driver.measure_rows(rows, options, arguments.json, device)
     return driver.conclude(setting, results, options.contenders, arguments.plot)
+
+
+def _check_writable(option: str, path: Path | None) -> None:
+    """Before the run, so that its time is not lost. Missing folders are made later."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise ValueError(f"{option} is {path}, a folder; give the path of a file.")
+    nearest = next(x for x in (path, *path.absolute().parents) if x.exists())
+    if not os.access(nearest, os.W_OK) or not (nearest is path or nearest.is_dir()):
+        raise ValueError(f"{option} is {path}, but {nearest} cannot take it; give another path.")
+
+
+def _check_memory(shape: Shape, device: torch.device) -> None:
+    """The system may grant more than it has, and then kill the process that uses it."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    rows = shape.queries * shape.heads + shape.keys * shape.kv_heads
+    width = shape.size + shape.value_size
+    if (needed := shape.batch * rows * width * shape.dtype.itemsize) > memory:
+        raise ValueError(
+            f"the inputs and the output take {byte_size(needed)}, but {device} has "
+            f"{byte_size(memory)}; give a smaller --shape."
+        )
 
 
 def _import_benchmarks() -> None:
@@ -134,6 +167,7 @@ def _own_suite(arguments: argparse.Namespace, device: torch.device) -> Suite:
         dropout=arguments.dropout,
         dtype=_options.DTYPES[arguments.dtype or default_dtype],
     )
+    _check_memory(shape, device)
 
     def measure(row: str, options: Options) -> Result:
         clock = timing.device_ms if device.type == "cuda" else timing.wall_ms

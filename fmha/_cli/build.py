@@ -66,7 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
         for unit in units:
             print(f"{'missing' if unit in missing else 'built  '}  {unit.name}")
         return 0
-    if reasons := dict.fromkeys(why for unit in missing for why in unit.toolchain.reasons):
+    compiled = missing if arguments.c_library is None else units  # Linking needs nvcc too.
+    if reasons := dict.fromkeys(why for unit in compiled for why in unit.toolchain.reasons):
         print(*reasons, sep="\n", file=sys.stderr)
         return 1
     failures = _build(missing, arguments.jobs) if missing else 0
@@ -106,6 +107,8 @@ def _units(arguments: argparse.Namespace) -> list[Unit]:
     if arguments.c_library is not None:
         if arguments.backend:
             raise ValueError("--backend does not apply to --c-library; leave it out")
+        if arguments.c_library.is_dir():
+            raise ValueError(f"--c-library is {arguments.c_library}, a folder; name a file")
         return _c_library.units(target, selection, backward=not arguments.forward_only)
     native = {
         backend.name: backend.ops[:1] if arguments.forward_only else backend.ops

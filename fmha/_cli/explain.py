@@ -15,6 +15,7 @@ import json
 import torch
 
 from fmha import attn_bias as biases
+from fmha._api import refuse_dropout
 from fmha._cli import _options
 from fmha._core.inputs import Bias
 from fmha.dispatch import explain
@@ -45,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.partial:
+        refuse_dropout(arguments.dropout, "memory_efficient_attention_partial")
     query, key, value = _tensors(arguments)
     trains = arguments.backward or arguments.bias == "trainable"
     for_each_head = query.new_empty(query.shape[2:-1], dtype=torch.float32)
@@ -88,6 +91,9 @@ def _tensors(arguments: argparse.Namespace) -> list[torch.Tensor]:
         (batch, keys, *kv_heads, size),
         (batch, keys, *kv_heads, value_size),
     )
+    for name, shape in zip(("query", "key", "value"), shapes, strict=True):
+        _options.check_size(name, shape)
+    _options.check_size("the output", (*shapes[0][:-1], value_size))
     return [
         torch.empty(shape, dtype=_options.DTYPES[arguments.dtype], device="meta")
         for shape in shapes
@@ -97,6 +103,8 @@ def _tensors(arguments: argparse.Namespace) -> list[torch.Tensor]:
 def _bias(arguments: argparse.Namespace, query: torch.Tensor, key: torch.Tensor) -> Bias:
     bias = _positional_bias(arguments)
     scores = (query.shape[0], *query.shape[2:-1], query.shape[1], key.shape[1])
+    if arguments.bias or arguments.mask == "tiles":
+        _options.check_size("the scores", scores)
     if arguments.mask == "tiles":
         tiles = biases.TileMask.from_dense(query.new_empty(scores, dtype=torch.bool))
         bias = tiles if bias is None else biases.MaskedBias(tiles, base=bias)
