@@ -134,7 +134,8 @@ def test_checkpointing_frees_the_mask(kind):
 
     def block(q, k, v, bias):
         mask = mask_from(kind, source)
-        storages.extend(weakref.ref(x.untyped_storage()) for x in vars(mask).values())
+        held = [x for x in vars(mask).values() if isinstance(x, torch.Tensor)]
+        storages.extend(weakref.ref(x.untyped_storage()) for x in held)
         return attention(q, k, v, MaskedBias(mask, bias.bias))
 
     def function(*inputs):

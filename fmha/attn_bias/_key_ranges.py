@@ -48,7 +48,7 @@ class KeyRangeMask(AttentionBias):
     """
 
     _is_checked = False
-    _end_stamp: tuple[int, int] | None = None  # Of the tensor that `_furthest` was read from.
+    _end_stamp: tuple[int, int] | None = None  # When `_furthest` was read.
     _most_ranges = MAX_RANGES
 
     def __init__(
@@ -68,7 +68,7 @@ class KeyRangeMask(AttentionBias):
         with with_version_counters():
             self.start, self.end = (_as_int32(x).to(where) for x in (start, end))
         if self._is_checked:
-            self._end_stamp = stamp(self.end)
+            self._end_stamp = _stamp(self.end)
         # torch.compile bakes in the integers that it reads, but lets sizes vary.
         self._furthest = vary_sizes(torch.empty((furthest + SIZE_OFFSET, 0), device=where))
 
@@ -136,8 +136,8 @@ class KeyRangeMask(AttentionBias):
     def to(self, device: Device) -> KeyRangeMask:
         with with_version_counters():
             moved = super().to(device)
-        if not torch.compiler.is_compiling() and self._end_stamp == stamp(self.end):
-            moved._end_stamp = stamp(moved.end)
+        if not torch.compiler.is_compiling() and self._end_stamp == _stamp(self.end):
+            moved._end_stamp = _stamp(moved.end)
         return moved
 
     def __repr__(self) -> str:
@@ -189,7 +189,7 @@ class KeyRangeMask(AttentionBias):
         elif furthest > keys and not torch.compiler.is_compiling():
             if self._end_stamp is None:  # Only the values can tell whether they were updated.
                 furthest = int(end.max()) if _can_read(end) else 0
-            elif self._end_stamp != stamp(self.end):
+            elif self._end_stamp != _stamp(self.end):
                 return
         if furthest > keys:
             raise ValueError(
@@ -229,6 +229,12 @@ def _joined(start: Tensor, end: Tensor, runs: int) -> Ranges:
     first = blank.scatter_reduce(-1, run, start, "amin", include_self=False)
     last = blank.scatter_reduce(-1, run, end, "amax")
     return Ranges(torch.minimum(first, last), last)
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int] | None:
+    """Differs after the tensor is updated or replaced."""
+    version = stamp(tensor)
+    return None if version is None else (id(tensor), version)
 
 
 def _lengths(name: str, values: Any) -> Tensor:

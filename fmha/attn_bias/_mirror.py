@@ -44,7 +44,7 @@ class Mirror(Movable):
     _seqlen_py: list[int]
     _max_seqlen: int
     _min_seqlen: int
-    _stamps: list[tuple[int, int] | None]
+    _stamps: list[int | None]
     _knows_starts = _knows_lengths = False
     _is_lent = False  # Someone has asked for a tensor, and could write to it leaving no trace.
     _reading: Reading | None = None
@@ -200,8 +200,8 @@ class Mirror(Movable):
         self._watch()
 
 
-def _is_unchanged(tensor: Tensor, stamp: tuple[int, int] | None) -> bool:
-    return stamp is not None and stamp == _positions.stamp(tensor)
+def _is_unchanged(tensor: Tensor, stamp: int | None) -> bool:
+    return stamp is not None and stamp == tensor._version
 
 
 def tensor_field(name: str) -> property:

@@ -75,11 +75,9 @@ def int32_tensor(values: list[int], device: torch.device) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
 
 
-def stamp(tensor: Tensor) -> tuple[int, int] | None:
+def stamp(tensor: Tensor) -> int | None:
     """Differs after any update that torch knows of. None for a tensor that does not count them."""
-    if tensor.is_inference():
-        return None
-    return tensor._version, tensor.data_ptr() if _has_memory(tensor) else 0
+    return None if tensor.is_inference() else tensor._version
 
 
 def is_traced() -> bool:

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 
 from fmha._api import memory_efficient_attention
 from fmha._core.inputs import Bias
-from fmha.attn_bias import LowerTriangularMask, MaskedBias
+from fmha.attn_bias import (
+    AttentionBias,
+    LocalAttentionFromBottomRightMask,
+    LowerTriangularFromBottomRightMask,
+    MaskedBias,
+)
 from fmha.integrations import _heads_first
+from fmha.integrations.transformers import _documents
 from fmha.integrations.transformers._structure import Structure, StructuredMask
 
 Tensor = torch.Tensor
 
 # They change the result, and only a kernel written for the model that passes them reads them.
-_UNREAD = ("indices", "block_indices", "block_table", "sinks")
+_UNREAD = (
+    "indices",
+    "block_indices",
+    "sinks",
+    "head_mask",
+    "block_table",
+    "k_cache",
+    "read_index",
+    "write_index",
+)
 
 
 def attention(
@@ -33,25 +49,40 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """``[B, M, heads, Kv]`` from ``[B, heads, length, size]``; there are no weights to return."""
-    _check_understood(module, attention_mask, others)
+    _check_understood(module, others)
+    if query.shape[0] != key.shape[0]:  # Learned queries, which eager attention broadcasts.
+        batch = max(query.shape[0], key.shape[0])
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
     batch, groups = key.shape[:2]
-    options: dict[str, Any] = {"p": dropout, "scale": scaling, "softcap": softcap or None}
+    sizes = batch, query.shape[2], key.shape[2]
+    p = dropout if getattr(module, "training", True) else 0.0
+    options: dict[str, Any] = {"p": p, "scale": scaling, "softcap": softcap or None}
     if s_aux is not None:
         options["sinks"] = s_aux.reshape(groups, -1)
 
-    added = position_bias
+    q_starts, k_starts = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
+    has_starts = q_starts is not None or k_starts is not None
+    added, positions = position_bias, None
     if isinstance(attention_mask, StructuredMask):
         structure = attention_mask.structure
-        if attention_mask.shape[2:] != (query.shape[2], key.shape[2]):
-            # It is meant to broadcast, or else the call will say that it does not fit.
-            structure, added = Structure(), _sum(added, attention_mask.dense())
+        if (attention_mask.shape[0], *attention_mask.shape[2:]) == sizes:
+            positions = others.get("position_ids")
+        else:  # It is meant to broadcast, or else the call will say that it does not fit.
+            structure = Structure(is_padded=structure.is_padded)
+            added = _sum(added, attention_mask.dense())
     elif attention_mask is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        structure = Structure(LowerTriangularMask() if is_causal and query.shape[2] > 1 else None)
+        causal = _is_causal(module, is_causal)
+        window = others.get("sliding_window") if causal or has_starts else None
+        structure = Structure(_band(causal, window))
     elif attention_mask.dtype == torch.bool:
         structure = Structure(keys=_in_rank_five(attention_mask, groups))
     else:
         structure, added = Structure(), _sum(added, attention_mask)
+
+    if has_starts:
+        structure = _documents.by_starts(structure, q_starts, k_starts, sizes, query.device)
+    elif isinstance(positions, Tensor) and positions.shape == (1, sizes[1]) == (batch, sizes[2]):
+        structure = _documents.by_positions(structure, positions, query.device)
 
     if added is None and structure.documents is not None:
         q, k, v = (
@@ -91,8 +122,35 @@ def _bias(structure: Structure, added: Tensor | None, groups: int) -> Bias:
     return MaskedBias(structure.keys, added, base=structure.band)
 
 
-def _check_understood(module: torch.nn.Module, mask: Tensor | None, others: dict[str, Any]) -> None:
-    for name in (*_UNREAD, *["cu_seq_lens_q"] * (mask is None)):
+def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
+    """For a call without a mask, which our mask interface never causes.
+
+    Eager attention then hides nothing. Code that runs a decoder's layers by itself does rely on the
+    flag, but transformers also has encoders that were copied from a decoder along with it.
+    """
+    flag = getattr(module, "is_causal", False)
+    if type(module).__module__.startswith("transformers.models."):
+        is_decoder = hasattr(module, "layer_idx") and _makes_causal_masks(type(module).__module__)
+        return bool(flag) and is_causal is not False and is_decoder
+    return bool(flag if is_causal is None else is_causal)
+
+
+@torch.compiler.assume_constant_result
+def _makes_causal_masks(modeling_file: str) -> bool:
+    return any(x.startswith("create_") and "causal" in x for x in vars(sys.modules[modeling_file]))
+
+
+def _band(is_causal: bool, window: int | tuple[int, int] | None) -> AttentionBias | None:
+    """As ``flash_attention_2`` reads the two."""
+    if window is None:
+        return LowerTriangularFromBottomRightMask() if is_causal else None
+    reaches = window if isinstance(window, (tuple, list)) else (window - 1, window - 1)
+    left, right = (sys.maxsize if reach < 0 else reach for reach in reaches)
+    return LocalAttentionFromBottomRightMask(left, 0 if is_causal else right)
+
+
+def _check_understood(module: torch.nn.Module, others: dict[str, Any]) -> None:
+    for name in _UNREAD:
         if others.get(name) is not None:
             raise NotImplementedError(
                 f'{type(module).__name__} passes {name}, which attn_implementation="fmha" does '

@@ -16,6 +16,7 @@ from transformers import masking_utils
 
 from fmha import attn_bias
 from fmha.attn_bias import AttentionBias, KeyRangeMask, TileMask
+from fmha.integrations.transformers._documents import packed_mask
 from fmha.integrations.transformers._structure import Structure, StructuredMask
 
 Tensor = torch.Tensor
@@ -28,7 +29,8 @@ class _Rule:
 
     left: int | None = None
     right: int | None = None
-    documents: Tensor | None = None  # [B, M]: numbers that rise from one document to the next.
+    documents: Tensor | None = None  # [B, M]: equal for the tokens of one document.
+    positions: Tensor | None = None  # [B, M]: what a part of the rule takes for ``i``.
 
     def read(self, function: MaskFunction) -> bool:
         """Narrows the rule by `function`. False if that has a part which we do not know."""
@@ -50,9 +52,12 @@ class _Rule:
             case "packed_sequence_mask_function", {"packed_sequence_mask": Tensor() as documents}:
                 is_first, self.documents = self.documents is None, documents
                 return is_first
-            case "remap_positions_for_packed_sequence", {"mask_function": inner}:
-                # Within a document, positions and indices differ by a constant: bands are alike.
-                return self.documents is not None and self.read(inner)
+            case "remap_positions_for_packed_sequence", {
+                "mask_function": inner,
+                "position_ids": Tensor() as positions,
+            }:
+                is_first, self.positions = self.positions is None, positions
+                return is_first and self.documents is not None and self.read(inner)
             case "sliding_window_overlay", {"sliding_window": int(size)} if size > 0:
                 self.left = _smaller(self.left, size - 1)
             case "sliding_window_bidirectional_overlay", {"sliding_window": int(size)} if size >= 0:
@@ -60,6 +65,24 @@ class _Rule:
             case _:
                 return False
         return True
+
+    def runs(self, batch: int, length: int) -> Tensor | None:
+        """The documents renumbered to rise, if each is one run in which positions count by 1.
+
+        Only then is a document a range of keys, and a band of positions a band of indices.
+        """
+        documents, positions = self.documents, self.positions
+        if documents is None or masking_utils.is_tracing(documents):
+            return None
+        if any(x is not None and x.shape != (batch, length) for x in (documents, positions)):
+            return None
+        if documents.is_floating_point() or documents.numel() == 0:
+            return None
+        opens, ordered = documents[:, 1:] != documents[:, :-1], documents.long().sort().values
+        is_regular = opens.sum() == (ordered[:, 1:] != ordered[:, :-1]).sum()
+        if positions is not None:
+            is_regular &= (opens | (positions.to(opens.device).diff() == 1)).all()
+        return torch.nn.functional.pad(opens.cumsum(1), (1, 0)) if is_regular else None
 
     def band(self, keys: int) -> AttentionBias | None:
         if self.left is None and self.right is None:
@@ -99,22 +122,24 @@ def create_mask(
     # A static cache's step is compiled and replayed, so it takes a plain tensor: one row an entry.
     if q_length == 1 and (isinstance(q_offset, Tensor) or not unused.get("allow_is_causal_skip")):
         return evaluated(masking_utils.eager_mask)
-    rule, padding = (
-        _Rule(),
-        masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset),
-    )
+    rule = _Rule()
+    is_known = rule.read(mask_function)
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
-        padding = padding[:, kv_offset : kv_offset + kv_length].bool()
+        is_known = is_known and padding.ndim == 2 and padding.shape[0] == batch_size
+        padding = padding[..., kv_offset : kv_offset + kv_length].bool()
     # Our bands put the last query on the last key, which a static cache's spare slots do not.
     is_aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    is_known = rule.read(mask_function)
+    is_whole = is_aligned and q_offset == kv_offset == 0 and padding is None
     if is_known and rule.documents is None and (is_aligned or rule.band(kv_length) is None):
         structure = _padded(rule, padding, q_length, kv_length)
-    elif is_known and rule.documents is not None and padding is None and q_length == kv_length:
-        structure = _packed(rule, rule.documents)
+    elif is_known and is_whole and (runs := rule.runs(batch_size, q_length)) is not None:
+        structure = _packed(rule, runs.to(device))
     else:
         visible = evaluated(masking_utils.sdpa_mask).unsqueeze(1)
-        structure = Structure(keys=TileMask.from_dense(visible))
+        structure = Structure(
+            keys=TileMask.from_dense(visible.bool()), is_padded=_is_padded(padding)
+        )
     return StructuredMask.of(structure, (batch_size, 1, q_length, kv_length), dtype, device)
 
 
@@ -123,16 +148,16 @@ def _padded(rule: _Rule, padding: Tensor | None, queries: int, keys: int) -> Str
     if padding is None:
         return Structure(band)
     if masking_utils.is_tracing(padding):  # Or capturing: the values cannot be read.
-        return Structure(band, padding[:, None, None, None])
+        return Structure(band, padding[:, None, None, None], is_padded=_is_padded(padding))
     start, count = padding.byte().argmax(1), padding.sum(1)
     end = keys - padding.flip(1).byte().argmax(1)
     starts, ends, counts = torch.stack([start, end, count]).tolist()
     if min(counts, default=keys) == keys:
         return Structure(band)
     if any(n and n != b - a for a, b, n in zip(starts, ends, counts, strict=True)):
-        return Structure(band, padding[:, None, None, None])  # It has holes.
+        return Structure(band, padding[:, None, None, None], is_padded=True)  # It has holes.
     bounds = (x[:, None, None].expand(-1, queries, 1) for x in (start, start + count))
-    structure = Structure(band, KeyRangeMask(*bounds, check=False))
+    structure = Structure(band, KeyRangeMask(*bounds, check=False), is_padded=True)
     if queries == 1:
         first = 0 if rule.left is None else keys - 1 - rule.left
         structure.spans = [
@@ -142,20 +167,19 @@ def _padded(rule: _Rule, padding: Tensor | None, queries: int, keys: int) -> Str
 
 
 def _packed(rule: _Rule, documents: Tensor) -> Structure:
-    documents = documents.contiguous()
+    """For `documents` that rise."""
     start, end = (torch.searchsorted(documents, documents, right=side) for side in (False, True))
     ranges = KeyRangeMask(start[..., None], end[..., None], check=False)
-    structure = Structure(rule.band(documents.shape[1]), ranges)
-    is_causal = rule.right == 0
-    if (is_causal or structure.band is None) and not masking_utils.is_tracing(documents):
-        rows = documents.cpu()
-        lengths = [
-            n for row in rows for n in row.unique_consecutive(return_counts=True)[1].tolist()
-        ]
-        packed = attn_bias.BlockDiagonalMask.from_seqlens(lengths, device=documents.device)
-        if rule.left is not None:
-            packed = packed.make_local_attention(rule.left + 1)
-        elif is_causal:
-            packed = packed.make_causal()
-        structure.documents = packed
-    return structure
+    lengths = [
+        n for row in documents.cpu() for n in row.unique_consecutive(return_counts=True)[1].tolist()
+    ]
+    band = rule.band(documents.shape[1])
+    packed = packed_mask(lengths, lengths, band, documents.device)
+    return Structure(band, ranges, packed, lengths=lengths)
+
+
+def _is_padded(padding: Tensor | None) -> bool | Tensor:
+    if padding is None:
+        return False
+    has_padding = ~padding.all()
+    return has_padding if masking_utils.is_tracing(padding) else bool(has_padding)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
+from transformers.masking_utils import is_tracing
 
 from fmha import attn_bias
 from fmha.attn_bias import AttentionBias, KeyRangeMask, MaskedBias, TileMask
@@ -23,7 +24,22 @@ class Structure:
     keys: KeyRangeMask | TileMask | Tensor | None = None  # For scores [B, G, H, M, N].
     documents: AttentionBias | None = None  # For the batch's entries laid end to end.
     spans: Sequence[tuple[int, int]] | None = None  # The keys of each entry's only query.
-    _caches: dict[int, AttentionBias] = field(default_factory=dict)
+    lengths: list[int] | None = None  # Of the documents, if `keys` says nothing else.
+    is_padded: bool | Tensor = False  # A tensor where the padding could not be read.
+    _caches: dict[int, AttentionBias] = field(default_factory=dict, init=False)
+    _narrowed: tuple[Sequence[Tensor], Structure | None] = field(default=((), None), init=False)
+
+    def remember(self, narrowed: Structure, *sources: Tensor) -> Structure:
+        """Keeps what one layer made of `sources`, so that the others need not read them again."""
+        if not is_tracing(sources[0]):
+            self._narrowed = sources, None if narrowed is self else narrowed
+        return narrowed
+
+    def recalled(self, *sources: Tensor) -> Structure | None:
+        if is_tracing(sources[0]):
+            return None
+        known, narrowed = self._narrowed
+        return narrowed or self if list(map(id, known)) == list(map(id, sources)) else None
 
     def cache_bias(self, groups: int, keys: int, device: torch.device) -> AttentionBias:
         """`spans`, for a ``[B, groups, keys, K]`` cache whose first three axes are merged."""
@@ -41,7 +57,10 @@ class Structure:
 
     def to(self, device: torch.device) -> Structure:
         keys, documents = (None if x is None else x.to(device) for x in (self.keys, self.documents))
-        return Structure(self.band, keys, documents, self.spans)  # type: ignore[arg-type]
+        is_padded = (
+            self.is_padded if isinstance(self.is_padded, bool) else self.is_padded.to(device)
+        )
+        return replace(self, keys=keys, documents=documents, is_padded=is_padded)  # type: ignore[arg-type]
 
 
 class StructuredMask(Tensor):
