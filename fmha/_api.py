@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from fmha._autograd import eager, traced
+from fmha._autograd import changes, eager, traced
 from fmha._core import autocast
+from fmha._core.causal_bias import MAY_HOLD_ONE, without_causal_bias
+from fmha._core.chunks import KeysAfter, checked_keys_after
 from fmha._core.inputs import Bias, ScaleShift
 from fmha._core.ops import AttentionOp, FwOpType
+from fmha._core.scalars import python_number
 from fmha._core.sinks import check_sinks
 from fmha._core.validation import check_scale_shift, check_types
 from fmha.dispatch._overrides import state, with_named_op
@@ -19,6 +22,8 @@ from fmha.dispatch._routes import Options
 
 Tensor = torch.Tensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_AS_GIVEN = (float, type(None))
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def memory_efficient_attention(
@@ -132,15 +137,21 @@ def memory_efficient_attention_partial(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     fp8_scale_shift: ScaleShift | None = None,
+    keys_after: KeysAfter | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention over one chunk of the keys: an output and log-sum-exp for `merge_attentions`.
 
     Both are differentiable. The output is float32 by default, so that it is rounded only once.
+
+    Args:
+        keys_after: How many keys of the sequence follow this chunk: a number, or an integer tensor
+            with one for each sequence. Required with `alibi_slopes`, whose distances it corrects.
     """
     refuse_dropout(p, "memory_efficient_attention_partial")
     options = _options(p, scale, output_dtype, op, softcap, is_partial=True)
+    after = checked_keys_after(keys_after, alibi_slopes, is_required=True)
     return _attend(
-        query, key, value, attn_bias, options, True, fp8_scale_shift, sinks, alibi_slopes
+        query, key, value, attn_bias, options, True, fp8_scale_shift, sinks, alibi_slopes, after
     )
 
 
@@ -164,6 +175,8 @@ def _options(
         overrides = with_named_op(overrides, op)
     elif op is not None:
         forward, backward = split_ops(op)
+    if type(p) is not float or type(scale) not in _AS_GIVEN or type(softcap) not in _AS_GIVEN:
+        p, scale, softcap = python_number(p), python_number(scale), python_number(softcap)
     return Options(p, scale, output_dtype, is_partial, forward, backward, overrides, softcap)
 
 
@@ -177,19 +190,24 @@ def _attend(
     scale_shift: ScaleShift | None,
     sinks: Tensor | None,
     slopes: Tensor | None = None,
+    keys_after: KeysAfter | None = None,
 ) -> tuple[Tensor, Any]:
+    if attn_bias is not None and isinstance(attn_bias, MAY_HOLD_ONE):
+        attn_bias = without_causal_bias(attn_bias, query, key)
     if sinks is not None:
         check_types(query, key, value)
         check_sinks(sinks, query)
     if scale_shift is not None:
         check_types(query, key, value)
         check_scale_shift(scale_shift, query, key, value)
+    is_compiling = torch.compiler.is_compiling()
     if (
-        torch.compiler.is_compiling()
+        is_compiling
         or type(query) not in _PLAIN_TYPES
         or type(key) not in _PLAIN_TYPES
         or type(value) not in _PLAIN_TYPES
         or query.is_meta
+        or keys_after is not None
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
@@ -197,9 +215,18 @@ def _attend(
     ):
         check_types(query, key, value)
         query, key, value = autocast.cast_inputs(query, key, value)
-        return traced.attend(query, key, value, attn_bias, options, scale_shift, sinks, slopes)
-    if torch._C._is_any_autocast_enabled():
-        query, key, value = autocast.cast_inputs(query, key, value)
-    return eager.attend(
-        query, key, value, attn_bias, options, wants_lse, scale_shift, sinks, slopes
-    )
+        results = traced.attend(
+            query, key, value, attn_bias, options, scale_shift, sinks, slopes, keys_after
+        )
+    else:
+        if torch._C._is_any_autocast_enabled():
+            query, key, value = autocast.cast_inputs(query, key, value)
+        results = eager.attend(
+            query, key, value, attn_bias, options, wants_lse, scale_shift, sinks, slopes
+        )
+    has_extras = attn_bias is not None or sinks is not None or slopes is not None
+    if has_extras and not is_compiling and _saved_tensor_hooks(True) is not None:
+        changes.watch(
+            results, attn_bias=attn_bias, sinks=sinks, alibi_slopes=slopes, keys_after=keys_after
+        )
+    return results

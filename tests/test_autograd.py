@@ -60,15 +60,13 @@ def test_an_expanded_leaf_gets_a_gradient_for_each_head(heads):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_expanded_keys_and_their_gradients_are_stored_once(autocast):
+def test_expanded_keys_are_stored_once(autocast):
     dtype = torch.float32 if autocast else DTYPE
     q, k, v = tensors(heads=(2, 4), kv_heads=(2, 1), dtype=dtype)
     wide = k.expand_as(q), v.expand_as(q)
     with torch.autocast(DEVICE.type, HALF, enabled=autocast):
         out = attention(q, *wide)
     assert all(x.stride(3) == 0 for x in out.grad_fn.saved_tensors[1:3])
-    for grad in torch.autograd.grad(out.sum(), wide):
-        assert grad.untyped_storage().nbytes() == k.nbytes
 
 
 def test_the_framework_allocates_nothing():

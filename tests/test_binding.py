@@ -112,6 +112,21 @@ def test_what_a_bound_launch_cannot_take_goes_to_run(launches):
     assert step(launches, q, shared, shared)[0] == [_bound, _backward]
 
 
+@pytest.mark.parametrize("groups", [(), (2,)])
+def test_an_expanded_key_is_launched_as_its_one_head(launches, groups):
+    def gradients(q, k, v):
+        launches.clear()
+        torch.autograd.grad(
+            fmha.memory_efficient_attention(q, k, v, op=CUTLASS), leaves, q.detach()
+        )
+        return [(module, unit, symbol) for module, unit, symbol, *_ in launches]
+
+    leaves = [half(2, 70, *groups, heads, 192).requires_grad_() for heads in (3, 1, 1)]
+    wide = gradients(*(x.expand_as(leaves[0]) for x in leaves))
+    assert wide == gradients(*(x.view(2, 70, -1, *x.shape[-2:]) for x in leaves))
+    assert [x[0] for x in wide] == [_bound, _bound]
+
+
 def test_a_hook_may_change_the_strides_of_saved_tensors(launches):
     inputs = [half(2, 3, 70, 64).transpose(1, 2).requires_grad_() for _ in range(3)]
     strided = step(launches, *inputs)[1][0][1]

@@ -34,7 +34,8 @@ def check(op, q, k, v, bias=None, *, p=0.0, mask=None, sinks=None, **options):
         torch.manual_seed(7)
         if p:
             return [attention(q, k, v, bias, p, sinks=sinks, op=op, **options)]
-        return fmha.memory_efficient_attention_partial(q, k, v, bias, sinks=sinks, op=op, **options)
+        partial = fmha.memory_efficient_attention_partial
+        return partial(q, k, v, bias, sinks=sinks, op=op, keys_after=0, **options)
 
     def exact(q, k, v, *_):
         results = oracle.attention(q, k, v, bias, factors=factors, sinks=sinks, **options)

@@ -11,7 +11,8 @@ from fmha import merge_training
 
 
 def partial_on(op):
-    return lambda *inputs, **rest: fmha.memory_efficient_attention_partial(*inputs, **rest, op=op)
+    attend = fmha.memory_efficient_attention_partial
+    return lambda *inputs, **rest: attend(*inputs, **rest, op=op, keys_after=0)
 
 
 def test_sinks_alone_can_be_trained():
@@ -58,7 +59,8 @@ def test_the_wrappers_of_partial_attention_take_them():
     q, k, v = qkv(1, 5, 7)
     modifiers = {"softcap": 1.5, "alibi_slopes": randn(2), "sinks": randn(2)}
     attend = merge_training.memory_efficient_attention_partial_autograd
-    out = merge_training.merge_attentions_autograd(attend(q, k, v, op="portable", **modifiers))
+    part = attend(q, k, v, op="portable", keys_after=0, **modifiers)
+    out = merge_training.merge_attentions_autograd(part)
     oracle.assert_accurate({"out": out}, q, k, v, **modifiers)
 
 

@@ -12,9 +12,12 @@ from fmha._core import execution
 from fmha._core.geometry import Geometry
 from fmha._core.inputs import Context, Inputs, bias_tensor, with_bias_tensor
 from fmha._core.mask import MaskSpec
+from fmha._core.memory import resolved
 from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
 from fmha._core.problem import ProblemGradients
+from fmha.dispatch._queries import replace_backward
 from fmha.dispatch._routes import Route
+from fmha.native import BuildError
 
 
 @contextlib.contextmanager
@@ -33,8 +36,8 @@ def _as_in_eager_mode(device: torch.device) -> Iterator[None]:
 
 def _inputs_for(op: type[AttentionOpBase], inputs: Inputs) -> Inputs:
     """Rank 4 or 5 and, for an op in xFormers' style, nothing left to broadcast."""
+    inputs = copy.copy(inputs._plain())
     held = bias_tensor(inputs.attn_bias)
-    inputs = copy.copy(inputs)
     inputs.normalize_bmhk()
     query, tensor = inputs.query, bias_tensor(inputs.attn_bias)
     if not op._implements_run:
@@ -82,6 +85,26 @@ def backward_op(route: Route, context: Context) -> BwOpType:
     return op
 
 
+def backward_or_next(
+    op: BwOpType,
+    geometry: Geometry,
+    inputs: Inputs,
+    mask: MaskSpec,
+    context: Context,
+    grad: torch.Tensor,
+    is_forced: bool,
+) -> ProblemGradients:
+    """`backward` on `op` or, if that fails to build and was not forced, on the next that can."""
+    while True:
+        try:
+            return backward(op, geometry, inputs, mask, context, grad)
+        except BuildError as error:
+            if is_forced:
+                raise
+            is_packed = context.lse.shape[0] == inputs.query.shape[0]
+            op = replace_backward(inputs, op, is_packed, error)
+
+
 def backward(
     op: BwOpType,
     geometry: Geometry,
@@ -101,7 +124,7 @@ def backward(
             f"The loss depends on the LSE, but {op.NAME} implements only apply(), which takes no "
             "gradient for it. Use another backward op."
         )
-    context = copy.copy(context)
+    context, grad = copy.copy(resolved("ctx", context)), resolved("grad", grad)
     if inputs.query.ndim == 3:
         grad = grad.unsqueeze(2)
         context.out = context.out.reshape(grad.shape)

@@ -9,6 +9,7 @@ import torch
 from fmha._core.inputs import ScaleShift
 from fmha._core.mask import Band, Layout, MaskPart, MaskSpec, Ranges, Tiles
 from fmha._core.ops import OPS_BY_KEY
+from fmha._core.scalars import is_numpy
 from fmha.dispatch._routes import Options
 
 Tensor = torch.Tensor
@@ -20,7 +21,8 @@ SCHEMA = (
     "Tensor? range_end, Tensor? slopes, Tensor? sinks, "
     "SymInt[] extents, SymInt[] band, str layout, float p, float? scale, "
     "float? softcap, ScalarType? output_dtype, bool is_partial, "
-    "bool needs_gradient, bool needs_bias_grad, str forward_op, str backward_op, str overrides"
+    "bool needs_gradient, bool needs_bias_grad, str forward_op, str backward_op, str overrides, "
+    "Tensor? numbers=None"
 )
 TENSOR_COUNT = 19
 _UNBOUNDED = -1
@@ -61,6 +63,8 @@ class Arguments(NamedTuple):
     forward_op: str  # The key of an op, or empty.
     backward_op: str
     overrides: str
+    # Float64 on the CPU: p, scale and softcap, where a traced graph cannot know one of them.
+    numbers: Tensor | None = None
 
     def mask(self) -> MaskSpec:
         layout = band = None
@@ -84,10 +88,16 @@ class Arguments(NamedTuple):
     def contiguous_slopes(self) -> Tensor | None:
         return None if self.slopes is None else self.slopes.contiguous()
 
-    def options(self) -> Options:
+    def options(self, is_traced: bool = True) -> Options:
         ops = [OPS_BY_KEY[key] if key else None for key in (self.forward_op, self.backward_op)]
-        scalars = (self.p, self.scale, self.output_dtype, self.is_partial)
-        return Options._make((*scalars, *ops, self.overrides, self.softcap, True))
+        p, scale, softcap = self.p, self.scale, self.softcap
+        if self.numbers is not None:
+            p, *given = self.numbers.tolist()
+            scale, softcap = (
+                None if x is None else y for x, y in zip((scale, softcap), given, strict=True)
+            )
+        scalars = (p, scale, self.output_dtype, self.is_partial)
+        return Options._make((*scalars, *ops, self.overrides, softcap, is_traced))
 
     def scale_shift(self) -> ScaleShift | None:
         keys, values = self.k_scale_shift, self.v_scale_shift
@@ -114,6 +124,10 @@ def flatten(
     if band is not None:
         reaches = [_UNBOUNDED if reach is None else reach for reach in (band.left, band.right)]
         reaches.append(int(band.bottom_right))
+    numbers, given = None, (options.p, options.scale, options.softcap)
+    if any(is_numpy(x) for x in given):
+        numbers = torch.stack([_on_host(0.0 if x is None else x) for x in given])
+        options = with_stand_ins(options)
     return Arguments(
         query=tensors[0],
         key=tensors[1],
@@ -147,4 +161,20 @@ def flatten(
         forward_op="" if options.forward is None else options.forward._key,
         backward_op="" if options.backward is None else options.backward._key,
         overrides=options.overrides,
+        numbers=numbers,
     )
+
+
+def _on_host(number: Any) -> Tensor:
+    if is_numpy(number):
+        return torch.as_tensor(number, device="cpu").double()
+    return torch.full((), number, dtype=torch.float64, device="cpu")
+
+
+def with_stand_ins(options: Options) -> Options:
+    """With a valid number in place of each that is known only when the operator runs."""
+    p, scale, softcap = (
+        1.0 if is_numpy(x) else x for x in (options.p, options.scale, options.softcap)
+    )
+    changed: dict[str, Any] = {"p": p, "scale": scale, "softcap": softcap}
+    return options._replace(**changed)

@@ -54,11 +54,9 @@ def bind_backward(
     op, geometry, launch = route.backward, route.geometry, None
     if op is not None and _may_bind(route, op, mask) and lse.is_contiguous():
         problem = problem_of(route, query, key, value, mask, seed)
-        # The gradient of an expanded key has to be divided among its repeats.
-        if (problem.k.numel(), problem.v.numel()) == (key.numel(), value.numel()):
-            out, grad_out = geometry.lower_query(out), geometry.lower_query(grad_out)
-            saved = BackwardInputs(out, geometry.lower_lse(lse), grad_out, None, False)
-            launch = op._bind(problem, saved, geometry)
+        out, grad_out = geometry.lower_query(out), geometry.lower_query(grad_out)
+        saved = BackwardInputs(out, geometry.lower_lse(lse), grad_out, None, False)
+        launch = op._bind(problem, saved, geometry.of_gradients())
     if len(route.bound_backwards) >= _KEPT_BACKWARDS:
         route.bound_backwards.clear()
     route.bound_backwards[strides] = launch = launch or _declines

@@ -34,7 +34,7 @@ def problem_of(
         seed,
         route.kernel_dtype,
         route.deterministic,
-        route.options.softcap,
+        route.softcap,
     )
     return problem if slopes is None else with_slopes(problem, slopes)
 

@@ -15,6 +15,7 @@ from fmha._autograd import direct, operators, second_order
 from fmha._autograd.arguments import SCHEMA, TENSOR_COUNT, Arguments
 from fmha._autograd.operators import RESULT_COUNT, RESULTS_SCHEMA
 from fmha._core import execution
+from fmha._core.memory import resolved, savable
 
 Tensor = torch.Tensor
 # The gradients that arrived for dq, dk, dv and dbias. They come ahead of the backward's arguments.
@@ -25,9 +26,11 @@ LEADING_COUNT = _DIRECTION_COUNT + RESULT_COUNT
 
 def _double_backward(*arguments: Any) -> tuple[Tensor, ...]:
     """The gradients of out, lse, grad_out and grad_lse, then of query, key, value and bias."""
-    along_q, along_k, along_v, along_bias, out, lse, grad_out, grad_lse = arguments[:LEADING_COUNT]
-    call = Arguments(*arguments[LEADING_COUNT:])
-    route, _, mask = operators.dispatch(call)
+    along_q, along_k, along_v, along_bias = resolved("a gradient", arguments[:_DIRECTION_COUNT])
+    results = arguments[_DIRECTION_COUNT:LEADING_COUNT]
+    out, lse, grad_out, grad_lse = operators.plain_results(*results)
+    call = operators.checked_call(arguments[LEADING_COUNT:])
+    route, _, mask = operators.dispatch(call, is_backward=True)
     op, geometry = route.backward, route.geometry
     if op is None or route.uses_apply or not op._DIFFERENTIABLE:
         second_order.refuse()
@@ -79,7 +82,7 @@ def _shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     """For the backward operator."""
-    ctx.save_for_backward(*inputs[: RESULT_COUNT + TENSOR_COUNT])
+    ctx.save_for_backward(*map(savable, inputs[: RESULT_COUNT + TENSOR_COUNT]))
     ctx.constants = inputs[RESULT_COUNT + TENSOR_COUNT :]
 
 

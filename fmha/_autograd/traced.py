@@ -9,11 +9,11 @@ import torch
 from torch.autograd import forward_ad
 
 from fmha._autograd import operators, transforms
-from fmha._autograd.arguments import flatten
-from fmha._core import validation
+from fmha._autograd.arguments import flatten, with_stand_ins
+from fmha._core import chunks, validation
 from fmha._core.alibi import lower_slopes
 from fmha._core.dropout import draw_seed
-from fmha._core.geometry import is_expanded, needs_per_head_gradients
+from fmha._core.geometry import is_expanded
 from fmha._core.inputs import Bias, ScaleShift, lse_dtype, output_dtype_of
 from fmha._core.sinks import add_sinks, must_follow
 from fmha.attn_bias._lowering import lower
@@ -31,10 +31,9 @@ def attend(
     scale_shift: ScaleShift | None = None,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    keys_after: chunks.KeysAfter | None = None,
 ) -> tuple[Tensor, Tensor]:
-    validation.check_tensors(query, key, value)
-    validation.check_options(options.p, options.scale, options.output_dtype)
-    validation.check_softcap(options.softcap)
+    known = check(query, key, value, options)
     mask = lower(attn_bias, query, key)
     if slopes is not None:
         slopes = lower_slopes(slopes, query, mask.layout)
@@ -50,21 +49,40 @@ def attend(
         or mask.needs_gradient
         or (sinks is not None and sinks.requires_grad)
     )
-    if sinks is not None and needs_gradient and must_follow(mask.bias):
-        unrounded = options._replace(output_dtype=lse_dtype(query.dtype))
-        out, lse = attend(query, key, value, attn_bias, unrounded, scale_shift, None, slopes)
-        dtype = output_dtype_of(query.dtype, options.output_dtype, options.is_partial)
-        return add_sinks(out, lse, sinks, dtype)
-    if query.ndim == 5 and scale_shift is None and not needs_per_head_gradients(key, value):
+    chunk = None
+    if keys_after is not None and slopes is not None:
+        chunk = chunks.place(query, key, mask, slopes, keys_after)
+        (key, value), mask = chunk.key_and_value(key, value), chunk.mask
+        if scale_shift is not None:
+            scale_shift = chunk.keys(scale_shift[0]), chunk.keys(scale_shift[1])
+    dtype = output_dtype_of(query.dtype, options.output_dtype, options.is_partial)
+    later_sinks = None
+    if sinks is not None and (chunk is not None or (needs_gradient and must_follow(mask.bias))):
+        options = options._replace(output_dtype=lse_dtype(query.dtype))
+        sinks, later_sinks = None, sinks
+    if query.ndim == 5 and scale_shift is None and not needs_gradient:
         key, value = _one_head(key), _one_head(value)
-    seed = draw_seed(query.device) if options.p > 0 else None
+    seed = draw_seed(query.device) if known.p > 0 else None
     extras = scale_shift, sinks, slopes
     arguments = flatten((query, key, value), mask, seed, options, needs_gradient, *extras)
-    if is_transformed:
-        return transforms.Attention.apply(*arguments)
-    return operators.attention(*arguments)
+    out, lse = (transforms.Attention.apply if is_transformed else operators.attention)(*arguments)
+    if chunk is not None:
+        out, lse = chunk.results(out, lse)
+    return (out, lse) if later_sinks is None else add_sinks(out, lse, later_sinks, dtype)
+
+
+def check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Options:
+    """Checks what can be known while tracing, and returns the options as far as they are."""
+    # Dynamo then falls back to eager mode, which refuses only where a tangent does arrive.
+    if torch.compiler.is_compiling() and forward_ad._current_level >= 0:
+        validation.refuse_forward_mode()
+    known = with_stand_ins(options)
+    validation.check_tensors(query, key, value)
+    validation.check_options(known.p, known.scale, known.output_dtype)
+    validation.check_softcap(known.softcap)
+    return known
 
 
 def _one_head(tensor: Tensor) -> Tensor:
-    """The whole gradient goes to the first repeat; the backward of expand() adds them all up."""
+    """So that no compiler stores the repeats."""
     return tensor.narrow(3, 0, 1) if is_expanded(tensor) else tensor

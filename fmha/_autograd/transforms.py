@@ -10,6 +10,7 @@ import torch
 
 from fmha._autograd import double_backward, operators, second_order
 from fmha._autograd.arguments import TENSOR_COUNT, Arguments
+from fmha._core.validation import refuse_forward_mode
 
 Tensor = torch.Tensor
 _Operator = Callable[..., Sequence[Tensor]]
@@ -30,6 +31,10 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
         return operators.differentiate(_AttentionBackward.apply, ctx, grad_out, grad_lse)
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse_forward_mode()
+
 
 class _AttentionBackward(torch.autograd.Function):
     generate_vmap_rule = True
@@ -43,6 +48,10 @@ class _AttentionBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *direction: Tensor | None) -> Any:
         return double_backward.differentiate(_AttentionDoubleBackward.apply, ctx, *direction)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse_forward_mode()
 
 
 class _AttentionDoubleBackward(torch.autograd.Function):

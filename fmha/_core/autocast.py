@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from fmha._core.geometry import is_expanded
+from fmha._core.repeats import SumOverHeads, expansion_of
+from fmha._core.validation import refuse_forward_mode
 
 
 def cast_inputs(
@@ -22,23 +24,39 @@ def cast_inputs(
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, is_key: bool = False) -> torch.Tensor:
     if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor
-    # A plain cast would store an expanded head once for each repeat.
-    if is_key and is_expanded(tensor) and not (tensor.requires_grad and tensor.is_leaf):
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-            return tensor.narrow(-2, 0, 1).to(dtype).expand(tensor.shape)
-        return _CastExpanded.apply(tensor, dtype)
-    return tensor.to(dtype)
+    # A plain cast stores an expanded head once for each repeat.
+    if not (is_key and is_expanded(tensor)) or torch._C._are_functorch_transforms_active():
+        return tensor.to(dtype)
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return _cast_one_head(tensor, dtype)
+    if torch.compiler.is_compiling():
+        return torch.ops.fmha.cast_expanded(tensor, dtype)
+    return _CastExpanded.apply(tensor, dtype)
+
+
+def _cast_one_head(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.narrow(-2, 0, 1).to(dtype).expand(tensor.shape)
 
 
 class _CastExpanded(torch.autograd.Function):
-    """Casts the one head; so does its backward, whose gradient comes as equal shares."""
+    """Only attention sees the result, so its gradient is observed exactly where the input's is."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        ctx.dtype = tensor.dtype
-        return tensor.narrow(-2, 0, 1).to(dtype).expand(tensor.shape)
+        ctx.dtype, ctx.fmha_expansion = tensor.dtype, expansion_of(tensor)
+        return _cast_one_head(tensor, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        one = grad.narrow(-2, 0, 1) if is_expanded(grad) else grad
-        return one.to(ctx.dtype).expand(grad.shape), None
+        if isinstance(grad, SumOverHeads):
+            return SumOverHeads(grad.claimed().to(ctx.dtype), grad.shape[-2]), None
+        return grad.to(ctx.dtype), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        refuse_forward_mode()
+
+
+# Dynamo keeps this operator whole, so that the function inside it meets autograd's own graph.
+torch.library.define("fmha::cast_expanded", "(Tensor x, ScalarType dtype) -> Tensor")
+torch.library.impl("fmha::cast_expanded", "CompositeImplicitAutograd", _CastExpanded.apply)

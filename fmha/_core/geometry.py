@@ -57,6 +57,19 @@ class Geometry(NamedTuple):
         lse = (q[0], *(q[2:-1] or (1,)), q[1])
         return cls(heads, q, k, v, out, lse, is_empty=0 in out or 0 in k)
 
+    @property
+    def sums_repeats(self) -> bool:
+        """Whether an expanded key or value counts as its one head, and so has one gradient."""
+        is_shared = self.heads is _SHARED or self.heads is _GROUPED
+        return is_shared and (self.k_shape[-2] > 1 or self.v_shape[-2] > 1)
+
+    def of_gradients(self) -> Geometry:
+        """With the shapes that `restore_key_gradient` returns in place of the key's and value's."""
+        if not self.sums_repeats:
+            return self
+        k, v = ((*shape[:-2], 1, shape[-1]) for shape in (self.k_shape, self.v_shape))
+        return self._replace(k_shape=k, v_shape=v)
+
     def lower_query(self, x: torch.Tensor) -> torch.Tensor:
         """``[B, M, G, H, _]``, from a query, an output or its gradient."""
         heads = self.heads
@@ -114,18 +127,15 @@ class Geometry(NamedTuple):
         return x if self.heads is _GROUPED else x.view(self.lse_shape)
 
     def restore_key_gradient(self, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """The gradient, of `shape`, of a key or value. It may overwrite `grad`."""
+        """The gradient of a key or value of `shape`; under `sums_repeats`, of its one head."""
         heads = self.heads
-        if heads is _PLAIN:
+        if heads is _PLAIN or heads is _SHARED:
             return grad
         if heads is _NONE:
             return grad.squeeze(2)
         if heads is _DISTINCT:
             return grad.unflatten(2, self.q_shape[2:4]).sum_to_size(shape)
-        if heads is _GROUPED:
-            grad = grad.unsqueeze(3)
-        # The backward of the caller's expand() adds the equal shares up again.
-        return grad if shape[-2] == 1 else grad.div_(shape[-2]).expand(shape)
+        return grad.unsqueeze(3)
 
     def restore_bias_gradient(self, grad: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """The gradient of a bias that had `shape` before `lower_mask`."""
@@ -134,10 +144,3 @@ class Geometry(NamedTuple):
         if self.heads is _SHARED:
             return grad.transpose(1, 2)
         return grad.squeeze(2).unflatten(1, self.q_shape[2:4]).sum_to_size(shape)
-
-
-def needs_per_head_gradients(key: torch.Tensor, value: torch.Tensor) -> bool:
-    """An expanded leaf has no expand() behind it to add shares up, so shares would be wrong."""
-    return (key.is_leaf and key.requires_grad and is_expanded(key)) or (
-        value.is_leaf and value.requires_grad and is_expanded(value)
-    )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from fmha._core import validation
+from fmha._core import scalars, validation
 from fmha._core.alibi import lower_slopes
+from fmha._core.causal_bias import without_causal_bias
 from fmha._core.geometry import Geometry
 from fmha._core.mask import MaskSpec
+from fmha._core.memory import resolved
 from fmha._core.problem import Problem
 from fmha.attn_bias import AttentionBias, LowerTriangularMaskWithTensorBias, MaskedBias, TileMask
 from fmha.attn_bias._lowering import lower
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 Bias = torch.Tensor | AttentionBias | None
 ScaleShift = tuple[torch.Tensor, torch.Tensor]  # The coefficient words of FP8 keys and values.
+_InputsT = TypeVar("_InputsT", bound="Inputs")
 
 
 @dataclass
@@ -43,7 +47,9 @@ class Inputs:
 
     @property
     def scale_float(self) -> float:
-        return self.query.shape[-1] ** -0.5 if self.scale is None else float(self.scale)
+        if self.scale is None:
+            return self.query.shape[-1] ** -0.5
+        return scalars.kernel_scale(float(self.scale), self.query.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -89,12 +95,25 @@ class Inputs:
         validation.check_tensors(self.query, self.key, self.value)
         validation.check_options(self.p, self.scale, self.output_dtype)
         validation.check_softcap(self.softcap)
+        if self.scale is not None:
+            scalars.check_range(float(self.scale), self.softcap, self.query.dtype)
 
     def _lower_mask(self) -> MaskSpec:
         self._check_arguments()
-        mask = lower(self.attn_bias, self.query, self.key)
+        mask = lower(
+            without_causal_bias(self.attn_bias, self.query, self.key), self.query, self.key
+        )
         self._lower_slopes(mask)
         return mask
+
+    def _plain(self: _InputsT) -> _InputsT:
+        """The same call, with only tensors that a kernel can read."""
+        attn_bias = without_causal_bias(self.attn_bias, self.query, self.key)
+        inputs = self
+        if attn_bias is not self.attn_bias:
+            inputs = copy.copy(self)
+            inputs.attn_bias = attn_bias
+        return resolved("", inputs)
 
     def _lower_slopes(self, mask: MaskSpec) -> torch.Tensor | None:
         slopes = self.alibi_slopes
@@ -112,7 +131,7 @@ class Inputs:
             seed=None,
             out_dtype=kernel_output_dtype(self.query.dtype, self.get_output_dtype()),
             deterministic=torch.are_deterministic_algorithms_enabled(),
-            softcap=None if self.softcap is None else float(self.softcap),
+            softcap=scalars.kernel_softcap(self.softcap, self.scale_float, self.query.dtype),
         )
         return with_slopes(problem, self._lower_slopes(mask))
 

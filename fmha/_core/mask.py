@@ -165,32 +165,24 @@ class MaskSpec(NamedTuple):
         )
 
     def tensors(self) -> tuple[torch.Tensor | None, ...]:
-        """The tensors of the mask that autograd is to save; empty if it has none.
-
-        A mask cached during an evaluation may hold inference tensors, which cannot be saved.
-        """
+        """Every tensor of the mask, each in a fixed place; empty if it has none."""
         layout, _, dense, bias, tiles, ranges = self
-        saved: tuple[torch.Tensor | None, ...] = ()
-        if layout is not None and not layout.q_start.is_inference():
-            saved = layout.q_start, layout.k_start, layout.k_len, layout.pages
+        held = (
+            () if layout is None else (layout.q_start, layout.k_start, layout.k_len, layout.pages)
+        )
         if bias is None and dense is None and tiles is None and ranges is None:
-            return saved
+            return held
         return (
-            *(saved or (None,) * 4),
+            *(held or (None,) * 4),
             bias,
             dense,
-            *(tiles if tiles and not tiles.cells.is_inference() else (None,) * 3),
-            *(ranges if ranges and not any(x.is_inference() for x in ranges) else (None,) * 2),
+            *(tiles or (None,) * 3),
+            *(ranges or (None,) * 2),
         )
 
     def without_tensors(self) -> MaskSpec:
-        """What `with_tensors` needs: nothing large, unless it cannot be saved."""
-        layout, band, dense, bias, tiles, ranges = self
-        if bias is None and dense is None and tiles is None and ranges is None:
-            return self
-        tiles = tiles if tiles and tiles.cells.is_inference() else None
-        ranges = ranges if ranges and any(x.is_inference() for x in ranges) else None
-        return MaskSpec(layout, band, None, None, tiles, ranges)
+        """What `with_tensors` needs: nothing large."""
+        return MaskSpec(self.layout, self.band)
 
     def with_tensors(self, tensors: Sequence[Any]) -> MaskSpec:
         """The inverse of `tensors`."""
@@ -198,13 +190,13 @@ class MaskSpec(NamedTuple):
             return self
         layout = self.layout
         q_start, k_start, k_len, pages, *rest = tensors
-        if layout is not None and q_start is not None:
+        if layout is not None:
             layout = Layout(
                 layout.kind, q_start, k_start, k_len, *layout[4:6], pages, layout.page_size
             )
         if not rest:
             return MaskSpec(layout, self.band)
         bias, dense, cells, by_query, by_key, start, end = rest
-        tiles = self.tiles if cells is None else Tiles(cells, by_query, by_key)
-        ranges = self.ranges if start is None else Ranges(start, end)
+        tiles = None if cells is None else Tiles(cells, by_query, by_key)
+        ranges = None if start is None else Ranges(start, end)
         return MaskSpec(layout, self.band, dense, bias, tiles, ranges)

@@ -16,9 +16,10 @@ import torch
 
 from fmha._core import capability, dropout, execution
 from fmha._core.binding import BoundBackward, BoundForward
-from fmha._core.geometry import Geometry, is_expanded
+from fmha._core.geometry import Geometry
 from fmha._core.inputs import Context, Gradients, Inputs, bias_tensor, lse_dtype
 from fmha._core.mask import MaskPart, MaskSpec
+from fmha._core.memory import resolved
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._core.target import Target, default_device, target_of
 
@@ -221,7 +222,9 @@ class AttentionFwOpBase(AttentionOpBase):
     @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[torch.Tensor, Context | None]:
         """The output and, with `needs_gradient`, what the backward needs. Records no graph."""
-        mask = inp._lower_mask()
+        inp._check_arguments()
+        inp = inp._plain()
+        mask = resolved("attn_bias", inp._lower_mask())  # A user's bias makes a tensor of its own.
         geometry = Geometry.of(inp.query, inp.key, inp.value)
         with torch.no_grad(), torch._C._DisableAutocast(), execution.on_device(inp.device):
             seed = dropout.draw_seed(inp.device) if inp.p else None
@@ -261,14 +264,14 @@ class AttentionBwOpBase(AttentionOpBase):
 
     @classmethod
     def apply(cls, ctx: Context, inp: Inputs, grad: torch.Tensor) -> Gradients:
-        """The gradients of the inputs, given that of the output."""
+        """The gradients of the inputs, given that of the output. Each repeat gets its own."""
         if inp.p and ctx.rng_state is None:
             raise ValueError("With dropout, ctx must be the forward's: it has no rng_state.")
+        inp._check_arguments()
+        inp, ctx, grad = inp._plain(), resolved("ctx", ctx), resolved("grad", grad)
         with torch.enable_grad():  # So that the lowered bias tells whether it needs a gradient.
-            mask = inp._lower_mask()
-        # Shares of a gradient are right only where autograd will add them up again.
-        per_head = any(is_expanded(x) and x.grad_fn is None for x in (inp.key, inp.value))
-        geometry = Geometry.of(inp.query, inp.key, inp.value, per_head)
+            mask = resolved("attn_bias", inp._lower_mask())
+        geometry = Geometry.of(inp.query, inp.key, inp.value, per_head=True)
         with torch.no_grad(), torch._C._DisableAutocast(), execution.on_device(inp.device):
             problem = inp._problem(geometry, mask)._replace(seed=ctx.rng_state)
             dtype = (

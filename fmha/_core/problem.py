@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     k: torch.Tensor  # [B, N, G, K]
     v: torch.Tensor  # [B, N, G, Kv]
     mask: MaskSpec
-    scale: float  # Any finite value, zero and negative included.
+    scale: float  # Zero, or of either sign and a normal number in the dtype of the LSE.
     p: float  # Dropout probability, 0 to 1.
     seed: torch.Tensor | None  # From `dropout.draw_seed`; present when an op runs with p > 0.
     out_dtype: torch.dtype

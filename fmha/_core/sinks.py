@@ -41,7 +41,8 @@ def must_follow(bias: Tensor | None) -> bool:
 
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The output in `dtype` and the LSE, from those of the same call without sinks."""
-    scores = sinks.to(lse.dtype).reshape(*lse.shape[1:-1], 1)
+    # A copy, since autograd cannot save a tensor that was made in inference mode.
+    scores = sinks.to(lse.dtype, copy=True).reshape(*lse.shape[1:-1], 1)
     empty = lse == -torch.inf
     finite = lse.masked_fill(empty, 0)  # Keeps NaN out of the gradients.
     kept = torch.sigmoid(finite - scores).movedim(-1, 1).reshape(*out.shape[:-1], 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from typing import NoReturn
 
 import torch
 
@@ -105,6 +106,13 @@ def check_output_dtype(output_dtype: object) -> None:
         isinstance(output_dtype, torch.dtype) and output_dtype.is_floating_point
     ):
         raise ValueError(f"output_dtype must be a floating-point dtype, not {output_dtype!r}.")
+
+
+def refuse_forward_mode() -> NoReturn:
+    raise NotImplementedError(
+        "Forward-mode derivatives (jvp, jacfwd, hessian) of fmha's attention are not supported. "
+        "Use reverse mode: vjp, jacrev, and jacrev(jacrev(f)) for a Hessian."
+    )
 
 
 def _shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> str:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import deque
 
+import torch
+
 from fmha._core.capability import Call
 from fmha._core.geometry import Geometry
 from fmha._core.inputs import Inputs
 from fmha._core.mask import MaskSpec
-from fmha._core.ops import BwOpType, FwOpType
+from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
 from fmha._core.target import target_of
-from fmha.dispatch import _registry
+from fmha.dispatch import _failures, _registry
 from fmha.dispatch._overrides import state
-from fmha.dispatch._routes import Options, Route, new_route
-from fmha.dispatch._selection import Selection, lse_reasons
+from fmha.dispatch._routes import Options, Route, new_route, pass_over
+from fmha.dispatch._selection import Selection, dropout_generator, lse_reasons
+from fmha.native import BuildError
 
 _use_fa3 = True
 
@@ -25,17 +28,46 @@ def route_of(inputs: Inputs, op: FwOpType | None, needs_gradient: bool) -> Route
 
 
 def choose_backward(
-    inputs: Inputs, mask: MaskSpec, op: BwOpType | None, lse_is_packed: bool | None
+    inputs: Inputs,
+    mask: MaskSpec,
+    op: BwOpType | None,
+    lse_is_packed: bool | None,
+    replaces: BwOpType | None = None,
 ) -> BwOpType:
-    problem = inputs._problem(Geometry.of(inputs.query, inputs.key, inputs.value), mask)
-    call = Call(inputs, problem, target_of(inputs.device), mask.needs_gradient)
-    selection = Selection(call, None, op, state.text)
-    chosen = selection.choose(
-        "backward", lambda op: [] if lse_is_packed is None else lse_reasons(op, call, lse_is_packed)
-    )
+    """With `replaces`, the op must repeat any dropout as that one would have."""
+    selection = _backward_selection(inputs, mask, op)
+
+    def more_reasons(op: type[AttentionOpBase]) -> list[str]:
+        reasons = [] if lse_is_packed is None else lse_reasons(op, selection.call, lse_is_packed)
+        if replaces and inputs.p and dropout_generator(op) != dropout_generator(replaces):
+            reasons.append(f"cannot repeat the dropout of {replaces.NAME}")
+        return reasons
+
+    chosen = selection.choose("backward", more_reasons)
     if chosen is None:
         raise selection.refusal("backward")
     return chosen
+
+
+def replace_backward(
+    inputs: Inputs, op: BwOpType, lse_is_packed: bool, error: BuildError
+) -> BwOpType:
+    """The next backward op after `op`, which failed to build. Raises `error` if that was forced."""
+    with torch.enable_grad():  # So that the lowered bias tells whether it needs a gradient.
+        mask = inputs._lower_mask()
+    selection = _backward_selection(inputs, mask, None)
+    # Only its own forward knows the dropout of an op in xFormers' style.
+    if selection.is_forced("backward") or (inputs.p and dropout_generator(op) is None):
+        raise error
+    pass_over(op, _failures.kind_of(selection.call), error)
+    return choose_backward(inputs, mask, None, lse_is_packed, op)
+
+
+def _backward_selection(inputs: Inputs, mask: MaskSpec, op: BwOpType | None) -> Selection:
+    geometry = Geometry.of(inputs.query, inputs.key, inputs.value, per_head=True)
+    problem = inputs._problem(geometry, mask)
+    call = Call(inputs, problem, target_of(inputs.device), mask.needs_gradient)
+    return Selection(call, None, op, state.text)
 
 
 def _dispatch_fw(inp: Inputs, needs_gradient: bool) -> FwOpType:

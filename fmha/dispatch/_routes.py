@@ -16,12 +16,13 @@ from fmha._core.capability import Call
 from fmha._core.geometry import Geometry
 from fmha._core.inputs import Bias, Inputs, InputsFp8, ScaleShift
 from fmha._core.mask import MaskPart, MaskSpec
-from fmha._core.ops import BwOpType, FwOpType
+from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
 from fmha._core.target import target_of
-from fmha.dispatch import _growing, _registry
+from fmha.dispatch import _failures, _growing, _registry
 from fmha.dispatch._decision import Decision
 from fmha.dispatch._order import FALLBACK
 from fmha.dispatch._selection import Selection, dropout_generator
+from fmha.native import BuildError
 
 _CAPACITY = 2048
 
@@ -64,6 +65,7 @@ class Route:
     backward: BwOpType | None
     geometry: Geometry
     scale: float
+    softcap: float | None
     p: float
     kernel_dtype: torch.dtype
     output_dtype: torch.dtype
@@ -72,6 +74,10 @@ class Route:
     has_second_derivatives: bool
     device_index: int | None  # Set only where another GPU could be the current one.
     classifies: bool  # Both ops get a dense mask's tiles, so that it is read once and not kept.
+    sums_repeats: bool  # The backward gives an expanded key or value the sum over its repeats.
+    kind: _failures.Kind
+    forced: frozenset[str]  # The directions whose op may not be replaced.
+    is_abandoned: bool = False  # One of its ops failed to build.
     # Filled in by the first call, and the second by the strides that the backward meets.
     bound_forward: BoundForward | None = None
     bound_backwards: dict[tuple[object, ...], BoundBackward] = field(default_factory=dict)
@@ -90,9 +96,9 @@ def find_route(
     mask: MaskSpec,
     options: Options,
     needs_gradient: bool,
-    per_head: bool,
     scale_shift: ScaleShift | None = None,
     slopes: torch.Tensor | None = None,
+    per_head: bool = False,
 ) -> Route:
     """Validates and dispatches a call, unless one with the same signature came before."""
     layout, band, dense, bias, tiles, ranges = mask
@@ -154,6 +160,7 @@ def new_route(
         backward=backward,
         geometry=geometry,
         scale=problem.scale,
+        softcap=problem.softcap,
         p=problem.p,
         kernel_dtype=problem.out_dtype,
         output_dtype=inputs.get_output_dtype(),
@@ -165,6 +172,31 @@ def new_route(
         and inputs.query.is_cuda
         and not geometry.is_empty
         and all(op and MaskPart.TILES in op.SUPPORTED_MASK_PARTS for op in (forward, backward)),
+        sums_repeats=geometry.sums_repeats,
+        kind=_failures.kind_of(call),
+        forced=frozenset(filter(selection.is_forced, ("forward", "backward"))),
+    )
+
+
+def abandon(route: Route, op: type[AttentionOpBase], error: BuildError) -> None:
+    """After this, dispatch finds another op in place of `op`. Raises `error` if that was forced."""
+    if op._DIRECTION in route.forced:
+        raise error
+    pass_over(op, route.kind, error)
+    route.is_abandoned = True
+    # Other routes stay: their kernels may have been built, and their backwards are still to come.
+    for signature, other in list(_routes.items()):
+        if other is route:
+            _routes.pop(signature, None)
+
+
+def pass_over(op: type[AttentionOpBase], kind: _failures.Kind, error: BuildError) -> None:
+    """Keeps `op` from further calls of this kind, with one warning for each backend."""
+    _failures.remember(op, kind, error)
+    _warn_once(
+        frozenset(["build", _registry.backend_name(op)]),
+        f"fmha could not build a kernel of {op.NAME}, so the next backend runs such calls, "
+        f"perhaps more slowly: {error}",
     )
 
 
@@ -180,16 +212,18 @@ def _warn_of_fallback(selection: Selection, decision: Decision) -> None:
                 if other._DIRECTION == op._DIRECTION
             )
             # As a cache grows, so does a length that a reason names, and the ops change places.
-            kind = frozenset(re.sub(r"\b\d+\b", "", why).splitlines())
-            if kind not in _warned:
-                _warned.add(kind)
-                warnings.warn(
-                    f"fmha is running {op.NAME} on the GPU, which is correct but slow, because:"
-                    f"{why}\nfmha.explain(query, key, value, ...) shows the whole decision.",
-                    RuntimeWarning,
-                    stacklevel=_level_of_caller(),
-                )
+            _warn_once(
+                frozenset(re.sub(r"\b\d+\b", "", why).splitlines()),
+                f"fmha is running {op.NAME} on the GPU, which is correct but slow, because:"
+                f"{why}\nfmha.explain(query, key, value, ...) shows the whole decision.",
+            )
             return
+
+
+def _warn_once(topic: frozenset[str], message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(message, RuntimeWarning, stacklevel=_level_of_caller())
 
 
 def _level_of_caller() -> int:

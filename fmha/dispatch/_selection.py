@@ -10,7 +10,7 @@ from fmha._core import capability
 from fmha._core.capability import Call
 from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
 from fmha._core.target import assume_target
-from fmha.dispatch import _overrides, _registry
+from fmha.dispatch import _failures, _overrides, _registry
 from fmha.dispatch._decision import Candidate, Decision
 from fmha.dispatch._summary import CallSummary
 
@@ -133,9 +133,27 @@ class Selection:
         return [(op, is_automatic) for op, is_automatic in pairs if op is not None]
 
     def _reasons(self, op: _Op) -> list[str]:
-        if op in self._rules.disabled and not self.is_forced(op._DIRECTION):
+        if self.is_forced(op._DIRECTION):
+            return self._own_reasons(op)
+        if op in self._rules.disabled:
             return [f"disabled by {self._rules.disabled[op]}"]
-        return self._own_reasons(op)
+        return (
+            self._own_reasons(op)
+            or _failures.reasons_against(op, self.call)
+            or self._stand_in_reasons(op)
+        )
+
+    def _stand_in_reasons(self, op: _Op) -> list[str]:
+        """A forward that fails has drawn its seed, and checkpointing will draw only that again."""
+        if not self.call.problem.p or op._DIRECTION != "forward":
+            return []
+        if dropout_generator(op) == AttentionOpBase.DROPOUT_GENERATOR:
+            return []
+        return [
+            f"its dropout cannot stand in for that of {other.NAME}"
+            for other, _ in self.candidates
+            if _failures.reasons_against(other, self.call)
+        ][:1]
 
     def _unpaired(self, forward: _Op) -> list[str]:
         """Passes over a forward op that none of the capable backward ops can follow."""

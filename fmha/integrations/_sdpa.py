@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fmha._core.causal_bias import causal_mask, is_causal_bias
 from fmha._core.inputs import Bias
 from fmha._core.validation import check_types
 from fmha.attn_bias import LowerTriangularFromBottomRightMask, LowerTriangularMask, MaskedBias
@@ -120,11 +121,10 @@ def _split_mask(
             f"attn_mask must be a tensor or None, not {type(mask).__name__}. The classes of "
             "fmha.attn_bias go to fmha.memory_efficient_attention."
         )
-    if type(mask).__name__ == "CausalBias":  # By name: importing its module takes seconds.
+    if is_causal_bias(mask):
         if is_causal:
             raise ValueError("attn_mask is a CausalBias and is_causal is True; give only one")
-        is_top_left = vars(mask)["variant"].name == "UPPER_LEFT"
-        return LowerTriangularMask() if is_top_left else LowerTriangularFromBottomRightMask(), None
+        return causal_mask("attn_mask", mask, *scores[-2:]), None
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise ValueError(f"attn_mask is {mask.dtype}; it must be bool or floating point")
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
