@@ -60,6 +60,14 @@ def real_values(rows: torch.Tensor, words: torch.Tensor | None, dtype: torch.dty
     return int4_values(rows, 1, dtype) if words is None else fp8_values(rows, words, dtype)
 
 
+def value_size(problem: Problem) -> int:
+    """The elements in a row of `real_values` of the problem's values."""
+    stored, form = problem.v.shape[-1], cache_format(problem)
+    if form is CacheFormat.HALF:
+        return stored
+    return (stored - (form is CacheFormat.INT4)) * form.value
+
+
 def cache_reasons(problem: Problem, groups: int = 1) -> list[str]:
     """Why an op that reads int4 rows in `groups` groups cannot read this cache.
 

@@ -9,6 +9,7 @@ import torch
 
 from fmha._core.mask import Band
 from fmha._core.problem import Problem
+from fmha._core.quantization import value_size
 
 ALL = slice(None)
 # From here on, the rounding of a float32 score or LSE shows in ``exp(score - lse)``.
@@ -123,7 +124,7 @@ def empty_results(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and LSE of queries that see no key."""
     q = problem.q
     count, queries, groups, heads, _ = q.shape
-    out = q.new_zeros(*q.shape[:-1], problem.v.shape[-1], dtype=problem.out_dtype)
+    out = q.new_zeros(*q.shape[:-1], value_size(problem), dtype=problem.out_dtype)
     lse = q.new_full((count, groups, heads, queries), -torch.inf, dtype=accumulator_dtype(q.dtype))
     return out, lse
 

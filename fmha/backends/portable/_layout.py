@@ -11,6 +11,7 @@ import torch
 
 from fmha._core.mask import Band, Layout, MaskPart
 from fmha._core.problem import Problem
+from fmha._core.quantization import value_size
 from fmha._core.sequences import broken_sequences, check_sequences, key_spans
 from fmha.backends.portable._batch import reach, size, spans
 from fmha.backends.portable._run import Rows, Run
@@ -52,7 +53,7 @@ def divide(problem: Problem, layout: Layout) -> Division:
     # For each sequence: its first query, its queries, its first key position and its keys.
     extents = torch.stack([q_start[:-1], q_start.diff(), begin, end - begin])
     avoids_host = _avoids_host(problem, layout)
-    if problem.q.is_cpu:
+    if _is_on_host(problem):
         check_sequences(layout, *rows)
         if not avoids_host:
             return Division(_exact_runs(problem, layout, extents, extents.tolist()), None)
@@ -69,10 +70,15 @@ def divide(problem: Problem, layout: Layout) -> Division:
     return Division(runs, _rows_of(broken, q_start, rows[0]))
 
 
+def _is_on_host(problem: Problem) -> bool:
+    """Whether the lengths are at hand, so that a broken sequence can be an error."""
+    return problem.q.is_cpu
+
+
 def _avoids_host(problem: Problem, layout: Layout) -> bool:
-    q = problem.q
-    if q.is_cpu:
+    if _is_on_host(problem):
         return False
+    q = problem.q
     if q.is_meta or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return True
     return _is_small(layout, _certain_bounds(problem, layout))
@@ -121,7 +127,7 @@ def _exact_runs(
     for sequence, lengths in enumerate(zip(q_lens, k_lens, strict=True)):
         if all(lengths):
             alike[lengths].append(sequence)
-    device, depth = extents.device, problem.q.shape[-1] + problem.v.shape[-1]
+    device, depth = extents.device, problem.q.shape[-1] + value_size(problem)
     heads, key_heads = problem.q.shape[2:4].numel(), problem.k.shape[2]
 
     for (queries, keys), members in alike.items():

@@ -152,7 +152,7 @@ def tiles(batch: Batch) -> Iterator[_Tile]:
     if not plan:
         return
     # A tile also holds its rows of q, k and v, which outnumber the scores when sequences are short.
-    depth = 2 * head_size if problem.v.dtype == torch.int32 else head_size + problem.v.shape[-1]
+    depth = head_size + quantization.value_size(problem)
     largest = max(heads * size(x.rows) * (x.width + depth) + x.width * depth for x in plan)
     matrices = max(budget.scores // largest, 1)
     every_key = Strip(slice(0, 0), slice(0, problem.k.shape[1]))

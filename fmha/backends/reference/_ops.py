@@ -65,9 +65,9 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        q, v = problem.q, problem.v
+        q, value_size = problem.q, quantization.value_size(problem)
         count, queries, groups, heads, _ = q.shape
-        out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=problem.out_dtype)
+        out = q.new_zeros(*q.shape[:-1], value_size, dtype=problem.out_dtype)
         lse_dtype = torch.promote_types(q.dtype, torch.float32)
         lse = q.new_full((count, groups, heads, queries), -torch.inf, dtype=lse_dtype)
         for sequence in _sequences(problem):
