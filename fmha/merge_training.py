@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fmha._api import memory_efficient_attention_partial
+from fmha._core import autocast
 from fmha._core.inputs import Bias
 from fmha._core.ops import AttentionOp, FwOpType
 from fmha._merge import merge_attentions
@@ -27,6 +28,7 @@ class Partial:
     ) -> None:
         self._attn = attn
         self._lse = lse
+        self._result_dtype = attn.dtype  # A partial output is held wider than its merge.
 
     def is_bmghk(self) -> bool:
         return self._attn.ndim == 5
@@ -37,7 +39,10 @@ class Partial:
         For that, the LSE is arranged as the output is: ``[B, M, (G,) H, 1]``.
         """
         lse = fn(self._lse.movedim(-1, 1).unsqueeze(-1))
-        return Partial(fn(self._attn), lse.squeeze(-1).movedim(1, -1))
+        changed = Partial(fn(self._attn), lse.squeeze(-1).movedim(1, -1))
+        if changed._attn.dtype == self._attn.dtype:
+            changed._result_dtype = self._result_dtype
+        return changed
 
 
 def memory_efficient_attention_partial_autograd(
@@ -53,15 +58,24 @@ def memory_efficient_attention_partial_autograd(
     **modifiers: Any,
 ) -> Partial:
     """`fmha.memory_efficient_attention_partial`, with its results in a `Partial`."""
-    return Partial(
+    partial = Partial(
         *memory_efficient_attention_partial(
             query, key, value, attn_bias, p, scale, op=op, output_dtype=output_dtype, **modifiers
         )
     )
+    # An empty query shows the dtype that autocast gave the inputs, at no cost.
+    partial._result_dtype = (
+        output_dtype or autocast.cast_inputs(*[query.new_empty(0, 0, 0)] * 3)[0].dtype
+    )
+    return partial
 
 
 def merge_attentions_autograd(*partials: Partial) -> torch.Tensor:
-    """The output of attention over the keys of all the `partials`."""
+    """The output of attention over the keys of all the `partials`.
+
+    It has the dtype that `memory_efficient_attention` would give the first of them.
+    """
     if not partials:
         raise ValueError("No partials to merge; give at least one.")
-    return merge_attentions([x._attn for x in partials], [x._lse for x in partials])[0]
+    outs, lses = [x._attn for x in partials], [x._lse for x in partials]
+    return merge_attentions(outs, lses, output_dtype=partials[0]._result_dtype)[0]

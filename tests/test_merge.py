@@ -122,6 +122,37 @@ def test_too_little_padding():
         fmha.merge_attentions([Z(5, 2, 8)], [Z(2, 2, 2)], layout="thd", seqlens=[2, 3])
 
 
+def test_rows_may_be_numpy_integers():
+    np = pytest.importorskip("numpy")
+    outs, lses = [torch.randn(1, n, 2, 8) for n in (6, 3)], [torch.randn(1, 2, n) for n in (6, 3)]
+
+    def merged(number):
+        span = slice(number(3), number(6), number(1))
+        by_sequence = [slice(number(1), None), slice(number(-2), None)]
+        return [
+            fmha.merge_attentions(outs, lses, rows=[slice(number(0), number(6)), span]),
+            fmha.merge_attentions(outs, lses, rows=[None, by_sequence], seqlens=[number(2), 4]),
+        ]
+
+    for number in np.int64, np.int8:
+        torch.testing.assert_close(merged(number), merged(int), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"rows\[1\] is slice"):
+        fmha.merge_attentions(outs, lses, rows=[None, slice(np.float32(3), None)])
+
+
+@pytest.mark.parametrize("output_dtype", [None, torch.float32])
+def test_merge_training_returns_the_dtype_of_one_call(output_dtype):
+    def dtype_of(*inputs):
+        attend = merge_training.memory_efficient_attention_partial_autograd
+        parts = [attend(*inputs, output_dtype=output_dtype) for _ in range(2)]
+        return merge_training.merge_attentions_autograd(parts[0].apply(torch.clone), parts[1]).dtype
+
+    inputs = tensors(dtype=torch.float16)
+    assert dtype_of(*inputs) == (output_dtype or torch.float16)
+    with torch.autocast(inputs[0].device.type, torch.float16):
+        assert dtype_of(*(x.float() for x in inputs)) == (output_dtype or torch.float16)
+
+
 def test_merge_training():
     def merged(q, k, v, _):
         attend = merge_training.memory_efficient_attention_partial_autograd

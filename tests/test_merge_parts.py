@@ -69,24 +69,56 @@ def check(merge, parts, places=None):
     """`merge(outs, lses)` gives the ``[B, M, ...]`` results of `parts`, and their gradients."""
     out, lse = merge(*zip(*parts, strict=True))
     wide = [[x.detach().double().requires_grad_() for x in each] for each in parts]
-    exact = definition(wide, places or [slice(None)] * len(parts), out.shape[1])
+    places = places or [slice(None)] * len(parts)
+    exact = definition(wide, places, out.shape[1])
     assert_rounded(out, exact[0])
     assert_rounded(lse, exact[1])
     grads = torch.randn_like(out), torch.randn_like(lse)
     found = torch.autograd.grad((out, lse), [*itertools.chain(*parts)], grads)
     wanted = torch.autograd.grad(exact, [*itertools.chain(*wide)], [x.double() for x in grads])
-    # An LSE's gradient is w (dLSE + dO . O_i - dO . O). Where one part has most of the weight the
-    # two products nearly cancel, so what gets rounded is as large as w dO . O_i, not as the result.
-    products = [(grad * x).sum(-1) for grad, (x, _) in zip(wanted[::2], wide, strict=True)]
-    for first, terms in enumerate([wanted[::2], [*wanted[1::2], *products]]):
-        magnitude = max(map(oracle.largest, terms))
-        for result, expected in zip(found[first::2], wanted[first::2], strict=True):
-            assert_rounded(result, expected, magnitude)
+    magnitude = max(map(oracle.largest, wanted[::2]))
+    for result, expected in zip(found[::2], wanted[::2], strict=True):
+        assert_rounded(result, expected, magnitude)
+    bounds = lse_gradient_rounding(wide, places, exact[1], *grads)
+    for result, expected, bound in zip(found[1::2], wanted[1::2], bounds, strict=True):
+        assert ((result - expected).abs() <= bound).all()
+
+
+@torch.no_grad()
+def lse_gradient_rounding(parts, places, lse, grad_out, grad_lse):
+    """For each entry of each part, how far float32 may take ``w (dLSE + dot - mean dot)``.
+
+    A part's dot is ``dO . O_i``. Where one part has most of the weight the last two terms cancel,
+    so the error goes by them and not by the result. Each operation errs by up to eps / 2 of its
+    result, and n independent errors add up as sqrt(n): K of them in a dot, and one for each part in
+    the mean and in the sum of weights. A weight's exponent is rounded too. Twice that is allowed.
+    """
+    own, mean = [], torch.zeros_like(lse)
+    for (out, part_lse), where in zip(parts, places, strict=True):
+        terms, exponent = (grad_out[:, where] * out).movedim(1, -2), part_lse - lse[..., where]
+        roundings = len(parts) ** 0.5 + 4 + 2 * exponent.abs()
+        size = terms.sum(-1).abs() + grad_lse[..., where].abs()
+        error = out.shape[-1] ** 0.5 * terms.norm(dim=-1) + roundings * size
+        mean[..., where] += exponent.exp() * error
+        own.append((exponent.exp(), error, where))
+    return [torch.finfo(F32).eps * w * (error + mean[..., where]) for w, error, where in own]
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 66, pytest.param(130, marks=pytest.mark.gpu)])
 def test_any_number_of_parts(path, count):
     check(fmha.merge_attentions, [part(1, 5) for _ in range(count)])
+
+
+def test_in_float64_the_gradients_of_many_parts_are_as_many_digits_closer():
+    parts = [[x.detach().double().requires_grad_() for x in part(1, 5)] for _ in range(66)]
+    lses, places = [lse for _, lse in parts], [slice(None)] * len(parts)
+    merged, exact = fmha.merge_attentions(*zip(*parts, strict=True)), definition(parts, places, 5)
+    grads = [torch.randn_like(x) for x in merged]
+    found, wanted = (torch.autograd.grad(x, lses, grads) for x in (merged, exact))
+    bounds = lse_gradient_rounding(parts, places, exact[1], *grads)
+    gained = torch.finfo(torch.float64).eps / torch.finfo(F32).eps
+    for result, expected, bound in zip(found, wanted, bounds, strict=True):
+        assert ((result - expected).abs() <= 2 * gained * bound).all()  # Both sides round.
 
 
 @pytest.mark.parametrize(
@@ -222,6 +254,44 @@ def test_a_visible_nan_is_not_hidden(path):
 def test_large_lses(path, offset):
     parts = [part(1, 5) for _ in range(3)]
     check(fmha.merge_attentions, [(out, lse + offset) for out, lse in parts])
+
+
+@pytest.mark.parametrize("rows", [None, [None, slice(0, 4), slice(2, 6)]])
+def test_a_part_of_nan_stays_nan_wherever_it_comes(path, rows):
+    """As the rows of a broken sequence are. In one row the other parts saw no key."""
+    places = [cover or slice(0, 6) for cover in rows or [None] * 3]
+    for broken in range(3):
+        parts = [[x.detach() for x in part(1, where.stop - where.start)] for where in places]
+        for index, ((out, lse), where) in enumerate(zip(parts, places, strict=True)):
+            both = slice(2 - where.start, 4 - where.start)
+            if index == broken:
+                out[:, both] = lse[..., both] = torch.nan
+            else:
+                lse[..., both.start] = -torch.inf
+        out, lse = fmha.merge_attentions(*zip(*parts, strict=True), rows=rows)
+        is_broken = torch.tensor([0, 0, 1, 1, 0, 0], dtype=torch.bool, device=DEVICE)
+        assert (out.isnan() == is_broken[:, None, None]).all() and (lse.isnan() == is_broken).all()
+
+
+@pytest.mark.parametrize("level", [-1e7, -1e9, torch.finfo(F32).min, 1e9, torch.finfo(F32).max])
+@pytest.mark.parametrize("rows", [None, [None, slice(0, 4), slice(2, 6)]])
+def test_weights_add_up_to_one_however_large_the_lses(path, level, rows):
+    places = [cover or slice(0, 6) for cover in rows or [None] * 3]
+    parts = [part(1, where.stop - where.start) for where in places]
+    outs = [torch.ones_like(out, requires_grad=True) for out, _ in parts]
+    lses = [lse + level for _, lse in parts]
+    out, lse = fmha.merge_attentions(outs, lses, rows=rows)
+    assert_rounded(out, torch.ones_like(out))
+    assert lse.isfinite().all()
+    grads = torch.autograd.grad(out.sum(), outs + lses, retain_graph=True)
+    assert all(x.isfinite().all() for x in grads)
+    shares = torch.autograd.grad(lse.sum(), lses)
+    weights, lse_weights = torch.zeros_like(out), torch.zeros_like(lse)
+    for where, grad, share in zip(places, grads, shares, strict=False):
+        weights[:, where] += grad
+        lse_weights[..., where] += share
+    assert_rounded(weights, torch.ones_like(out))
+    assert_rounded(lse_weights, torch.ones_like(lse))
 
 
 def test_without_the_lse(path):

@@ -9,6 +9,7 @@ import torch
 from fmha._merge import fused, pytorch
 from fmha._merge.parts import Chunks
 from fmha._merge.validation import Rows, as_chunks, plan_merge
+from fmha.native import BuildError
 
 
 def merge_attentions(
@@ -55,8 +56,11 @@ def merge_attentions(
             "write_lse=False is for inference, but a chunk requires grad. Leave write_lse=True, "
             "or call under torch.no_grad()."
         )
-    if fused.can_run(out_tensors, lse_tensors, plan.out_shape):
-        out, lse = fused.merge_chunks(plan, outs, lses, write_lse, needs_gradient)
-    else:
-        out, lse = pytorch.merge_chunks(plan, outs, lses)
+    merged = None
+    if fused.can_run(out_tensors, lse_tensors, plan.out_shape) and fused.is_dense_enough(plan):
+        try:
+            merged = fused.merge_chunks(plan, outs, lses, write_lse, needs_gradient)
+        except BuildError as error:
+            fused.give_up(out_tensors[0].device, error)
+    out, lse = merged or pytorch.merge_chunks(plan, outs, lses)
     return out, lse.to(lse_tensors[0].dtype) if write_lse else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -13,15 +14,29 @@ import torch
 from fmha._core import triton_launch
 from fmha._merge import pytorch
 from fmha._merge.parts import Chunks, Plan, Tensor
+from fmha.native import BuildError, building
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 _MAX_HEAD_SIZE = 4096  # A head stays in one program's registers.
 _MAX_LANES = 2**30  # Rows and programs are counted in 32 bits.
+# For each row, the kernels look at every part. Most are absent if each covers less than this share.
+_LEAST_COVERAGE = 1 / 32
+
+_devices_that_failed: set[torch.device] = set()
 
 
 @functools.cache
 def launcher() -> ModuleType:
-    return importlib.import_module("fmha._merge.launch")
+    with building("the merge kernels"):
+        return importlib.import_module("fmha._merge.launch")
+
+
+def give_up(device: torch.device, error: BuildError) -> None:
+    """Leaves this merge and all later ones on the device to PyTorch."""
+    if device not in _devices_that_failed:
+        _devices_that_failed.add(device)
+        message = f"fmha merges attention with PyTorch on {device}, which is slower: {error}"
+        warnings.warn(message, stacklevel=3)
 
 
 def can_run(outs: Sequence[Tensor], lses: Sequence[Tensor], shape: Sequence[int]) -> bool:
@@ -35,7 +50,15 @@ def can_run(outs: Sequence[Tensor], lses: Sequence[Tensor], shape: Sequence[int]
         and 0 < shape[-1] <= _MAX_HEAD_SIZE
         and 0 < torch.Size(shape[:-1]).numel() < _MAX_LANES
         and triton_launch.has_kernels(outs[0].device)
+        and outs[0].device not in _devices_that_failed
     )
+
+
+def is_dense_enough(plan: Plan) -> bool:
+    if len(plan.spans) * _LEAST_COVERAGE <= 1:
+        return True
+    held = sum(end - begin for spans in plan.spans for begin, end in spans)
+    return held >= _LEAST_COVERAGE * len(plan.spans) * plan.whole[-1][1]
 
 
 def tensors_of(chunks: Chunks) -> Sequence[Tensor]:
@@ -91,23 +114,36 @@ class _Merge(torch.autograd.Function):
         if grad_out is None:
             grad_out = tensors[0].new_zeros(plan.out_shape, dtype=plan.out_dtype)
         grads = [grad_out] if grad_lse is None else [grad_out, grad_lse]
-        is_plain = can_run(grads[:1], grads[1:], plan.out_shape) and all(
-            map(torch._C._has_storage, grads)  # Batched gradients have none.
+        # A hook on saved tensors may hand back other kinds of tensor than the forward saw.
+        is_plain = triton_launch.are_addressable(tensors) and can_run(
+            grads[:1], grads[1:], plan.out_shape
         )
-        if torch.is_grad_enabled() or not is_plain:
-            return None, None, *_gradients_by_autograd(plan, ctx.stacked, tensors, grads)
+        if is_plain and not torch.is_grad_enabled():
+            try:
+                return None, None, *_gradients(plan, ctx.stacked, tensors, grad_out, grad_lse)
+            except BuildError as error:
+                give_up(grad_out.device, error)
+        return None, None, *_gradients_by_autograd(plan, ctx.stacked, tensors, grads)
 
-        if grad_out.stride(-1) != 1:  # As after out.sum(). It would slow every part's loads too.
-            grad_out = grad_out.contiguous()
-        grad = plan.whole_part(grad_out, _no_lse(plan, grad_out) if grad_lse is None else grad_lse)
-        parts = plan.parts(*_regroup(tensors, ctx.stacked, plan))
-        results = [x.new_empty(x.shape) for x in tensors]
-        gradients = plan.parts(*_regroup(results, ctx.stacked, plan))
-        for out, lse, _ in gradients:
-            if lse.numel() != out.shape[:-1].numel():
-                lse.zero_()  # No lane visits the padding.
-        launcher().backward(grad, parts, gradients, grad_lse is not None)
-        return None, None, *results
+
+def _gradients(
+    plan: Plan,
+    stacked: tuple[bool, bool],
+    tensors: Sequence[Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+) -> list[Tensor]:
+    if grad_out.stride(-1) != 1:  # As after out.sum(). It would slow every part's loads too.
+        grad_out = grad_out.contiguous()
+    grad = plan.whole_part(grad_out, _no_lse(plan, grad_out) if grad_lse is None else grad_lse)
+    parts = plan.parts(*_regroup(tensors, stacked, plan))
+    results = [x.new_empty(x.shape) for x in tensors]
+    gradients = plan.parts(*_regroup(results, stacked, plan))
+    for out, lse, _ in gradients:
+        if lse.numel() != out.shape[:-1].numel():
+            lse.zero_()  # No lane visits the padding.
+    launcher().backward(grad, parts, gradients, grad_lse is not None)
+    return results
 
 
 def _gradients_by_autograd(

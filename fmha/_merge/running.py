@@ -7,6 +7,7 @@ import torch
 from fmha._core.inputs import lse_dtype
 from fmha._merge import fused, pytorch
 from fmha._merge.parts import Part, Spans, Tensor
+from fmha.native import BuildError
 
 # In sizes of the result. Folding n parts into the total moves n + 2 tensors, so each part that
 # waits saves traffic. With two, a ring's forward needs about as much memory as its backward.
@@ -76,8 +77,11 @@ def _part(out: Tensor, lse: Tensor, spans: Spans) -> Part:
 def _merge_into(result: Part, parts: list[Part]) -> None:
     records = [result, *parts]
     if fused.can_run([x.out for x in records], [x.lse for x in records], result.out.shape):
-        fused.launcher().forward(result, parts, write_lse=True)
-        return
+        try:
+            fused.launcher().forward(result, parts, write_lse=True)
+            return
+        except BuildError as error:
+            fused.give_up(result.out.device, error)
     out, lse = pytorch.merge(parts, result.spans)
     result.out.copy_(out)
     result.lse.copy_(lse)

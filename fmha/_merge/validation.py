@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -108,7 +110,20 @@ def _one_for_each_chunk(rows: Sequence[Rows] | None, count: int) -> Sequence[Row
             f"rows is {rows!r:.80}; it must be a list with an entry for each of the {count} "
             "chunks: a slice, or None for all rows."
         )
-    return rows
+    return [_with_plain_bounds(cover) for cover in rows]
+
+
+def _with_plain_bounds(cover: Any) -> Any:
+    """NumPy's integers, and the like, become Python's. What is wrong stays, to be reported."""
+    if isinstance(cover, (list, tuple)):
+        return [_with_plain_bounds(each) for each in cover]
+    if not isinstance(cover, slice):
+        return cover
+    bounds = cover.start, cover.stop, cover.step
+    try:
+        return slice(*(x if x is None or isinstance(x, int) else operator.index(x) for x in bounds))
+    except TypeError:
+        return cover
 
 
 def _count_rows(covers: Sequence[Rows], outs: Sequence[Tensor], axis: int) -> int:
