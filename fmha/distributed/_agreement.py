@@ -5,10 +5,13 @@ Ranks that disagreed about a call would wait for messages that never come, or mi
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
+
+import torch
 
 from fmha.distributed._link import Link
 
@@ -24,19 +27,26 @@ class Statement(NamedTuple):
     numbers: Sequence[int] = ()  # These may differ, and every rank learns them all.
 
 
-def agree(link: Link, check: Callable[[], tuple[_T, Statement]]) -> tuple[_T, list[list[int]]]:
-    """Runs `check` on every rank. Returns its result and, for each number, every rank's value."""
+def agree(
+    link: Link, tensor: object, check: Callable[[], tuple[_T, Statement]]
+) -> tuple[_T, list[list[int]]]:
+    """Runs `check` on every rank. Returns its result and, for each number, every rank's value.
+
+    `tensor` is an argument of the call, not yet checked, that shows which device this rank uses.
+    """
+    device = tensor.device if isinstance(tensor, torch.Tensor) else torch.device("cpu")
+    gather = functools.partial(link.gather_words, near=device)
     try:
         result, (facts, numbers) = check()
     except Exception as error:
-        link.gather_words([_FAILED] + [0] * NUMBERS)
-        _gather_reports(link, {"error": f"{type(error).__name__}: {error}"[:500]})
+        gather([_FAILED] + [0] * NUMBERS)
+        _gather_reports(gather, {"error": f"{type(error).__name__}: {error}"[:500]})
         raise
     texts = {name: str(value) for name, value in facts.items()}
     padded = [*numbers] + [0] * (NUMBERS - len(numbers))
-    digests, *columns = zip(*link.gather_words([_digest(repr(texts)), *padded]), strict=True)
+    digests, *columns = zip(*gather([_digest(repr(texts)), *padded]), strict=True)
     if len(set(digests)) > 1:
-        reports = _gather_reports(link, {name: _brief(text) for name, text in texts.items()})
+        reports = _gather_reports(gather, {name: _brief(text) for name, text in texts.items()})
         raise ValueError(_explain(reports))
     return result, [list(column) for column in columns[: len(numbers)]]
 
@@ -49,7 +59,9 @@ def _brief(text: str) -> str:
     return text if len(text) <= 120 else f"{text[:100]}... (hash {_digest(text):x})"
 
 
-def _gather_reports(link: Link, report: Mapping[str, str]) -> list[dict[str, str]]:
+def _gather_reports(
+    gather: Callable[[Sequence[int]], list[list[int]]], report: Mapping[str, str]
+) -> list[dict[str, str]]:
     encoded = json.dumps(report).encode().ljust(_REPORT_WORDS * _WORD_BYTES)
     words = [
         int.from_bytes(encoded[index * _WORD_BYTES :][:_WORD_BYTES], "big")
@@ -57,7 +69,7 @@ def _gather_reports(link: Link, report: Mapping[str, str]) -> list[dict[str, str
     ]
     return [
         json.loads(b"".join(word.to_bytes(_WORD_BYTES, "big") for word in each))
-        for each in link.gather_words(words)
+        for each in gather(words)
     ]
 
 

@@ -33,7 +33,7 @@ def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
 def attend(link: Link, call: Call) -> Tensor:
     shards = divide(call.pattern.documents or (call.lengths[1],), link.size)
     blocks = _blocks(call.pattern, call.lengths, link.rank, link.size)
-    return _blockwise.attend(_Gathered(link, shards, blocks), call)
+    return _blockwise.attend(link, _Gathered(link, shards, blocks), call)
 
 
 class _Gathered(NamedTuple):

@@ -6,7 +6,7 @@ blocks' gradients simply add.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +18,8 @@ from fmha._merge.running import RunningMerge
 from fmha.dispatch._routes import Options
 from fmha.distributed._blocks import Block
 from fmha.distributed._call import Call, Tensor, unfilled, with_rows
+from fmha.distributed._link import Link
+from fmha.distributed._repeats import Vote, as_sent, gradient_for
 
 # Each takes a block, and the keys and values of that block alone.
 Attend = Callable[[Block, Tensor, Tensor], None]
@@ -40,15 +42,16 @@ def check(call: Call, ranks: int) -> None:
         )
 
 
-def attend(feed: Feed, call: Call) -> Tensor:
+def attend(link: Link, feed: Feed, call: Call) -> Tensor:
     tensors = (call.q, call.k, call.v, call.sinks)
-    return _Blockwise.apply(*tensors, feed, call.options, call.needs_gradient)
+    return _Blockwise.apply(*tensors, link, feed, call.vote, call.options, call.needs_gradient)
 
 
 def local_calls(blocks: Iterable[Block], call: Call) -> Iterator[Arguments]:
+    k, v = as_sent(call.k), as_sent(call.v)
     for block in blocks:
         rows, keys = (each.stop - each.start for each in (block.rows, block.keys))
-        shapes = with_rows(call.q, rows), with_rows(call.k, keys), with_rows(call.v, keys)
+        shapes = with_rows(call.q, rows), with_rows(k, keys), with_rows(v, keys)
         yield unfilled(call, shapes, block.mask(call.q.device), _partial(call.options))
 
 
@@ -68,7 +71,9 @@ class _Blockwise(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
+        link: Link,
         feed: Feed,
+        vote: Vote,
         options: Options,
         needs_gradient: bool,
     ) -> Tensor:
@@ -80,24 +85,33 @@ class _Blockwise(torch.autograd.Function):
             arguments = flatten(tensors, mask, None, _partial(options), needs_gradient)
             merged.add(block.rows, *operators._forward(*arguments))
 
-        feed.forward(k, v, attend)
+        feed.forward(as_sent(k), as_sent(v), attend)
         out, lse = merged.finish(options.output_dtype or q.dtype, sinks)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.feed, ctx.options = feed, options
+        ctx.link, ctx.feed, ctx.vote, ctx.options = link, feed, vote, options
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:
-        saved = ctx.saved_tensors
+        q, k, v, *rest = ctx.saved_tensors
+        if ctx.vote.is_needed:
+            ctx.vote.take(ctx.link, q.device)
+        keys = k, v
+        if q.ndim == 5:  # A saved tensor may come back with its repeats written out.
+            keys = k[..., :1, :], v[..., :1, :]
+        by_head = ctx.vote.is_needed and not ctx.vote.close()
         with torch.no_grad():
-            gradients = _gradients(ctx, grad_out, *saved)
+            dq, dk, dv, dsinks = _gradients(ctx, by_head, grad_out, q, *keys, *rest)
+        dk, dv = gradient_for(k.shape[-2], dk), gradient_for(v.shape[-2], dv)
+        gradients: Sequence[Tensor | None] = dq, dk, dv, dsinks
         if torch.is_grad_enabled():
-            return *second_order.guard(gradients, (*saved[:4], grad_out)), None, None, None
-        return *gradients, None, None, None
+            gradients = second_order.guard(gradients, (q, k, v, rest[0], grad_out))
+        return *gradients, None, None, None, None, None
 
 
 def _gradients(
     ctx: Any,
+    by_head: bool,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -105,7 +119,10 @@ def _gradients(
     sinks: Tensor | None,
     out: Tensor,
     lse: Tensor,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """With `by_head`, each query head of a group gives the key and value a gradient of its own."""
+    if by_head:
+        k, v = (x.repeat_interleave(q.shape[3], 3) for x in (k, v))
     dq = accumulator(q, q.shape)
 
     def differentiate(block: Block, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -15,13 +15,17 @@ from fmha._core.mask import MaskSpec
 from fmha.dispatch._routes import Options
 from fmha.distributed._link import Link
 from fmha.distributed._pattern import Pattern
+from fmha.distributed._repeats import Vote, is_trained, one_head
 from fmha.distributed._sharding import Shard
 
 Tensor = torch.Tensor
 
 
 class Call(NamedTuple):
-    """Rank 4 with equal heads, or rank 5 with one key head in a group. Nothing is expanded."""
+    """Rank 4 with equal heads, or rank 5 with one key head in a group.
+
+    That head is still expanded only where the repeats are owed a gradient.
+    """
 
     q: Tensor
     k: Tensor
@@ -32,6 +36,7 @@ class Call(NamedTuple):
     pattern: Pattern
     options: Options
     needs_gradient: bool
+    vote: Vote
     lengths: tuple[int, int] = (0, 0)  # All ranks' queries and keys, once they have agreed.
 
 
@@ -71,30 +76,8 @@ def canonical(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
     """Differentiable views in the form of a `Call`."""
     if query.ndim == 3:
         return query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
-    if query.shape[-2] > 1 and all(x.shape[-2] == 1 or repeats_one_head(x) for x in (key, value)):
-        q, k, v = query, one_head(key), one_head(value)
+    if query.shape[-2] > 1 and all(x.shape[-2] == 1 or is_expanded(x) for x in (key, value)):
+        q, (k, v) = query, (x if is_trained(x) else one_head(x) for x in (key, value))
         return (q, k, v) if q.ndim == 5 else (q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2))
     q, k, v = (x.expand(-1, -1, *query.shape[2:-1], -1).flatten(2, -2) for x in (query, key, value))
     return q, k, v
-
-
-def repeats_one_head(x: Tensor) -> bool:
-    """An expanded leaf does not count: each of its heads is owed a gradient of its own."""
-    return is_expanded(x) and not (x.is_leaf and x.requires_grad and torch.is_grad_enabled())
-
-
-def one_head(x: Tensor) -> Tensor:
-    return x if x.shape[-2] == 1 else _OneHead.apply(x)
-
-
-class _OneHead(torch.autograd.Function):
-    """Its gradient is equal shares, which take no memory and which the caller's expand() sums."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.shape = x.shape
-        return x.narrow(-2, 0, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return (grad / ctx.shape[-2]).expand(ctx.shape)

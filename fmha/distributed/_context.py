@@ -11,10 +11,12 @@ from fmha._core.inputs import Bias
 from fmha._core.ops import AttentionOp, FwOpType
 from fmha.distributed import _allgather, _ring, _ulysses, _validation
 from fmha.distributed._agreement import Statement, agree
-from fmha.distributed._call import Call, Strategy, Tensor, check_ops, one_head, repeats_one_head
+from fmha.distributed._call import Call, Strategy, Tensor, check_ops
 from fmha.distributed._gather import Unshard
 from fmha.distributed._link import Link
+from fmha.distributed._orders import History
 from fmha.distributed._pattern import NO_MASK, Pattern, pattern_of
+from fmha.distributed._repeats import select_rows
 from fmha.distributed._sharding import Shard, positions
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _STRATEGIES: dict[str, Strategy] = {"ring": _ring, "allgather": _allgather, "ulysses": _ulysses}
-_REMEMBERED_LENGTHS = 1024
 
 
 class ContextParallel:
@@ -44,7 +45,7 @@ class ContextParallel:
             raise ValueError(f"strategy is {strategy!r}; it must be one of {list(_STRATEGIES)}.")
         self._link = Link(_validation.process_group(group))
         self._strategy_name = strategy
-        self._sharded: dict[int, set[bool]] = {}  # By length: whether `shard` was given documents.
+        self._history = History(self._link, self._strategy.divide)
 
     @property
     def group(self) -> ProcessGroup:
@@ -79,15 +80,9 @@ class ContextParallel:
         axis, pattern = _validation.sequence_axis(x, dim), pattern_of(attn_bias)
         length = x.shape[axis]
         pattern.check_length(f"x (axis {axis} of {list(x.shape)})", length)
-        if len(self._sharded) >= _REMEMBERED_LENGTHS:
-            self._sharded.clear()
-        count = len(pattern.documents or ())  # A lone document is cut as a plain sequence is.
-        self._sharded.setdefault(length, set()).update([False, True] if count == 1 else [count > 1])
-        index = positions(self._shards(pattern, length)[self._link.rank], x.device)
-        if axis != x.ndim - 2 and x.is_floating_point() and repeats_one_head(x):
-            rows = one_head(x).index_select(axis, index)
-            return rows.expand(*rows.shape[:-2], *x.shape[-2:-1], -1)
-        return x.index_select(axis, index)
+        shard = self._shards(pattern, length)[self._link.rank]
+        self._history.add(length, shard)
+        return select_rows(x, axis, positions(shard, x.device))
 
     def unshard(self, x: Tensor, attn_bias: Bias = None, *, dim: int | None = None) -> Tensor:
         """The inverse of `shard`: the whole tensor, on every rank.
@@ -100,11 +95,11 @@ class ContextParallel:
 
         def check() -> tuple[tuple[int, Pattern], Statement]:
             axis, pattern = _validation.sequence_axis(x, dim), pattern_of(attn_bias)
-            self._check_sharded_alike(pattern, x.shape[axis])
+            self._history.check(pattern.documents, x.shape[axis])
             facts = self._facts("unshard", pattern) | {"x": _describe(x, axis)}
             return (axis, pattern), Statement(facts, [x.shape[axis]])
 
-        (axis, pattern), (rows,) = agree(self._link, check)
+        (axis, pattern), (rows,) = agree(self._link, x, check)
         shards = self._shards(pattern, _validation.whole_length("x", rows, pattern))
         return Unshard.apply(x.movedim(axis, 0), self._link, shards).movedim(0, axis).contiguous()
 
@@ -145,12 +140,12 @@ class ContextParallel:
                 (query, key, value), attn_bias, options, sinks, alibi_slopes
             )
             strategy.check(call, link.size)
-            self._check_sharded_alike(call.pattern, query.shape[1])
+            self._history.check(call.pattern.documents, query.shape[1])
             is_forced = bool(options.forward or options.backward or options.overrides)
             facts = self._facts("attention", call.pattern) | _facts_of(call)
             return call, Statement(facts, [query.shape[1], key.shape[1], is_forced])
 
-        call, (query_rows, key_rows, forced) = agree(link, check)
+        call, (query_rows, key_rows, forced) = agree(link, query, check)
         queries = _validation.whole_length("query", query_rows, call.pattern)
         keys = _validation.whole_length("key", key_rows, call.pattern)
         if queries != keys and call.pattern != NO_MASK:
@@ -165,7 +160,8 @@ class ContextParallel:
             return None, Statement({})
 
         if any(forced):  # An op may refuse a block that only some ranks have.
-            agree(link, check_blocks)
+            agree(link, query, check_blocks)
+        link.open(query.device)
         return strategy.attend(link, call).view(*query.shape[:-1], value.shape[-1])
 
     def _shards(self, pattern: Pattern, length: int) -> tuple[Shard, ...]:
@@ -173,24 +169,6 @@ class ContextParallel:
 
     def _facts(self, method: str, pattern: Pattern) -> dict[str, object]:
         return {"method": method, "strategy": self.strategy, "attn_bias": pattern}
-
-    def _check_sharded_alike(self, pattern: Pattern, rows: int) -> None:
-        """Shapes cannot show that the documents were left out of `shard`, or of a later call."""
-        ranks, is_packed = self._link.size, pattern.documents is not None
-        if self._strategy is _ulysses or ranks == 1:
-            return
-        # The lengths of which this rank would hold that many rows.
-        last = rows * ranks + self._link.rank
-        lengths = (
-            [sum(pattern.documents)] if pattern.documents else range(last - ranks + 1, last + 1)
-        )
-        seen = {kind for length in lengths for kind in self._sharded.get(length, ())}
-        if seen == {not is_packed} and len(pattern.documents or ()) != 1:
-            raise ValueError(
-                f"attn_bias has {'' if is_packed else 'no '}documents, but shard() has cut this "
-                f"many tokens only {'without' if is_packed else 'with'} them, which orders the "
-                "tokens differently. Pass the same mask to shard(), attention() and unshard()."
-            )
 
 
 def _eagerly(method: Any, *arguments: Any, **keywords: Any) -> Tensor:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from fmha._core.execution import on_device
+
 Tensor = torch.Tensor
+_HOST = torch.device("cpu")
 Arrival = Callable[[], list[Tensor]]  # Waits for an exchange, and returns what it received.
+
+# By group, not by `Link`: what decides whether a collective runs must be the same on every rank.
+_opened: weakref.WeakKeyDictionary[dist.ProcessGroup, set[str]] = weakref.WeakKeyDictionary()
 
 
 def _renamed(new: str, old: str) -> Any:
@@ -30,21 +37,42 @@ class Link:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._last_accelerator: torch.device | None = group.bound_device_id
 
     def _carrier(self, device: torch.device) -> torch.device:
         # gloo lists CUDA among its devices, but sends point to point only from the host.
         if self._backends.get(device.type, "gloo") != "gloo":
+            if device.type != "cpu":
+                self._last_accelerator = device
             return device
         if "cpu" in self._backends:
             return torch.device("cpu")
-        return torch.device(next(iter(self._backends)), torch.accelerator.current_device_index())
+        # The current device is the last resort: it is 0 on every rank that has not chosen one.
+        kind = next(iter(self._backends))
+        return self._last_accelerator or torch.device(
+            kind, torch.accelerator.current_device_index()
+        )
 
     def _outgoing(self, x: Tensor) -> Tensor:
         return x.to(self._carrier(x.device)).contiguous()
 
-    def gather_words(self, words: Sequence[int]) -> list[list[int]]:
-        """Every rank's integers, on the host. Each must give equally many."""
-        device = self._carrier(torch.device("cpu"))
+    def open(self, device: torch.device) -> None:
+        """Collective. Lets exchanges of tensors on `device` involve only some of the ranks.
+
+        NCCL makes its communicator in a group's first operation, in which every rank must take
+        part. Where a group has a second backend for the host, `gather_words` is no such operation.
+        """
+        carrier, opened = self._carrier(device), _opened.setdefault(self.group, set())
+        if carrier.type not in opened:
+            self.all_gather(torch.zeros(1, dtype=torch.int64, device=carrier))
+            opened.add(carrier.type)
+
+    def gather_words(self, words: Sequence[int], near: torch.device) -> list[list[int]]:
+        """Every rank's integers, on the host. Each must give equally many.
+
+        Without a backend for the host, they travel by way of `near`, the device of the tensors.
+        """
+        device = self._carrier(_HOST if "cpu" in self._backends else near)
         if device.type != "cuda":
             return self._gather_words(words, device)
         # On a stream of its own, so that the host does not wait for the kernels already queued.
@@ -106,7 +134,8 @@ class Link:
             for x in group
             if x.numel()
         ]
-        requests = dist.batch_isend_irecv(operations) if operations else []
+        with on_device(carrier):  # NCCL runs a batch on the current device.
+            requests = dist.batch_isend_irecv(operations) if operations else []
 
         def arrive() -> list[Tensor]:
             while requests:

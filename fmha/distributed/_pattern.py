@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,12 @@ def pattern_of(attn_bias: object) -> Pattern:
                 "parallelism needs them equal. Build it with from_seqlens(lengths) alone."
             )
         documents = tuple(end - begin for begin, end in attn_bias.q_seqinfo.intervals())
+        starts = attn_bias.q_seqinfo.seqstart_py
+        if starts[0] != 0 or min(documents, default=0) < 0:
+            raise ValueError(
+                f"attn_bias starts its documents at {reprlib.repr(starts)}; q_seqinfo.seqstart "
+                "must rise from 0."
+            )
     # With as many keys as queries, both alignments of a band are the same.
     band = attn_bias._band()
     return Pattern(documents) if band is None else Pattern(documents, band.left, band.right)

@@ -57,7 +57,7 @@ def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
 
 def attend(link: Link, call: Call) -> Tensor:
     steps = schedule(call.pattern, call.lengths, link.rank, link.size)
-    return _blockwise.attend(_Ring(link, steps), call)
+    return _blockwise.attend(link, _Ring(link, steps), call)
 
 
 class _Ring(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,7 @@ from fmha._autograd.arguments import Arguments
 from fmha.attn_bias._lowering import lower
 from fmha.distributed._call import Call, Tensor, unfilled
 from fmha.distributed._link import Link
+from fmha.distributed._repeats import Vote, as_sent, gradient_for
 from fmha.distributed._sharding import contiguous, shard_sizes
 
 divide = contiguous  # Every rank runs the whole mask, so the order of rows balances nothing.
@@ -54,7 +55,7 @@ def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
     grid, (queries, keys) = _grid(call.q, link.size), call.lengths
     q, k, v = (
         _for_attention(x.new_empty(()).expand(length, *_by_rank(x, grid).shape[3:]), x.ndim)
-        for x, length in ((call.q, queries), (call.k, keys), (call.v, keys))
+        for x, length in ((call.q, queries), (as_sent(call.k), keys), (as_sent(call.v), keys))
     )
     yield unfilled(call, (q.shape, k.shape, v.shape), lower(call.attn_bias, q, k), call.options)
 
@@ -63,12 +64,12 @@ def attend(link: Link, call: Call) -> Tensor:
     grid = _grid(call.q, link.size)
     query_rows, key_rows = (shard_sizes(length, link.size) for length in call.lengths)
 
-    def own_heads(x: Tensor, rows: Sequence[int]) -> Tensor:
-        dealt = _by_rank(x, grid).flatten(0, 2)
-        return _for_attention(_AllToAll.apply(dealt, link, [x.shape[1]] * link.size, rows), x.ndim)
-
-    q = own_heads(call.q, query_rows)
-    k, v = own_heads(call.k, key_rows), own_heads(call.v, key_rows)
+    by_query, by_key = _Trade(link, grid, query_rows), _Trade(link, grid, key_rows)
+    q = by_query.heads_for_rows(call.q)
+    if call.vote.is_needed:
+        k, v = _RepeatedKeys.apply(call.k, call.v, by_key, q.shape[3], call.vote)
+    else:
+        k, v = by_key.heads_for_rows(call.k), by_key.heads_for_rows(call.v)
 
     def own_numbers(x: Tensor) -> Tensor:
         """From a number for each head, or for each sequence and head."""
@@ -78,11 +79,50 @@ def attend(link: Link, call: Call) -> Tensor:
     sinks = None if call.sinks is None else own_numbers(call.sinks)[0]
     slopes = None if call.slopes is None else own_numbers(call.slopes)
     out = _attend(q, k, v, call.attn_bias, call.options, False, None, sinks, slopes)[0]
+    if call.vote.is_needed:  # The local backward goes by the result.
+        vote, device = call.vote, out.device
+        out.register_hook(lambda _: vote.take(link, device))
+    return by_query.rows_for_heads(out)
 
-    rows = call.q.shape[1]
-    out = (out if out.ndim == 5 else out.unsqueeze(3)).transpose(0, 1)
-    out = _AllToAll.apply(out, link, query_rows, [rows] * link.size)
-    return out.unflatten(0, (*grid, rows)).permute(3, 2, 0, 4, 1, 5, 6).contiguous()
+
+class _Trade(NamedTuple):
+    link: Link
+    grid: tuple[int, int]
+    rows: Sequence[int]  # Of each rank.
+
+    def heads_for_rows(self, x: Tensor) -> Tensor:
+        """Every row of this rank's heads, from its rows of every head."""
+        dealt, own = _by_rank(x, self.grid).flatten(0, 2), [x.shape[1]] * self.link.size
+        return _for_attention(_AllToAll.apply(dealt, self.link, own, self.rows), x.ndim)
+
+    def rows_for_heads(self, x: Tensor) -> Tensor:
+        """The inverse, in rank 5."""
+        own = self.rows[self.link.rank]
+        x = (x if x.ndim == 5 else x.unsqueeze(3)).transpose(0, 1)
+        x = _AllToAll.apply(x, self.link, self.rows, [own] * self.link.size)
+        x = x.unflatten(0, (*self.grid, own)).permute(3, 2, 0, 4, 1, 5, 6).contiguous()
+        return x.flatten(4, 5).flatten(2, 3)
+
+
+class _RepeatedKeys(torch.autograd.Function):
+    """Trades one head of each group, and repeats it again for each local query head."""
+
+    @staticmethod
+    def forward(ctx: Any, k: Tensor, v: Tensor, trade: _Trade, heads: int, vote: Vote) -> Any:
+        ctx.trade, ctx.heads = trade, (k.shape[3], v.shape[3])
+        ctx.fmha_expansion = vote  # The local attention asks this whether sums suffice.
+        return tuple(trade.heads_for_rows(as_sent(x)).expand(-1, -1, -1, heads, -1) for x in (k, v))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        sums_suffice, results = ctx.fmha_expansion.close(), []
+        for grad, heads in zip(grads, ctx.heads, strict=True):
+            if sums_suffice:  # Over this rank's heads, and then over the ranks that share a group.
+                total = ctx.trade.rows_for_heads(grad.sum(3, keepdim=True)).sum(3, keepdim=True)
+            else:
+                total = ctx.trade.rows_for_heads(grad)
+            results.append(gradient_for(heads, total))
+        return *results, None, None, None
 
 
 class _AllToAll(torch.autograd.Function):

@@ -11,11 +11,13 @@ import torch.distributed as dist
 from fmha._core import autocast, validation
 from fmha._core.alibi import lower_slopes
 from fmha._core.inputs import Bias
+from fmha._core.scalars import python_number
 from fmha._core.sinks import check_sinks
 from fmha.attn_bias import BlockDiagonalMask
 from fmha.dispatch._routes import Options
 from fmha.distributed._call import Call, Tensor, canonical
 from fmha.distributed._pattern import Pattern, pattern_of
+from fmha.distributed._repeats import Vote
 from fmha.distributed._sharding import shard_sizes
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -48,7 +50,7 @@ def process_group(group: Any) -> dist.ProcessGroup:
 def sequence_axis(x: Tensor, dim: int | None) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}.")
-    axis = (1 if x.ndim > 1 else 0) if dim is None else dim
+    axis = (1 if x.ndim > 1 else 0) if dim is None else python_number(dim)
     if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
         raise ValueError(f"dim is {dim!r}, but x is {list(x.shape)}; name the axis of its tokens.")
     return axis % x.ndim
@@ -91,9 +93,9 @@ def check_call(
     needs_gradient = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (query, key, value, sinks)
     )
-    return Call(
-        *canonical(query, key, value), sinks, slopes, attn_bias, pattern, options, needs_gradient
-    )
+    q, k, v = canonical(query, key, value)
+    vote = Vote(key, value) if q.ndim == 5 else Vote()
+    return Call(q, k, v, sinks, slopes, attn_bias, pattern, options, needs_gradient, vote)
 
 
 def whole_length(name: str, rows: Sequence[int], pattern: Pattern) -> int:
