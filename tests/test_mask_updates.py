@@ -307,3 +307,13 @@ def test_the_repr_of_many_documents_is_short():
     mask = Packed.from_seqlens([3, 4] * 50_000, device=DEVICE)
     mask._batch_sizes = [1] * 100_000
     assert len(repr(mask)) < 300 and "100000 sequences, lengths [3, 4, 3" in repr(mask)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_new_lengths_that_cannot_be_read_do_not_recompile(kind):
+    torch._dynamo.reset()
+    counter, inputs = CompileCounter(), [x.to("meta") for x in on_cpu()]
+    compiled = torch.compile(attend, backend=counter, fullgraph=True)
+    for after in False, True:
+        compiled(build(kind, "cpu", after=after).to("meta"), *inputs)
+    assert counter.frame_count == 1

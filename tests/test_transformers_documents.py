@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import DEVICE
+from torch._dynamo.testing import CompileCounter
 
 import fmha
 
@@ -71,6 +72,17 @@ def test_documents_stay_apart_in_one_compiled_graph(lengths):
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     model = small("llama", transformers.AutoModel, num_hidden_layers=1)
     assert_documents_are_apart(model, inputs, torch.compile(model, fullgraph=True, backend="eager"))
+
+
+def test_new_documents_do_not_recompile_a_layer():
+    torch._dynamo.reset()
+    model, counter = small("llama", transformers.AutoModel, num_hidden_layers=1), CompileCounter()
+    model.layers[0].compile(fullgraph=True, backend=counter)
+    tokens = torch.ones(1, 12, dtype=torch.int64, device=DEVICE)
+    for lengths in [5, 7], [2, 3, 7], [3] * 4:
+        positions = torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]
+        model(tokens, position_ids=positions, use_cache=False)
+    assert counter.frame_count == 1
 
 
 def attend(module, mask, batch=1, queries=6, keys=6, **arguments):

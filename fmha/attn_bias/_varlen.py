@@ -28,8 +28,8 @@ class VarlenBias(AttentionBias):
 
     def _check_counts(self) -> None:
         q_info, k_info = self.q_seqinfo, self.k_seqinfo
-        queries, keys = q_info._count(), k_info._count()
-        if queries != keys:
+        queries = q_info._count()
+        if k_info is not q_info and queries != (keys := k_info._count()):
             raise ValueError(
                 f"{type(self).__name__} has {queries} query sequences and {keys} key "
                 "sequences; q_seqlen and kv_seqlen need one entry for each sequence"
@@ -56,10 +56,12 @@ class VarlenBias(AttentionBias):
                 if q_reading and k_reading:
                     return self._layout_as_read(q_reading, k_reading, queries, keys, device)
             elif device == _CPU:
+                if torch.jit.is_tracing():  # torch.jit.trace makes tensors of sizes.
+                    queries, keys = int(queries), int(keys)
                 layout = self._arranged(queries, keys, keys, device)
                 return _layout_checks.checked_when_run(layout, queries, keys)
         q_total, max_q = q_info._extent(queries)
-        k_total, max_k = k_info._extent(keys)
+        k_total, max_k = (q_total, max_q) if k_info is q_info else k_info._extent(keys)
         _layout_checks.check_totals(self._KIND, q_total, k_total, queries, keys)
         return self._arranged(max_q, max_k, keys, device)
 

@@ -6,7 +6,6 @@ arguments ``cu_seq_lens_q`` and ``cu_seq_lens_k`` never reach it.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import reprlib
 from typing import Any
@@ -46,7 +45,7 @@ def by_starts(
 
 def by_positions(structure: Structure, positions: Tensor, device: torch.device) -> Structure:
     """`structure` within the documents of one row, each of which starts at the lowest position."""
-    if structure.is_padded is True or structure.lengths is not None or positions.shape[1] < 2:
+    if structure.is_padded is True or structure.documents is not None or positions.shape[1] < 2:
         return structure
     if found := structure.recalled(positions):
         return found
@@ -65,7 +64,7 @@ def by_positions(structure: Structure, positions: Tensor, device: torch.device) 
 
 def packed_mask(
     q_lengths: list[int], k_lengths: list[int], band: AttentionBias | None, device: torch.device
-) -> AttentionBias | None:
+) -> BlockDiagonalMask | None:
     """`band` within each document, if a class of packed masks can hold that."""
     reach = None if band is None else band._band()
     if reach is not None and (reach.right != 0 or q_lengths != k_lengths):
@@ -122,12 +121,13 @@ def _within(structure: Structure, q_starts: Tensor, k_starts: Tensor, sizes: Siz
 
     documents = None
     if not is_tracing(q_starts):
-        q_lengths, k_lengths = (
-            [b - a for a, b in itertools.pairwise(x)]
-            for x in torch.stack([q_starts, k_starts]).tolist()
-        )
-        if q_lengths == k_lengths == structure.lengths:
+        q_list, k_list = torch.stack([q_starts, k_starts]).tolist()
+        known = structure.documents
+        if known is not None and q_list == k_list == known.q_seqinfo.seqstart_py:
             return structure
         if structure.keys is None:
+            q_lengths, k_lengths = (
+                [b - a for a, b in itertools.pairwise(x)] for x in (q_list, k_list)
+            )
             documents = packed_mask(q_lengths, k_lengths, structure.band, device)
-    return dataclasses.replace(structure, band=ranges, documents=documents, spans=None)
+    return Structure(ranges, structure.keys, documents)

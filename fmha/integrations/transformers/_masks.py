@@ -174,8 +174,7 @@ def _packed(rule: _Rule, documents: Tensor) -> Structure:
         n for row in documents.cpu() for n in row.unique_consecutive(return_counts=True)[1].tolist()
     ]
     band = rule.band(documents.shape[1])
-    packed = packed_mask(lengths, lengths, band, documents.device)
-    return Structure(band, ranges, packed, lengths=lengths)
+    return Structure(band, ranges, packed_mask(lengths, lengths, band, documents.device))
 
 
 def _is_padded(padding: Tensor | None) -> bool | Tensor:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import is_tracing
 
 from fmha import attn_bias
-from fmha.attn_bias import AttentionBias, KeyRangeMask, MaskedBias, TileMask
+from fmha.attn_bias import AttentionBias, BlockDiagonalMask, KeyRangeMask, MaskedBias, TileMask
 
 Tensor = torch.Tensor
 
@@ -22,9 +22,8 @@ class Structure:
 
     band: AttentionBias | None = None
     keys: KeyRangeMask | TileMask | Tensor | None = None  # For scores [B, G, H, M, N].
-    documents: AttentionBias | None = None  # For the batch's entries laid end to end.
+    documents: BlockDiagonalMask | None = None  # For the batch's entries laid end to end.
     spans: Sequence[tuple[int, int]] | None = None  # The keys of each entry's only query.
-    lengths: list[int] | None = None  # Of the documents, if `keys` says nothing else.
     is_padded: bool | Tensor = False  # A tensor where the padding could not be read.
     _caches: dict[int, AttentionBias] = field(default_factory=dict, init=False)
     _narrowed: tuple[Sequence[Tensor], Structure | None] = field(default=((), None), init=False)
