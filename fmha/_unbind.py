@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 
+from fmha._core.memory import are_plain
+
 
 def get_stack_strides(tensors: Sequence[torch.Tensor], dim: int) -> tuple[int, ...] | None:
     """The strides of ``torch.stack(tensors, dim)`` as a view of their storage, if there is one."""
     if len(tensors) < 2 or not -tensors[0].ndim - 1 <= dim <= tensors[0].ndim:
+        return None
+    if not are_plain(tensors):
         return None
     first = tensors[0]
     step = int(tensors[1].storage_offset() - first.storage_offset())

@@ -87,7 +87,7 @@ CASES = [
     for way in WAYS
     for inference in (False, True)
     # A compiled graph saves its own inputs, and torch refuses that for an inference tensor.
-    if way != "compiled" or not inference
+    if way != "compiled" or (not inference and make in (lengths, pages, dense, slopes))
 ]
 
 

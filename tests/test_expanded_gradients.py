@@ -130,6 +130,15 @@ def test_function_transforms():
         judge("eager", {"dk": found}, q, wide, v, grad)
 
 
+def test_vmap_in_a_graph():
+    q, k, v = grouped()
+    k = k.detach().expand_as(q).requires_grad_()
+    function = torch.vmap(lambda k: attention(q.detach(), k, v.detach()))
+    out = torch.compile(function, backend="aot_eager", fullgraph=True)(k[None])[0]
+    out.backward(out.detach())
+    judge("eager", {"dk": k.grad}, q, k, v, out.detach())
+
+
 def test_a_second_derivative_is_each_heads_too():
     def second(key):
         (dq,) = torch.autograd.grad(attention(q, key, v, op="portable").sum(), q, create_graph=True)

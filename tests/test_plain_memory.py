@@ -199,6 +199,12 @@ def test_a_wrapper_keeps_its_own_meaning_or_is_refused():
         AddressFwOp.apply(fmha.Inputs(q, k, v, TwoTensor(first, second)), False)
 
 
+def test_a_negated_view_is_not_stacked_as_its_memory():
+    first, second = randn(2, 8).unbind(0)
+    assert fmha.stack_or_none([first, second], 0) is not None
+    assert fmha.stack_or_none([first, torch._neg_view(second)], 0) is None
+
+
 def test_freed_storage_is_named():
     q, k, v = tensors()
     out = attention(q, k, v)

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from fmha._autograd import operators, transforms
 from fmha._autograd.arguments import flatten, with_stand_ins
-from fmha._core import chunks, validation
+from fmha._core import chunks, repeats, validation
 from fmha._core.alibi import lower_slopes
 from fmha._core.dropout import draw_seed
 from fmha._core.geometry import is_expanded
@@ -60,7 +60,7 @@ def attend(
     if sinks is not None and (chunk is not None or (needs_gradient and must_follow(mask.bias))):
         options = options._replace(output_dtype=lse_dtype(query.dtype))
         sinks, later_sinks = None, sinks
-    if query.ndim == 5 and scale_shift is None and not needs_gradient:
+    if query.ndim == 5 and scale_shift is None and not repeats.may_train(key, value):
         key, value = _one_head(key), _one_head(value)
     seed = draw_seed(query.device) if known.p > 0 else None
     extras = scale_shift, sinks, slopes

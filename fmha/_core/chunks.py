@@ -17,6 +17,7 @@ import torch
 from fmha import _tiles
 from fmha._core.geometry import is_expanded
 from fmha._core.mask import Band, Layout, MaskPart, MaskSpec, Ranges
+from fmha._core.repeats import may_train
 from fmha._core.scalars import is_numpy
 from fmha._core.sequences import broken_sequences, key_spans
 
@@ -71,10 +72,10 @@ class Chunk(NamedTuple):
 
     def key_and_value(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """A repeated head is copied once, unless each repeat may be owed a gradient."""
-        may_train = torch.is_grad_enabled()
+        is_trained = may_train(key, value)
         return [
             self.keys(x.narrow(-2, 0, 1)).expand(-1, -1, *x.shape[2:])
-            if is_expanded(x) and not may_train
+            if is_expanded(x) and not is_trained
             else self.keys(x)
             for x in (key, value)
         ]

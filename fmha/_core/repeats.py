@@ -58,6 +58,13 @@ def expansion_of(tensor: Tensor) -> Expansion | None:
     return Expansion(tensor) if len(source) < 2 or source[-2] == 1 else None
 
 
+def may_train(key: Tensor, value: Tensor) -> bool:
+    """Under vmap a tensor does not tell whether the one that it wraps requires grad."""
+    return torch.is_grad_enabled() and (
+        key.requires_grad or value.requires_grad or torch._C._are_functorch_transforms_active()
+    )
+
+
 def watch(ctx: Any, key: Tensor, value: Tensor) -> None:
     """For the forward of a function whose arguments 1 and 2 are `key` and `value`."""
     is_transformed = torch._C._are_functorch_transforms_active()
