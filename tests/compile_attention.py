@@ -71,8 +71,12 @@ def largest_problems(target):
 
 
 def kernels_for(target):
-    """A sample: the row for heads of 64, with nothing staged."""
-    return compiled([make_problem(dtype=torch.bfloat16)], target)
+    """A sample: the row for heads of 64, with nothing staged; and the survey of a paged cache."""
+    yield from compiled([make_problem(dtype=torch.bfloat16)], target)
+    table = torch.zeros(1, 16, dtype=torch.int32)
+    paged = fmha.attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([256], [3], table, 16)
+    for launch in plan(make_problem(batch=1, bias=paged), target)[:2]:
+        yield launch.kernel, _compiler.compile_launch(launch, target)
 
 
 def kernels_of_every_row(target):
@@ -87,5 +91,6 @@ def kernels_of_every_row(target):
 def compiled(problems, target):
     for problem in problems:
         for launch in plan(problem, target):
-            label = f"{launch.kernel}, {problem.q.dtype}, K={problem.q.shape[-1]}, {launch.tiling}"
+            label = f"{launch.kernel}, {problem.q.dtype}, K={problem.q.shape[-1]}"
+            label += f", {getattr(launch, 'tiling', '')}"
             yield label, _compiler.compile_launch(launch, target)

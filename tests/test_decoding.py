@@ -25,7 +25,6 @@ from gpu_on_cpu import SIMULATED_OPS
 
 import fmha
 from fmha import attn_bias as ab
-from fmha._core.inputs import InputsFp8
 from fmha.backends.triton_splitk import _plan as triton_plan
 
 BOTTOM_RIGHT = ab.LowerTriangularFromBottomRightMask()
@@ -249,24 +248,6 @@ def test_forced_splits_give_the_same_bits_in_any_batch(op, splits):
     assert torch.equal(out[:, 16:18], alone[0]) and torch.equal(lse[..., 16:18], alone[1])
 
 
-@every_split_k_op
-@every_format
-def test_bad_tables_and_lengths_read_only_the_cache(op, format):
-    """The cache lies between rows of NaN. Ops are called directly, since a CPU table is checked."""
-    q, k, v, bias = inputs(cases.paged(PAGED, [1, 2, 1], [32, 64, LONG]))
-    fence = torch.full_like(k[:, :64], torch.nan)
-    k, v = (torch.cat([fence, x.nan_to_num(0, 0), fence], 1) for x in (k, v))
-    words = ()
-    if format is not None:
-        (k, v), words, _ = zip(*(decoding.quantized(x, format) for x in (k, v)), strict=True)
-    inside = [None if x is None else x[:, 64:-64] for x in (k, v, *words)]
-    problem = InputsFp8(q, *inside[:2], bias, 0.0, None, None, False, *inside[2:]).to_problem()
-    bias.block_tables[:, :4] = torch.tensor([-1, 2**31 - 1, inside[0].shape[1] // 16, -(2**31)])
-    bias.k_seqinfo.seqlen[:2] = torch.tensor([-5, 2**31 - 1])
-    out, lse = op.run(problem, False)
-    assert out.isfinite().all() and not out[:, 0].any() and (lse[..., 0] == -torch.inf).all()
-
-
 @pytest.mark.gpu
 @every_split_k_op
 @pytest.mark.parametrize("paged", [False, True])
@@ -312,21 +293,21 @@ def test_lengths_written_by_the_kernel_just_before(op, sequences):
     """The native decoder plans from them while that kernel still runs, and must plan again."""
     q, k, v, _ = inputs(batched(batch=1, keys=10 * LONG), (1, 1))
     *tensors, bias = inputs(cases.padded(PADDED, [1] * sequences, [LONG] * sequences))
-    problem, first = (fmha.Inputs(*x).to_problem() for x in [(*tensors, bias), (q, k, v.abs_())])
+    words = v.view(torch.int32).fill_(LONG)  # Attention averages them, and so returns them.
+    problem, first = (fmha.Inputs(*x).to_problem() for x in [(*tensors, bias), (q.zero_(), k, v)])
     mask, graph = problem.mask, torch.cuda.CUDAGraph()
     op.run(first, False)
     full, _ = op.run(
         problem._replace(mask=mask._replace(layout=mask.layout._replace(max_k=LONG))), False
     )
     with torch.cuda.graph(graph):
-        # The bits of positive numbers are lengths beyond the bound, and of negative ones below 0.
         lengths = op.run(first, False)[0].flatten().view(torch.int32)[:sequences]
         layout = mask.layout._replace(k_len=lengths, max_k=LONG)
         out, _ = op.run(problem._replace(mask=mask._replace(layout=layout)), False)
     for turn in range(20):
         graph.replay()
         assert torch.equal(out, full * (turn % 2 == 0))
-        v.neg_()
+        words ^= LONG
 
 
 @pytest.mark.gpu

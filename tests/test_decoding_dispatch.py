@@ -1,5 +1,6 @@
 """When the split-K ops are chosen, what they refuse, and that they compile for other GPUs."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -138,6 +139,15 @@ def built(op, name):
     units = op._native_units(parse_target(name.split("-")[1]), everything)
     (unit,) = (unit for unit in units if unit.name == name)
     return _cache.build(unit)
+
+
+def test_an_nvcc_too_old_for_the_gpu_is_a_reason(monkeypatch):
+    old = find_toolchain()._replace(version="12.4.131")
+    monkeypatch.setattr("fmha.backends.cutlass._sm80.variants.find_toolchain", lambda: old)
+    for arch, is_refused in ("sm120", True), ("sm90", False):
+        target = dataclasses.replace(parse_target(arch), hypothetical=False)
+        reasons = decoder.FwOp.unavailable_reasons(target)
+        assert any("nvcc is 12.4.131" in reason for reason in reasons) == is_refused
 
 
 @pytest.mark.skipif(bool(find_toolchain().reasons), reason="needs nvcc")

@@ -10,12 +10,14 @@ from fmha import attn_bias
 from fmha._core.problem import BackwardInputs
 from fmha._core.target import parse_target
 from fmha.backends.triton import _plan, _tuning
+from fmha.native import BuildError
 
 pytest.importorskip("triton")
 
 from compile_attention import make_problem, meta, plan, with_every_option
 
 from fmha.backends.triton import _compiler, _launcher
+from fmha.backends.triton_splitk._kernels import attention as splitk_kernels
 
 TRITON = (fmha.triton.FwOp, fmha.triton.BwOp)
 
@@ -113,18 +115,71 @@ def test_a_kept_plan_takes_new_tensors():
     oracle.assert_accurate(results, q, k, v, None, torch.ones_like(q))
 
 
-def test_a_bad_page_table_stays_inside_the_cache(device):
-    """The cache is the middle of a tensor of NaN, so that a stray read shows."""
-    storage = torch.full((1, 192, 2, 32), torch.nan, device=device, dtype=torch.float16)
-    cache = storage[:, 64:128].normal_()
-    table = torch.arange(4, dtype=torch.int32, device=device)[None]
-    bias = attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([5], [64], table, 16)
-    problem = fmha.Inputs(torch.randn_like(cache[:, :5]), cache, cache, bias).to_problem()
-    problem.mask.layout.pages[0] = torch.tensor([-1, 4, 2**31 - 1, -(2**31)])
-    problem.mask.layout.k_len[0] = 1000
-    out, lse = fmha.triton.FwOp.run(problem, True)
-    grads = fmha.triton.BwOp.run(problem, BackwardInputs(out, lse, out, None, False))
-    assert all(tensor.isfinite().all() for tensor in (out, lse, *grads[:3]))
+@pytest.mark.skipif(cases.ON_GPU, reason="needs the interpreter's BLAS")
+@pytest.mark.parametrize("spread", [300, 10000])
+def test_weights_add_up_though_products_differ_between_kernels(spread, monkeypatch, request):
+    """As they may with three TF32 products, or on AMD's matrix cores."""
+    config_of, uneven = _plan.config_of, {"repeatable": False, "float64_products": False}
+    monkeypatch.setattr(_plan, "config_of", lambda *plan: config_of(*plan)._replace(**uneven))
+    _launcher._prepare.cache_clear()
+    request.addfinalizer(_launcher._prepare.cache_clear)
+    q, k, v = cases.qkv(1, 130, 130, (1,))
+    dv = fmha.memory_efficient_attention_backward(
+        torch.ones_like(q),
+        *fmha.memory_efficient_attention_forward_requires_grad(
+            q * spread, k * spread, v, op=TRITON[0]
+        ),
+        q * spread,
+        k * spread,
+        v,
+        op=TRITON[1],
+    )[2]
+    assert dv.mean().item() == pytest.approx(1, rel=1e-4)
+
+
+def test_a_few_coarse_rows_among_fine_ones():
+    """Their tiles are done again, the keys' for all rows. The first keys are far below the rest."""
+    q, k, v = cases.qkv(1, 200, 140, (1,), dtype=torch.float16)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, 150:153] *= 1000
+    q[:, 3, :, 0], k[:, :64, :, 0] = 60000, -60000
+    cases.check(TRITON, q, k, v)
+
+
+@pytest.mark.parametrize("through_lse", [False, True])
+def test_a_row_constant_bias_over_one_chunk_of_a_merge(through_lse):
+    """Over all keys such a bias only shifts the LSE. Over some, it moves weight to them."""
+    q, k, v = cases.qkv(1, 20, 48, (2, 1))
+    bias, grad_out = cases.randn(1, 2, 1, 20, 1), torch.randn_like(q)
+    grad_lse = cases.randn(1, 2, 1, 20, dtype=torch.float32) if through_lse else None
+    whole = torch.cat([bias.expand(-1, -1, -1, -1, 24), bias.new_zeros(1, 2, 1, 20, 24)], -1)
+    out, lse = fmha.memory_efficient_attention_partial(q, k, v, whole, op=TRITON[0])
+    chunk = fmha.Inputs(q, k[:, :24], v[:, :24], bias).to_problem()
+    saved = BackwardInputs(out, lse, grad_out.to(out.dtype), grad_lse, True)
+    found = TRITON[1].run(chunk, saved).dbias
+    exact = oracle.evaluate(torch.float64, q, k, v, whole.requires_grad_(), grad_out, grad_lse)
+    terms = exact["dbias"][..., :24]
+    allowed = oracle.FLOOR[q.dtype] * torch.finfo(q.dtype).eps * terms.abs().sum(-1).max()
+    assert (found - terms.sum(-1, keepdim=True)).abs().max() <= allowed
+
+
+class _Unbuildable:
+    def __getitem__(self, grid):
+        raise OSError("no room for the launcher")
+
+    def warmup(self, *arguments, **options):
+        return self
+
+
+@pytest.mark.parametrize("op", [fmha.triton.FwOp, fmha.triton_splitk.FwOp], ids=lambda op: op.NAME)
+def test_a_kernel_that_cannot_be_built_says_so(op, monkeypatch):
+    monkeypatch.setitem(_compiler.KERNELS, "forward", _Unbuildable())
+    monkeypatch.setattr(_compiler, "kernel_for", lambda *_: _Unbuildable())
+    monkeypatch.setattr(splitk_kernels, "attend_to_pieces", _Unbuildable())
+    _launcher._prepare.cache_clear()
+    problem = fmha.Inputs(*cases.qkv(1, 3, 20, dtype=torch.float16)).to_problem()
+    with pytest.raises(BuildError, match=r"Triton kernel.*no room for the launcher"):
+        op.run(problem, False)
 
 
 @pytest.mark.parametrize("kind", ["bits", "ranges"])

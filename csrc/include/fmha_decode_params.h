@@ -20,7 +20,7 @@ typedef struct {
   int32_t groups, heads;        /* Key/value heads, and the query heads of each. */
   int32_t head_dim;
   int32_t sequences;                 /* `batch`, or the count in a batch of one with `q_start`. */
-  int32_t max_queries, max_keys;     /* Bounds on one sequence. */
+  int32_t max_queries, max_keys;     /* A longer sequence is broken, and gets NaN. */
   int32_t window_left, window_right; /* Reach from the diagonal; negative is unbounded. */
   int32_t bottom_right;              /* The diagonal ends at the last query and key. */
   int32_t page_size, table_width;    /* Read only with `pages`. */

@@ -52,6 +52,22 @@ class Extents(NamedTuple):
         return min(self.keys, self.window_left + self.window_right + self.queries)
 
 
+def longest_sequence(problem: Problem) -> int:
+    """The most keys of a sequence that is not broken, which may well exceed `Extents.keys`.
+
+    That bound only shapes the grid. This one is the slot, the cache or a row of the page table, as
+    far as the tiles of that many keys in every sequence can be counted in 32 bits.
+    """
+    layout, room = problem.mask.layout, problem.k.shape[1]
+    if layout is None:
+        return room
+    if layout.kind is MaskPart.PADDED:
+        return layout.max_k
+    if layout.pages is not None:
+        room = layout.pages.shape[1] * layout.page_size
+    return min(room, MAX_LENGTH - 1, MAX_LENGTH // layout.num_sequences * _SMALLEST_TILE)
+
+
 def is_decoding(problem: Problem) -> bool:
     """A few queries a sequence, over a cache or many keys."""
     extents, layout = Extents.of(problem), problem.mask.layout

@@ -26,9 +26,10 @@ struct BlockRows {
   FMHA_DEVICE void sync_readers() const { key_teams == C::kTeams ? sync_team() : __syncthreads(); }
 };
 
+// The results are NaN if any thread says that the sequence `is_broken`, or meets a bad page.
 template <class C>
 FMHA_DEVICE void attend_to_keys(const Params& p, const Sequence& sequence, const BlockRows<C>& rows,
-                                Range keys, SharedMemory<C>& shared) {
+                                Range keys, bool is_broken, SharedMemory<C>& shared) {
   const int tiles = ceil_div(keys.size(), C::kTileKeys), team = team_index();
   CacheReader<C> reader(p, sequence, rows.group, keys);
   const auto request = [&](int tile, int stage) {
@@ -53,8 +54,8 @@ FMHA_DEVICE void attend_to_keys(const Params& p, const Sequence& sequence, const
     request(tile + C::kStages, stage);
     stage = stage + 1 == C::kStages ? 0 : stage + 1;
   }
-  __syncthreads();  // The results overwrite the stages.
-  attention.store(shared.results);
+  // The barrier is needed anyway: the results overwrite the stages.
+  attention.store(shared.results, __syncthreads_or(is_broken || reader.has_met_bad_page()));
 }
 
 // Merges the teams' results. Finishes them if the sequence is whole, and otherwise parks them.
@@ -149,9 +150,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) attend_kernel(const
         threadIdx.x == 0) {
       Workspace(p).pieces(sequence.index) = piece.pieces;
     }
+    if (leaves_rows(p, sequence) && worker == piece.pieces.first && first_row == 0) {
+      fill_left_rows<C>(p, sequence.index, group);
+    }
     const BlockRows<C> rows(group, first_row, sequence.queries.size() * p.heads);
     if (rows.count <= 0) continue;
-    attend_to_keys(p, sequence, rows, piece.keys<C>(p), shared);
+    const bool is_broken = sequence.keys.is_broken() || hides_bad_page<C>(p, piece, worker);
+    attend_to_keys(p, sequence, rows, piece.keys<C>(p), is_broken, shared);
     __syncthreads();
     merge_teams(p, piece, worker, rows, shared.results);
     __syncthreads();

@@ -57,7 +57,9 @@ class TeamAttention {
     float scores[2][4] = {};  // [eight keys][row, key]
     multiply_keys(scores, data);
     FMHA_UNROLL
-    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] *= scale_[i / 2 % 2];
+    for (int i = 0; i < 8; ++i) {
+      scores[i / 4][i % 4] = rounded_product(scores[i / 4][i % 4], scale_[i / 2 % 2]);
+    }
     if (!plain_.contains(position)) modify_and_mask(scores, position);
     follow_maxima(scores);
     Pair probabilities[4];
@@ -65,11 +67,12 @@ class TeamAttention {
     multiply_values(probabilities, data);
   }
 
-  FMHA_DEVICE void store(TeamResults<C>& to) const {
+  FMHA_DEVICE void store(TeamResults<C>& to, bool is_broken) const {
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = team_index() * kTeamRows + 8 * r + fragment_row();
-      to.weights[row] = {weight_[r].max, row_sum(weight_[r].sum)};
+      const float sum = row_sum(weight_[r].sum);
+      to.weights[row] = {weight_[r].max, is_broken ? kNan : sum};
       float* own = reinterpret_cast<float*>(to.columns[row]) + fragment_column() * kPerHalf;
       FMHA_UNROLL
       for (int chunk = 0; chunk < C::kChunks; ++chunk) {
@@ -161,10 +164,11 @@ class TeamAttention {
     }
   }
 
-  // Scores count from an earlier maximum until one passes it by the headroom, which is rare after
-  // a row's first keys. The final division makes that exact.
+  // Scores count from the largest so far, whose weight is then 1 and loses nothing to 16 bits. A
+  // quantized cache, whose values err far more and whose decoding is bound by arithmetic, keeps an
+  // earlier maximum until a score passes it by the headroom.
   FMHA_DEVICE void follow_maxima(const float (&scores)[2][4]) {
-    constexpr float kHeadroom = 2;
+    constexpr float kHeadroom = C::kQuantized ? 2 : 0;
     float own[2];
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {

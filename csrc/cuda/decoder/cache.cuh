@@ -1,8 +1,8 @@
 // The way of keys and values from the cache, through shared memory, to the operands of a product.
 #pragma once
 
+#include "broken.cuh"
 #include "matrix.cuh"
-#include "sequence.cuh"
 
 namespace fmha::decoder {
 
@@ -63,6 +63,7 @@ FMHA_DEVICE const char* rows_of(const void* base, const fmha_decode_strides& str
   return static_cast<const char*>(base) + sequence.batch * strides.batch + group * strides.group;
 }
 
+// A page outside the cache makes its sequence NaN, whatever is read in its place.
 FMHA_DEVICE int paged_row(const Params& p, int page, int in_page) {
   return clamp(page, 0, p.by_page_size.quotient(p.keys) - 1) * p.page_size + in_page;
 }
@@ -108,7 +109,11 @@ class CacheReader {
     look_up_page();
   }
 
+  // Among the pages of this lane's keys so far.
+  FMHA_DEVICE bool has_met_bad_page() const { return is_bad_page(p_, highest_page_); }
+
   FMHA_DEVICE void copy_next(KeysAndValues<C>& to) {
+    highest_page_ = max(highest_page_, static_cast<uint32_t>(page_));
     // Each lane finds the row of one key, and hands it to the lanes that copy that row.
     int own_row = table_ ? paged_row(p_, page_, in_page_) : position_;
     if (position_ >= end_) own_row = -1;
@@ -159,6 +164,7 @@ class CacheReader {
   const char *keys_, *values_, *coefficients_ = nullptr;
   const int32_t* table_ = nullptr;
   int position_, end_, page_ = 0, in_page_ = 0, coefficient_stride_ = 0;
+  uint32_t highest_page_ = 0;
 };
 
 }  // namespace fmha::decoder

@@ -10,6 +10,7 @@ using Pair = uint32_t;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kNan = __builtin_nanf("");
 
 FMHA_HOST_DEVICE constexpr int ceil_div(int value, int divisor) {
   return (static_cast<unsigned>(value) + divisor - 1) / divisor;
@@ -46,6 +47,19 @@ FMHA_DEVICE float fast_exp2(float x) {
   return x;
 #else
   return exp2f(x);
+#endif
+}
+
+// Never fused with a later subtraction. A score less its own maximum must be 0, not the product's
+// rounding error, which at large scores would overflow the weight.
+FMHA_DEVICE float rounded_product(float a, float b) {
+#if FMHA_PTX_ARCH
+  return __fmul_rn(a, b);
+#else
+#ifdef __clang__
+#pragma clang fp contract(off)
+#endif
+  return a * b;
 #endif
 }
 

@@ -77,26 +77,39 @@ class Destination {
     const int64_t item = (token * all_heads + head) * p.head_dim;
     out_ = static_cast<char*>(p.buffers.out) + item * (p.out_is_float32 ? 4 : 2);
     lse_ = p.buffers.lse + (at.batch * all_heads + head) * p.queries + query;
-    if (p.buffers.sinks) sink_ = p.buffers.sinks[head] * kLog2E;
+    if (p.buffers.sinks) sink_ = rounded_product(p.buffers.sinks[head], kLog2E);
   }
 
   FMHA_DEVICE void write(const Params& p, int column, Partial partial) const {
     if (p.buffers.sinks) partial.merge({Partial{{sink_, 1}, {}}});
     const auto [max, sum] = partial.weight;
-    float (&x)[Columns::kCount] = partial.columns.values;
     const float inverse = sum == 0 ? 0 : __fdividef(1, sum);
     FMHA_UNROLL
-    for (float& value : x) value *= inverse;
+    for (float& value : partial.columns.values) value *= inverse;
+    store(p, column, partial.columns);
+    if (column == 0) *lse_ = (max + log2f(sum)) * kLn2;
+  }
+
+  // The whole row, with 0 and an LSE of -inf, or with NaN.
+  FMHA_DEVICE void fill(const Params& p, float value) const {
+    FMHA_NO_UNROLL
+    for (int column = 0; column < p.head_dim; column += Columns::kCount) {
+      store(p, column, {{value, value, value, value}});
+    }
+    *lse_ = value - kInfinity;
+  }
+
+ private:
+  FMHA_DEVICE void store(const Params& p, int column, const Columns& columns) const {
+    const float (&x)[Columns::kCount] = columns.values;
     if (p.out_is_float32) {
-      *reinterpret_cast<Columns*>(out_ + 4 * column) = partial.columns;
+      *reinterpret_cast<Columns*>(out_ + 4 * column) = columns;
     } else {
       *reinterpret_cast<uint64_t*>(out_ + 2 * column) =
           Element::pack(x[0], x[1]) | uint64_t{Element::pack(x[2], x[3])} << 32;
     }
-    if (column == 0) *lse_ = (max + log2f(sum)) * kLn2;
   }
 
- private:
   char* out_;
   float* lse_;
   float sink_ = 0;

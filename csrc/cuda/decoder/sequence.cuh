@@ -1,5 +1,5 @@
-// One sequence's queries and keys, read on the device. Whatever the length tensors and the page
-// table hold, every row that comes out of here lies inside its tensor.
+// One sequence's queries and keys, read on the device. Whatever the length tensors hold, every row
+// that comes out of here lies inside its tensor.
 #pragma once
 
 #include "config.cuh"
@@ -12,16 +12,22 @@ struct Range {
   FMHA_DEVICE int size() const { return max(end - begin, 0); }
   FMHA_DEVICE bool contains(int x) const { return begin <= x && x < end; }
   FMHA_DEVICE bool differs(Range other) const { return begin != other.begin || end != other.end; }
+  FMHA_DEVICE bool is_broken() const { return end < begin; }  // Of the result of `checked`.
 };
+
+// The stated span if it is possible, and otherwise an empty one that is broken.
+FMHA_DEVICE Range checked(int begin, int end, int limit, int most) {
+  const bool is_possible = 0 <= begin && begin <= end && end <= limit && end - begin <= most;
+  return is_possible ? Range{begin, end} : Range{0, -1};
+}
 
 // `kEarly` is that of `load_word`.
 template <bool kEarly = false>
 FMHA_DEVICE Range query_rows(const Params& p, int sequence) {
   const int32_t* starts = p.buffers.q_start;
   if (starts == nullptr) return {0, p.queries};
-  const int start = load_word<kEarly>(starts + sequence);
-  const int end = load_word<kEarly>(starts + sequence + 1), begin = clamp(start, 0, p.queries);
-  return {begin, clamp(end, begin, min(begin + p.max_queries, p.queries))};
+  return checked(load_word<kEarly>(starts + sequence), load_word<kEarly>(starts + sequence + 1),
+                 p.queries, p.max_queries);
 }
 
 // Rows of the cache or, if it is paged, positions within the sequence's pages.
@@ -32,9 +38,9 @@ FMHA_DEVICE Range key_positions(const Params& p, int sequence) {
   const int limit = b.pages ? p.max_keys : p.keys;
   const int start = b.k_start ? load_word<kEarly>(b.k_start + sequence) : 0;
   const int length_or_end = load_word<kEarly>((b.k_len ? b.k_len : b.k_start + 1) + sequence);
-  const int begin = clamp(start, 0, limit);
-  if (b.pages || !b.k_len) return {begin, clamp(length_or_end, begin, limit)};
-  return {begin, begin + clamp(length_or_end, 0, min(p.max_keys, limit - begin))};
+  // A sum that wraps ends before its start.
+  const int end = static_cast<unsigned>(length_or_end) + (b.k_len && !b.pages ? start : 0);
+  return checked(start, end, limit, p.max_keys);
 }
 
 struct Sequence {

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fmha._core.decoding import Extents
+from fmha._core.decoding import Extents, longest_sequence
+from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem
 from fmha._core.quantization import CacheFormat, cache_format
 from fmha._core.target import Target
@@ -81,6 +82,7 @@ def signature(problem: Problem) -> tuple[Any, ...]:
     return (
         q.shape, q.stride(), q.dtype, q.get_device(), k.shape, k.stride(), k.dtype, v.stride(),
         layout and (layout.q_start.shape, layout.max_q, layout.max_k, layout.page_size),
+        layout and (layout.kind is MaskPart.PADDED, layout.pages is None or layout.pages.shape),
         k_words is not None and k_words.stride(), v_words is not None and v_words.stride(),
         mask.band, problem.scale, problem.softcap, problem.out_dtype,
         _has_slopes_by_sequence(problem),
@@ -136,7 +138,7 @@ def plan(problem: Problem, target: Target, variant: Variant, splits: int | None)
         head_dim=head_size,
         sequences=sequences,
         max_queries=extents.queries,
-        max_keys=extents.keys,
+        max_keys=longest_sequence(problem),
         window_left=extents.window_left,
         window_right=extents.window_right,
         bottom_right=extents.bottom_right,

@@ -2,6 +2,7 @@
 
 from fmha._core.target import Target
 from fmha.backends._native_decoder import NativeDecoderOp
+from fmha.backends.cutlass._sm80.variants import OLDEST_NVCC, compiler_reasons
 
 __all__ = ["FwOp"]
 
@@ -16,3 +17,10 @@ class FwOp(NativeDecoderOp):
     @classmethod
     def _runs_on(cls, target: Target) -> bool:
         return (target.capability or (0, 0)) >= cls.CUDA_MINIMUM_COMPUTE_CAPABILITY
+
+    @classmethod
+    def unavailable_reasons(cls, target: Target) -> list[str]:
+        reasons = super().unavailable_reasons(target)
+        if target.hypothetical or target.capability not in OLDEST_NVCC:
+            return reasons
+        return reasons + compiler_reasons(target)

@@ -71,12 +71,26 @@ class Slopes(NamedTuple):
     sequence_stride: int
 
 
-class Sequences(NamedTuple):
-    """The tensors of a `Layout`."""
+class StatedLayout(NamedTuple):
+    """The tensors of a `Layout`, which may hold anything, and what they must fit."""
 
     q_start: Any
     k_start: Any
     k_len: Any
+    pages: Any
+    pages_per_sequence: int
+    page_size: int
+    sequences: int
+    q_rows: int
+    k_rows: int
+    key_positions: int  # The rows of the keys, or those that a row of the page table addresses.
+    slot: int  # The most keys of one sequence.
+
+
+class Sequences(NamedTuple):
+    """A `Layout` as the survey leaves it: a broken sequence has neither queries nor keys."""
+
+    spans: Any  # int32 [4, S]: first queries, query counts, first keys and key counts.
     pages: Any
     pages_per_sequence: int
     page_size: int
@@ -136,9 +150,10 @@ class Statistics(NamedTuple):
     Every sequence is padded to whole tiles of the dQ kernel, so reading needs no mask.
     """
 
-    shift: Any  # The LSE in the units of the scores; +inf for a row without keys.
+    peak: Any  # The LSE, or where that is coarse the largest score; +inf for a row without keys.
+    rest: Any  # What `peak` leaves of the LSE, in base 2.
     delta: Any  # dO . O - dLSE
-    correction: Any  # The factor on probabilities that undoes the rounding of the LSE.
+    shift: Any  # Unless scores are natural: the whole LSE in base 2, or NaN where it is coarse.
     tiles: int
     tile: int
 
@@ -152,6 +167,10 @@ class Config(NamedTuple):
     v_width: int
     padded_width: bool
     precision: str
+    # The backward normalises a row in one kernel and uses it in another, on other tiles and
+    # transposed. That is exact only if q . k comes out with the same bits in both.
+    repeatable: bool
+    float64_products: bool  # Makes them so in the interpreter, whose BLAS rounds by position.
     # Scores are scaled before the mask and kept in natural units. Otherwise the scale and log2(e)
     # are folded into the exponent, which saves a multiply but needs bare scores, scaled by > 0.
     natural: bool
@@ -163,6 +182,14 @@ class Config(NamedTuple):
     has_dropout: bool
     ranges: int  # For each query; 0 without a mask of key ranges.
     skips_tiles: bool  # By bits or ranges. Not with pages, which scatter a tile's keys.
+    # Walks over keys begin at the first that any query sees, which spares their loads a bound.
+    # Bits, cells, dropout and wide loads of a bias need tiles at multiples of their size instead.
+    anchored: bool
+    stages: int | None = None  # Of the loops over tiles, if not those of the launch.
+
+    def with_fallback(self) -> tuple[Config, Config | None]:
+        """Beside this, what a folded kernel takes for tiles with coarse rows. Those are rare."""
+        return self, None if self.natural else self._replace(natural=True, stages=1)
 
 
 class KeyResults(NamedTuple):
@@ -170,5 +197,6 @@ class KeyResults(NamedTuple):
 
     grad_k: bool
     grad_v: bool
+    packed: bool  # The tiles of all sequences are numbered together.
     shared: bool  # Sequences may share keys, so gradients are added, in float32.
     bias_mode: str | None  # "store"; or in float32, "add" or "add_per_key".

@@ -21,7 +21,7 @@ from fmha.backends.triton._arguments import (
     Statistics,
 )
 from fmha.backends.triton._operands import Operand, Operands, Settings, Tensors, readable, trimmed
-from fmha.backends.triton._plan import Launch, Plan, Streamed
+from fmha.backends.triton._plan import Launch, Plan, Streamed, Survey
 from fmha.backends.triton._tuning import Tiling
 
 _SHARING_KEYS = (MaskPart.GAPPY, MaskPart.PAGED)
@@ -39,7 +39,7 @@ def gather(problem: Problem, saved: BackwardInputs, target: Target) -> tuple[Set
 
 
 def bias_mode(bias: tuple[int, ...], q: tuple[int, ...], layout: MaskPart | None) -> str | None:
-    """See `KeyResults`. `None` for a bias that is constant along keys: it only shifts the LSE."""
+    """See `KeyResults`. `None` for a bias that is constant along keys: the dQ kernel sums it."""
     if bias[4] == 1:
         return None
     if bias[3] == 1:
@@ -92,12 +92,15 @@ def _plan_queries(settings: Settings, operands: Operands, call: Call) -> tuple[P
     config = _plan.config_of(call, tiling, settings)
     schedule = _plan.query_schedule(call, tiling)
     rows = (schedule.lanes * schedule.tiles * tiling.queries,)
-    shift, delta, correction = (
-        _plan.buffer(x, rows, torch.float32) for x in Statistics._fields[:3]
+    peak, rest, delta, shift = (
+        _plan.buffer(x, rows, torch.float32) for x in Statistics._fields[:4]
     )
     statistics = Statistics(
-        shift, delta, correction if config.natural else None, schedule.tiles, tiling.queries
+        peak, rest, delta, None if config.natural else shift, schedule.tiles, tiling.queries
     )
+    bias, row_sums = operands.get("bias"), None
+    if bias is not None and settings.needs_bias_grad and bias.shape[4] == 1:
+        row_sums = _plan.buffer("row_sums", operands["lse"].shape, torch.float32)
     dq = _plan.buffer("dq", operands["q"].shape, operands["q"].dtype)
     arguments = (
         _plan.as_rows(operands["out"]),
@@ -107,10 +110,13 @@ def _plan_queries(settings: Settings, operands: Operands, call: Call) -> tuple[P
         int("grad_lse" in operands),
         statistics,
         _plan.as_rows(dq),
+        row_sums,
     )
     streamed = _plan.streamed_keys(call, tiling, config)
-    launch = Launch("backward_queries", tiling, call, schedule, streamed, arguments, (config,))
-    return Plan([dq, *filter(None, statistics[:3])], [], [launch]), statistics
+    configs = config.with_fallback()
+    launch = Launch("backward_queries", tiling, call, schedule, streamed, arguments, configs)
+    own = Plan([dq, *filter(None, statistics[:4])], [row_sums] if row_sums else [], [launch])
+    return _plan.survey(settings, operands, call, dq, None).then(own), statistics
 
 
 def _plan_keys(settings: Settings, operands: Operands, call: Call, statistics: Statistics) -> Plan:
@@ -130,15 +136,16 @@ def _plan_keys(settings: Settings, operands: Operands, call: Call, statistics: S
         grad_bias = _plan.as_scores(dbias, bias.shape[4] % ALIGNMENT == 0, settings)
         zeroed.append(dbias)
 
-    both = KeyResults(True, True, shared, mode)
+    both = KeyResults(True, True, settings.layout is MaskPart.PACKED, shared, mode)
     passes = [both]
     if tiling.two_passes:
         passes = [both._replace(grad_v=False), both._replace(grad_k=False, bias_mode=None)]
     grad_out = _plan.as_rows(operands["grad_out"])
     streamed = _streamed_queries(call, grad_out, tiling, config)
     arguments = (grad_out, statistics, _plan.as_rows(dk), _plan.as_rows(dv), grad_bias)
-    launches = [
-        Launch("backward_keys", tiling, call, schedule, streamed, arguments, (results, config))
+    configs = config.with_fallback()
+    launches: list[Launch | Survey] = [
+        Launch("backward_keys", tiling, call, schedule, streamed, arguments, (results, *configs))
         for results in passes
         for schedule in _key_schedules(settings, call, tiling, dbias)
     ]
@@ -146,18 +153,10 @@ def _plan_keys(settings: Settings, operands: Operands, call: Call, statistics: S
 
 
 def plan(settings: Settings, operands: Operands) -> Plan:
-    """Fills "dq", "dk", "dv" and perhaps "dbias", for `finish_gradients`."""
+    """Fills "dq", "dk", "dv" and perhaps "dbias" or "row_sums", for `finish_gradients`."""
     call = _plan.as_call(settings, operands)
     first, statistics = _plan_queries(settings, operands, call)
-    second = _plan_keys(settings, operands, call, statistics)
-    return Plan(first.empty + second.empty, second.zeroed, first.launches + second.launches)
-
-
-def _row_bias_gradient(bias: torch.Tensor, saved: BackwardInputs) -> torch.Tensor:
-    if saved.grad_lse is None:
-        return bias.new_zeros(bias.shape)
-    grad_lse = saved.grad_lse.masked_fill(saved.lse == -torch.inf, 0)
-    return grad_lse[..., None].sum_to_size(bias.shape)
+    return first.then(_plan_keys(settings, operands, call, statistics))
 
 
 def finish_gradients(problem: Problem, saved: BackwardInputs, tensors: Tensors) -> ProblemGradients:
@@ -167,7 +166,9 @@ def finish_gradients(problem: Problem, saved: BackwardInputs, tensors: Tensors) 
         dk, dv = dk.to(dq.dtype), dv.to(dq.dtype)
     bias = problem.mask.bias
     if bias is not None and saved.needs_bias_grad:
-        dbias = (_row_bias_gradient(bias, saved) if dbias is None else dbias).to(bias.dtype)
+        if dbias is None:
+            dbias = tensors["row_sums"][..., None].sum_to_size(bias.shape)
+        dbias = dbias.to(bias.dtype)
     return ProblemGradients(
         trimmed(dq, problem.q), trimmed(dk, problem.k), trimmed(dv, problem.v), dbias
     )

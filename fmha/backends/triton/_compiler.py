@@ -15,11 +15,13 @@ from triton.compiler import ASTSource
 
 from fmha._core.target import Target
 from fmha.backends.triton._arguments import ALIGNMENT, Call, Rows, Scores, Slopes, Statistics, Table
-from fmha.backends.triton._kernels import backward, forward
+from fmha.backends.triton._kernels import backward, forward, survey
 from fmha.backends.triton._operands import Operand
-from fmha.backends.triton._plan import Launch, Streamed
+from fmha.backends.triton._plan import Launch, Streamed, Survey
 
 KERNELS = {
+    "check_pages": survey.check_pages,
+    "survey": survey.survey_sequences,
     "forward": forward.attention_forward,
     "backward_queries": backward.attention_backward_queries,
     "backward_keys": backward.attention_backward_keys,
@@ -39,11 +41,10 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 class Signature:
     """The argument types, constants and alignment promises of a launch."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch | Survey) -> None:
         self.constants: dict[tuple[int, ...], Any] = {}
         self.alignments: dict[tuple[int, ...], Any] = {}
-        values = (launch.call, launch.schedule, *launch.streamed, *launch.arguments)
-        types = [self._type(value, (index,)) for index, value in enumerate(values)]
+        types = [self._type(value, (index,)) for index, value in enumerate(launch.values)]
         for constant in launch.constants:
             self.constants[(len(types),)] = constant
             types.append("constexpr")
@@ -79,19 +80,25 @@ def _gpu_target(target: Target) -> GPUTarget:
     return GPUTarget("hip", target.arch, 64 if target.arch.startswith("gfx9") else 32)
 
 
-def compile_launch(launch: Launch, target: Target) -> Any:
-    """Triton's compiled kernel for the launch. Needs no GPU."""
-    kernel, tiling = KERNELS[launch.kernel], launch.tiling
-    signature = Signature(launch)
-    source = ASTSource(kernel, signature.types, signature.constants, signature.alignments)
+def _options(launch: Launch | Survey) -> dict[str, int]:
+    if isinstance(launch, Survey):
+        return {"num_stages": 1}
+    tiling = launch.tiling
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-    if tiling.registers is not None:
-        options["maxnreg"] = tiling.registers
-    return triton.compile(source, target=_gpu_target(target), options=options)
+    return options if tiling.registers is None else {**options, "maxnreg": tiling.registers}
 
 
-def _compile_to_fit(launch: Launch, target: Target) -> Any:
+def compile_launch(launch: Launch | Survey, target: Target) -> Any:
+    """Triton's compiled kernel for the launch. Needs no GPU."""
+    kernel, signature = KERNELS[launch.kernel], Signature(launch)
+    source = ASTSource(kernel, signature.types, signature.constants, signature.alignments)
+    return triton.compile(source, target=_gpu_target(target), options=_options(launch))
+
+
+def _compile_to_fit(launch: Launch | Survey, target: Target) -> Any:
     """Gives up pipeline stages if this GPU or this Triton leaves less room than the table had."""
+    if isinstance(launch, Survey):
+        return compile_launch(launch, target)
     for stages in range(launch.tiling.stages, 0, -1):
         kernel = compile_launch(
             launch._replace(tiling=launch.tiling._replace(stages=stages)), target
@@ -109,20 +116,21 @@ def _argument_kind(value: Any) -> Any:
     return value is None
 
 
-def variant_of(launch: Launch) -> tuple[Any, ...]:
+def variant_of(launch: Launch | Survey) -> tuple[Any, ...]:
     """Launches with equal variants have equal signatures. Much quicker than building one."""
+    if isinstance(launch, Survey):
+        return launch.kernel, launch.constants, *Signature(launch).types.values()
     call: Call = launch.call
-    layout = call.layout
     return (
         launch.kernel,
         launch.tiling,
         launch.constants,
-        layout and (layout.k_start is None, layout.k_len is None, layout.pages is None),
+        call.layout and call.layout.pages is None,
         *map(_argument_kind, (call.q, call.softcap, call.bias, *launch.arguments)),
     )
 
 
-def kernel_for(launch: Launch, target: Target, device: int) -> Any:
+def kernel_for(launch: Launch | Survey, target: Target, device: int) -> Any:
     key = (device, variant_of(launch))
     if key not in _compiled:
         _compiled[key] = _compile_to_fit(launch, target)

@@ -33,6 +33,6 @@ def plan(settings: Settings, operands: Operands) -> Plan:
         _plan.query_schedule(call, tiling),
         _plan.streamed_keys(call, tiling, config),
         (_plan.as_rows(out), lse, operands.get("sinks")),
-        (config,),
+        config.with_fallback(),
     )
-    return Plan([out, lse], [], [launch])
+    return _plan.survey(settings, operands, call, out, lse).then(Plan([out, lse], [], [launch]))

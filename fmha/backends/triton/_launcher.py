@@ -19,7 +19,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fmha.backends.triton import _compiler
 from fmha.backends.triton._arguments import ALIGNMENT
 from fmha.backends.triton._operands import Operand, Operands, Settings, Tensors, describe
-from fmha.backends.triton._plan import Launch, Plan, Streamed
+from fmha.backends.triton._plan import Launch, Plan, Streamed, Survey
+from fmha.native import building
 
 Planner = Callable[[Settings, Operands], Plan]
 Binder = Callable[[Tensors], Any]
@@ -31,7 +32,7 @@ _thread = threading.local()
 
 
 def _descriptor_binder(streamed: Streamed) -> Binder:
-    rows, shape, tile = streamed
+    rows, shape, tile, first = streamed
     strides = (rows.batch_stride, rows.group_stride, rows.head_stride, rows.row_stride)
     # An axis of size 1 can have any stride, which the hardware would still check.
     legal = [stride if shape[axis] > 1 else ALIGNMENT for axis, stride in enumerate(strides)]
@@ -41,7 +42,8 @@ def _descriptor_binder(streamed: Streamed) -> Binder:
     def bind(tensors: Tensors) -> TensorDescriptor:
         # The constructor's checks are slow, and `readable` has made sure of what they ask.
         descriptor = object.__new__(TensorDescriptor)
-        descriptor.__dict__.update(fields, base=tensors[name])
+        base = tensors[name].narrow(1, first, 1) if first else tensors[name]
+        descriptor.__dict__.update(fields, base=base)
         return descriptor
 
     return bind
@@ -72,14 +74,15 @@ def _binder(value: Any) -> Binder | None:
     return bind_struct
 
 
-def _step(launch: Launch, settings: Settings, device: int) -> tuple[Any, Any]:
+def _step(launch: Launch | Survey, settings: Settings, device: int) -> tuple[Any, Any]:
     """The function that launches, and the binder of its arguments."""
-    if _INTERPRETED:
-        kernel = _compiler.KERNELS[launch.kernel]
-    else:
-        kernel = _compiler.kernel_for(launch, settings.target, device)
-    values = (launch.call, launch.schedule, *launch.streamed, *launch.arguments, *launch.constants)
-    return kernel[launch.schedule.tiles * launch.schedule.lanes, 1, 1], _binder(values)
+    with building(f"the Triton kernel {launch.kernel}"):
+        if _INTERPRETED:
+            kernel = _compiler.KERNELS[launch.kernel]
+        else:
+            kernel = _compiler.kernel_for(launch, settings.target, device)
+        start = kernel[launch.programs, 1, 1]  # Builds Triton's launcher and loads the code.
+    return start, _binder((*launch.values, *launch.constants))
 
 
 @functools.lru_cache(maxsize=_KEPT_PLANS)

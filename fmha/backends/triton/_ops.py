@@ -92,7 +92,7 @@ class BwOp(_TritonOp, AttentionBwOpBase):
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
         layout, bias = problem.mask.layout, problem.mask.bias
-        floats = 3 * problem.q.shape[:-1].numel()
+        floats = 4 * problem.q.shape[:-1].numel()
         if layout is not None and layout.may_share_keys:
             floats += problem.k.numel() + problem.v.numel()
         if bias is not None and bias.requires_grad:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fmha._core import dropout
-from fmha._core.mask import Band
+from fmha._core.mask import Band, MaskPart
 from fmha.backends.triton._arguments import (
+    MAX_LENGTH,
     UNBOUNDED,
     Bits,
     Call,
@@ -21,6 +22,7 @@ from fmha.backends.triton._arguments import (
     Scores,
     Sequences,
     Slopes,
+    StatedLayout,
     Table,
 )
 from fmha.backends.triton._operands import Operand, Operands, Settings
@@ -30,18 +32,21 @@ _NO_BAND = Band(None, None, False)
 _MIN_WIDTH = 32  # Narrower heads are padded to this; a variant of their own would gain little.
 _SMALLEST_FOLDED_SCALE = 1e-30  # Safely above what float32 flushes to 0.
 _SECTION_BYTES = 16 * 2**20  # Of streamed rows; well inside the L2 cache of a data-centre GPU.
+_SURVEY_WIDTH = 256  # Sequences, or entries of a page table, at a time.
+_INTERPRETED_SURVEY_WIDTH = 4  # The interpreter scans in Python; and tests take several turns.
 
 
 class Streamed(NamedTuple):
-    """A request for a TMA descriptor of `rows`, as ``[B, G, H, rows, size]``."""
+    """A request for a TMA descriptor of `rows`, as ``[B, G, H, rows, size]`` from row `first`."""
 
     rows: Rows
     shape: tuple[int, int, int, int, int]
     tile: tuple[int, int]
+    first: int = 0
 
 
 class Launch(NamedTuple):
-    """One run of a kernel."""
+    """One run of an attention kernel."""
 
     kernel: str
     tiling: Tiling
@@ -51,13 +56,35 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     constants: tuple[Any, ...]
 
+    @property
+    def programs(self) -> int:
+        return self.schedule.tiles * self.schedule.lanes
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return (self.call, self.schedule, *self.streamed, *self.arguments)
+
+
+class Survey(NamedTuple):
+    """One run of a kernel that examines a layout."""
+
+    kernel: str
+    programs: int
+    values: tuple[Any, ...]
+    constants: tuple[Any, ...]
+
 
 class Plan(NamedTuple):
     """Buffers to allocate, then launches to run in order."""
 
     empty: list[Operand]
     zeroed: list[Operand]
-    launches: list[Launch]
+    launches: list[Launch | Survey]
+
+    def then(self, later: Plan) -> Plan:
+        return Plan(
+            self.empty + later.empty, self.zeroed + later.zeroed, self.launches + later.launches
+        )
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -97,9 +124,38 @@ def _as_tables(struct: type[Bits | KeyRanges], operands: Operands) -> Any:
 
 
 def _as_sequences(settings: Settings, operands: Operands) -> Sequences:
-    q_start, k_start, k_len, pages = map(operands.get, Sequences._fields[:4])
-    width = 0 if pages is None else pages.shape[1]
-    return Sequences(q_start, k_start, k_len, pages, width, settings.page_size)
+    spans = buffer("spans", (4, operands["q_start"].shape[0] - 1), torch.int32)
+    pages = operands.get("pages")
+    return Sequences(spans, pages, 0 if pages is None else pages.shape[1], settings.page_size)
+
+
+def survey(
+    settings: Settings, operands: Operands, call: Call, result: Operand, lse: Operand | None
+) -> Plan:
+    """Fills the spans of `call.layout`, and the rows of the results that no intact sequence owns.
+
+    `result` is the output; or, without an `lse`, the gradient of the query.
+    """
+    if call.layout is None:
+        return Plan([], [], [])
+    spans, pages, width, page_size = call.layout
+    positions = call.k_rows if pages is None else min(width * page_size, MAX_LENGTH)
+    slot = min(settings.max_keys, positions) if settings.layout is MaskPart.PADDED else positions
+    stated = StatedLayout._make(
+        (
+            *map(operands.get, StatedLayout._fields[:4]),
+            *(width, page_size, call.sequences, call.q_rows, call.k_rows, positions, slot),
+        )
+    )
+    constants = (_SURVEY_WIDTH if settings.target.is_gpu else _INTERPRETED_SURVEY_WIDTH,)
+    plan, bad_pages = Plan([spans], [], []), None
+    if pages is not None:
+        bad_pages = buffer("bad_pages", (call.sequences,), torch.int32)
+        check = Survey("check_pages", call.sequences, (stated, bad_pages), constants)
+        plan = plan.then(Plan([bad_pages], [], [check]))
+    values = (stated, bad_pages, spans, result, lse, result.shape[-1])
+    resolve = Survey("survey", call.groups * call.heads, values, constants)
+    return plan.then(Plan([], [], [resolve]))
 
 
 def _reach(reach: int | None) -> int:
@@ -166,13 +222,16 @@ def config_of(call: Call, tiling: Tiling, settings: Settings) -> Config:
     float32 = call.q.ptr.dtype == torch.float32
     modified = not (call.bias is None and call.softcap is None and call.alibi is None)
     paged = call.layout is not None and call.layout.pages is not None
+    precision = _precision(call, settings)
     return Config(
         block_q=tiling.queries,
         block_k=tiling.keys,
         qk_width=qk_width,
         v_width=v_width,
         padded_width=qk_width != call.qk_size or v_width != call.v_size,
-        precision=_precision(call, settings),
+        precision=precision,
+        repeatable=settings.target.vendor != "amd" and precision != "tf32x3",
+        float64_products=not settings.target.is_gpu,
         natural=float32 or modified or call.scale < _SMALLEST_FOLDED_SCALE,
         has_layout=call.layout is not None,
         has_bits=call.bits is not None,
@@ -181,6 +240,7 @@ def config_of(call: Call, tiling: Tiling, settings: Settings) -> Config:
         has_dropout=call.dropout is not None,
         ranges=0 if call.ranges is None else call.ranges.start.columns,
         skips_tiles=not (paged or (call.bits is None and call.ranges is None)),
+        anchored=all(x is None for x in (call.bits, call.ranges, call.bias, call.dropout)),
     )
 
 
@@ -208,11 +268,17 @@ def query_schedule(call: Call, tiling: Tiling) -> Schedule:
 
 
 def streamed_keys(call: Call, tiling: Tiling, config: Config) -> tuple[Any, Any]:
-    """Descriptors pad with zeros only at the tensor's end, so layouts cannot use them."""
+    """Descriptors pad with zeros only at their ends, so layouts cannot use them.
+
+    They end where the band does, since the keys that it hides from every query may hold NaN.
+    """
     if not tiling.tma or call.layout is not None:
         return None, None
-    outer = (call.sequences, call.groups, 1, call.k_rows)
+    diagonal = call.bottom_right * (call.k_rows - call.q_rows)
+    first = max(diagonal - call.left, 0)
+    end = min(call.q_rows + diagonal + call.right, call.k_rows)
+    outer = (call.sequences, call.groups, 1, end - first)
     return (
-        Streamed(call.k, (*outer, call.qk_size), (tiling.keys, config.qk_width)),
-        Streamed(call.v, (*outer, call.v_size), (tiling.keys, config.v_width)),
+        Streamed(call.k, (*outer, call.qk_size), (tiling.keys, config.qk_width), first),
+        Streamed(call.v, (*outer, call.v_size), (tiling.keys, config.v_width), first),
     )

@@ -89,7 +89,7 @@ class Sizes(NamedTuple):
     keys: Any
     groups: Any
     heads: Any  # Of a group. A row is one query and one of these; heads vary fastest.
-    max_queries: Any  # Bounds on one sequence.
+    max_queries: Any  # A longer sequence is broken.
     max_keys: Any
     window_left: Any  # Reach from the diagonal; negative is unbounded.
     window_right: Any

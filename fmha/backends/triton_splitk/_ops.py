@@ -15,6 +15,7 @@ from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem, Resources
 from fmha._core.target import Target, target_of
 from fmha.backends.triton_splitk import _plan
+from fmha.native import building
 
 _CHOICES = {
     "BLOCK_M": (16, 32, 64),
@@ -27,6 +28,20 @@ _CHOICES = {
 @functools.cache
 def _kernels() -> ModuleType:
     return importlib.import_module("fmha.backends.triton_splitk._kernels.attention")
+
+
+def _start(launch: _plan.Launch) -> None:
+    """One call of Triton's both builds and launches, so a failure is told apart afterwards."""
+    name, programs, arguments, options = launch
+    kernel = getattr(_kernels(), name)
+    try:
+        kernel[(programs,)](*arguments, **options)
+    except Exception:
+        with building(f"the Triton kernel {name}"):
+            compiled = kernel.warmup(*arguments, grid=(programs,), **options)
+            if compiled is not None:  # The interpreter builds nothing.
+                compiled[programs, 1, 1]  # Builds Triton's launcher and loads the code.
+        raise
 
 
 class FwOp(SplitKOp):
@@ -96,8 +111,8 @@ class FwOp(SplitKOp):
         launches, results = _plan.launches(
             problem, cls._planned(problem, target_of(problem.q.device))
         )
-        for kernel, programs, arguments, options in launches:
-            getattr(_kernels(), kernel)[(programs,)](*arguments, **options)
+        for launch in launches:
+            _start(launch)
         return results.out, results.lse
 
     @classmethod

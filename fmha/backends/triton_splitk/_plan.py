@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fmha._core.decoding import Extents
+from fmha._core.decoding import Extents, longest_sequence
 from fmha._core.problem import Problem
 from fmha._core.quantization import CacheFormat, cache_format
 from fmha._core.target import Target
@@ -134,7 +134,7 @@ def plan(problem: Problem, target: Target, tuning: Tuning) -> Plan:
         groups=groups,
         heads=heads,
         max_queries=extents.queries,
-        max_keys=extents.keys,
+        max_keys=longest_sequence(problem),
         window_left=extents.window_left,
         window_right=extents.window_right,
         bottom_right=int(extents.bottom_right),

@@ -114,7 +114,17 @@ inline hipError_t hipGetDevice(int*) { return hipSuccess; }
 inline hipError_t hipSetDevice(int) { return hipSuccess; }
 
 inline void __syncthreads() { gpu_on_cpu::stop(gpu_on_cpu::kBarrier); }
-inline int __syncthreads_or(int) { std::abort(); }  // Only for kernels that start early.
+
+inline int __syncthreads_or(int condition) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= condition != 0;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
 
 template <class T>
 T __shfl(T value, unsigned lane, unsigned width = warpSize) {

@@ -9,34 +9,23 @@ import triton.language as tl
 
 from fmha.backends.triton._arguments import Call, Rows, Schedule, Scores, Statistics
 from fmha.backends.triton._kernels.dropout import keep_tile
-from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
+from fmha.backends.triton._kernels.masks import INFINITY, apply_masks, not_a_number
 from fmha.backends.triton._kernels.memory import (
     Span,
     head_index,
     key_pointers,
     key_span,
+    keys_between,
     load_rows,
     lse_offsets,
     query_span,
     score_pointers,
     store_rows,
 )
-from fmha.backends.triton._kernels.schedule import Lane, own_keys, own_queries
-from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores
+from fmha.backends.triton._kernels.normalise import has_coarse_row, is_whole, split_lse, weights
+from fmha.backends.triton._kernels.schedule import Lane, own_keys, own_queries, seen_keys
+from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores, row_products
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, seeing_queries, visible_keys
-
-_LSE_ROUNDING = tl.constexpr(2.0**-22)  # Relative; two units in the last place of a float32.
-
-
-@triton.jit
-def _lse_correction(total: tl.tensor, lse: tl.tensor) -> tl.tensor:
-    """The factor that makes a row's probabilities sum to 1, if only rounding kept them from it.
-
-    Next to a bias of finfo.min, the LSE has no bits left for the log of the sum. A larger gap means
-    that the LSE covers more keys than this call has, as in ring attention, and must stay.
-    """
-    total = tl.where(total == 0.0, 1.0, total)
-    return tl.where(tl.abs(tl.log(total)) <= tl.abs(lse) * _LSE_ROUNDING, 1.0 / total, 1.0)
 
 
 @triton.jit
@@ -55,6 +44,80 @@ def _statistic_offsets(
 
 
 @triton.jit
+def _query_gradient(
+    tiles: tl.tuple,
+    saved: tl.tuple,
+    call: Call,
+    lane: Lane,
+    head: tl.tensor,
+    queries: Span,
+    k_tiles: tl.tensor,
+    v_tiles: tl.tensor,
+    statistics: Statistics,
+    grad_q: Rows,
+    row_sums: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    q, do = tiles
+    lse, delta, grad_lse, is_coarse = saved
+    q0 = queries.position
+    peak = tl.where(lse == -INFINITY, INFINITY, lse)
+    rest = tl.full((config.block_q,), 0.0, tl.float32)
+    if config.natural:  # noqa: SIM102 (one test is made at compile time, the other at run time)
+        if is_coarse:
+            peak, rest = split_lse(q, lse, call, lane, head, queries, k_tiles, config)
+    shift = peak * LOG2_E
+    slots = _statistic_offsets(statistics, call, lane, head, queries, config)
+    tl.store(statistics.peak + slots, peak)
+    tl.store(statistics.rest + slots, rest)
+    tl.store(statistics.delta + slots, delta)
+    if statistics.shift is not None:
+        tl.store(statistics.shift + slots, not_a_number() if config.natural else shift)
+
+    total = tl.full((config.block_q,), 0.0, tl.float32)
+    ds_total = tl.full((config.block_q,), 0.0, tl.float32)
+    dq = tl.full((config.block_q, config.qk_width), 0.0, tl.float32)
+    extent = visible_keys(call, lane, head, q0, config)
+    for stretch in range(extent.stretches):
+        walk = plan_walk(call, lane, head, q0, extent, stretch, config)
+        pending = walk.live
+        for step in tl.range(walk.count, num_stages=config.stages):
+            k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
+            keys = key_span(call, lane, k0, config)
+            k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
+            v = load_rows(call.v, v_tiles, lane, 0, keys, call.v_size, config.v_width, config)
+            products = row_products(q, k, config)
+            dp = tl.dot(do, tl.trans(v), input_precision=config.precision)
+            scores, cap_slope = modified_scores(products, call, lane, head, queries, keys, config)
+            scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
+            if config.natural:
+                p = weights(scores, peak[:, None], rest[:, None], config)
+            else:
+                p = exponential(scores, shift[:, None], call, config)
+            if config.has_dropout:
+                keep = keep_tile(call, lane, head, q0, k0, config)
+                dp = tl.where(keep, dp * call.dropout.keep_scale, 0.0)
+            ds = p * (dp - delta[:, None])
+            total += tl.sum(p, 1)  # The compiler drops these sums where nothing reads them.
+            ds_total += tl.sum(ds, 1)
+            dq = tl.dot((ds * cap_slope).to(k.dtype), k, dq, input_precision=config.precision)
+
+    has_keys = total != 0.0
+    total = tl.where(has_keys, total, 1.0)
+    has_every_key = has_keys & is_whole(-tl.log(total), lse)
+    if q.dtype == tl.float32:  # It shows even the rounding of a small LSE.
+        total = tl.where(has_every_key, total, 1.0)
+        tl.debug_barrier()
+        tl.store(statistics.rest + slots, rest + tl.log2(total))
+        dq *= (1.0 / total)[:, None]
+    if row_sums is not None:
+        # Over all of a row's keys the terms cancel, but for that of the LSE and for noise.
+        sums = tl.where(has_every_key, grad_lse, ds_total)
+        tl.store(row_sums + lse_offsets(call, lane, head, queries), sums, mask=queries.valid)
+    store_rows(grad_q, lane, head, queries, call.qk_size, dq * call.scale, config)
+
+
+@triton.jit
 def attention_backward_queries(
     call: Call,
     schedule: Schedule,
@@ -67,57 +130,39 @@ def attention_backward_queries(
     has_grad_lse: tl.tensor,
     statistics: Statistics,
     grad_q: Rows,
+    row_sums: tl.tensor,
     config: tl.constexpr,
+    fallback: tl.constexpr,
 ) -> None:
+    """`row_sums`, shaped as the LSE, takes the gradient of a bias that is constant along keys."""
     lane, head, q0 = own_queries(call, schedule, config)
-    if q0 >= lane.q_len:
+    if (q0 < 0) | (q0 >= lane.q_len):
         return
     queries = query_span(lane, q0, config)
+    rows = lse_offsets(call, lane, head, queries)
+    row_lse = tl.load(lse + rows, mask=queries.valid, other=-INFINITY)
+    row_grad_lse = tl.load(grad_lse + rows, mask=queries.valid & (has_grad_lse != 0), other=0.0)
     q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
     do = load_rows(grad_out, None, lane, head, queries, call.v_size, config.v_width, config)
     o = load_rows(out, None, lane, head, queries, call.v_size, config.v_width, config)
+    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1) - row_grad_lse
+    delta = tl.where(row_lse == -INFINITY, 0.0, delta)
+    is_coarse = has_coarse_row(row_lse)
 
-    rows = lse_offsets(call, lane, head, queries)
-    row_lse = tl.load(lse + rows, mask=queries.valid, other=-INFINITY)
-    empty = row_lse == -INFINITY
-    shift = tl.where(empty, INFINITY, row_lse if config.natural else row_lse * LOG2_E)
-    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
-    if has_grad_lse:
-        delta -= tl.load(grad_lse + rows, mask=queries.valid, other=0.0)
-    delta = tl.where(empty, 0.0, delta)
-    rows = _statistic_offsets(statistics, call, lane, head, queries, config)
-    tl.store(statistics.shift + rows, shift)
-    tl.store(statistics.delta + rows, delta)
-
-    total = tl.full((config.block_q,), 0.0, tl.float32)
-    dq = tl.full((config.block_q, config.qk_width), 0.0, tl.float32)
-    extent = visible_keys(call, lane, head, q0, config)
-    for stretch in range(extent.stretches):
-        walk = plan_walk(call, lane, head, q0, extent, stretch, config)
-        pending = walk.live
-        for step in range(walk.count):
-            k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
-            keys = key_span(call, lane, k0, config)
-            k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
-            v = load_rows(call.v, v_tiles, lane, 0, keys, call.v_size, config.v_width, config)
-            products = tl.dot(q, tl.trans(k), input_precision=config.precision)
-            dp = tl.dot(do, tl.trans(v), input_precision=config.precision)
-            scores, cap_slope = modified_scores(products, call, lane, head, queries, keys, config)
-            scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
-            p = exponential(scores, shift[:, None], call, config)
-            if config.natural:
-                total += tl.sum(p, 1)
-            if config.has_dropout:
-                keep = keep_tile(call, lane, head, q0, k0, config)
-                dp = tl.where(keep, dp * call.dropout.keep_scale, 0.0)
-            ds = p * (dp - delta[:, None]) * cap_slope
-            dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=config.precision)
-
-    if config.natural:
-        correction = _lse_correction(total, row_lse)
-        tl.store(statistics.correction + rows, correction)
-        dq *= correction[:, None]
-    store_rows(grad_q, lane, head, queries, call.qk_size, dq * call.scale, config)
+    tiles, saved = (q, do), (row_lse, delta, row_grad_lse, is_coarse)
+    # fmt: off
+    if fallback is not None:  # noqa: SIM102 (as above)
+        if is_coarse:
+            _query_gradient(
+                tiles, saved, call, lane, head, queries, k_tiles, v_tiles,
+                statistics, grad_q, row_sums, fallback,
+            )
+            return
+    _query_gradient(
+        tiles, saved, call, lane, head, queries, k_tiles, v_tiles,
+        statistics, grad_q, row_sums, config,
+    )
+    # fmt: on
 
 
 @triton.jit
@@ -156,9 +201,11 @@ def _transposed_gradients(
     rows = _statistic_offsets(statistics, call, lane, head, queries, config)
     scores, cap_slope = modified_scores(products, call, lane, head, queries, keys, config, True)
     scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config, True)
-    p = exponential(scores, tl.load(statistics.shift + rows)[None, :], call, config)
     if config.natural:
-        p *= tl.load(statistics.correction + rows)[None, :]
+        peak, rest = tl.load(statistics.peak + rows), tl.load(statistics.rest + rows)
+        p = weights(scores, peak[None, :], rest[None, :], config)
+    else:
+        p = exponential(scores, tl.load(statistics.shift + rows)[None, :], call, config)
     dp = tl.dot(v, tl.trans(do), input_precision=config.precision)
     kept = p
     if config.has_dropout:
@@ -169,9 +216,10 @@ def _transposed_gradients(
 
 
 @triton.jit
-def attention_backward_keys(
+def _key_gradients(
     call: Call,
-    schedule: Schedule,
+    lane: Lane,
+    k0: tl.tensor,
     q_tiles: tl.tensor,
     do_tiles: tl.tensor,
     grad_out: Rows,
@@ -181,12 +229,13 @@ def attention_backward_keys(
     grad_bias: Scores,
     results: tl.constexpr,
     config: tl.constexpr,
-) -> None:
-    """Works on transposed tiles, so that P and dS are left operands and stay in registers."""
-    lane, k0 = own_keys(call, schedule, config)
-    if k0 >= lane.k_len:
-        return
-    keys = key_span(call, lane, k0, config)
+) -> tl.tensor:
+    """Works on transposed tiles, so that P and dS are left operands and stay in registers.
+
+    Returns whether it stored them. A coarse row leaves NaN in folded ones, which are then dropped.
+    """
+    begin, end = seen_keys(lane)
+    keys = keys_between(call, lane, k0, begin, end, config)
     k = load_rows(call.k, None, lane, 0, keys, call.qk_size, config.qk_width, config)
     v = load_rows(call.v, None, lane, 0, keys, call.v_size, config.v_width, config)
 
@@ -198,7 +247,7 @@ def attention_backward_keys(
         for stretch in range(extent.stretches):
             walk = plan_walk(call, lane, head, k0, extent, stretch, config, True)
             pending = walk.live
-            for step in range(walk.count):
+            for step in tl.range(walk.count, num_stages=config.stages):
                 q0, mixed, pending = next_tile(walk, step, pending, config.block_q, config)
                 queries = query_span(lane, q0, config)
                 q = load_rows(
@@ -207,7 +256,7 @@ def attention_backward_keys(
                 do = load_rows(
                     grad_out, do_tiles, lane, head, queries, call.v_size, config.v_width, config
                 )
-                products = tl.dot(k, tl.trans(q), input_precision=config.precision)
+                products = row_products(k, q, config)
                 p, ds, cap_slope = _transposed_gradients(
                     products, v, do, call, lane, head, queries, keys, mixed, statistics, config
                 )
@@ -224,9 +273,52 @@ def attention_backward_keys(
             pointers, valid = key_pointers(grad_bias, lane, head, keys)
             tl.atomic_add(pointers, key_totals, mask=valid, sem="relaxed")
 
-    if config.has_dropout:
-        dv *= call.dropout.keep_scale
-    if results.grad_k:
-        store_rows(grad_k, lane, 0, keys, call.qk_size, dk * call.scale, config, results.shared)
-    if results.grad_v:
-        store_rows(grad_v, lane, 0, keys, call.v_size, dv, config, results.shared)
+    keys = keys_between(call, lane, k0, None, lane.k_len, config)  # Hidden keys are owed zeros.
+    is_usable = tl.full((), 1, tl.int1)
+    if not config.natural:
+        totals = tl.sum(dv if results.grad_v else dk, 1)
+        is_usable = tl.min(((totals == totals) | ~keys.valid).to(tl.int32)) != 0
+    if is_usable:
+        if config.has_dropout:
+            dv *= call.dropout.keep_scale
+        if results.grad_k:
+            store_rows(grad_k, lane, 0, keys, call.qk_size, dk * call.scale, config, results.shared)
+        if results.grad_v:
+            store_rows(grad_v, lane, 0, keys, call.v_size, dv, config, results.shared)
+    return is_usable
+
+
+@triton.jit
+def attention_backward_keys(
+    call: Call,
+    schedule: Schedule,
+    q_tiles: tl.tensor,
+    do_tiles: tl.tensor,
+    grad_out: Rows,
+    statistics: Statistics,
+    grad_k: Rows,
+    grad_v: Rows,
+    grad_bias: Scores,
+    results: tl.constexpr,
+    config: tl.constexpr,
+    fallback: tl.constexpr,
+) -> None:
+    lane, k0 = own_keys(call, schedule, results.packed, config)
+    if (k0 < 0) | (k0 >= lane.k_len):
+        return
+    # Sequences that may share keys have no slot, so may outgrow the bound that sized the grid.
+    stride = schedule.tiles * config.block_k
+    turns = tl.cdiv(lane.k_len - k0, stride) if results.shared else 1
+    for turn in range(turns):
+        # fmt: off
+        is_stored = _key_gradients(
+            call, lane, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
+            grad_k, grad_v, grad_bias, results, config,
+        )
+        if fallback is not None:  # noqa: SIM102 (as above)
+            if not is_stored:
+                _key_gradients(
+                    call, lane, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
+                    grad_k, grad_v, grad_bias, results, fallback,
+                )
+        # fmt: on

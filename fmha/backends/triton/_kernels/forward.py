@@ -7,34 +7,38 @@ from fmha.backends.triton._arguments import Call, Rows, Schedule
 from fmha.backends.triton._kernels.dropout import keep_tile
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import (
+    Span,
     key_span,
     load_rows,
     lse_offsets,
     query_span,
     store_rows,
 )
-from fmha.backends.triton._kernels.schedule import own_queries
-from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores
+from fmha.backends.triton._kernels.schedule import Lane, own_queries
+from fmha.backends.triton._kernels.scores import (
+    COARSE,
+    LOG2_E,
+    exponential,
+    modified_scores,
+    row_products,
+)
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, visible_keys
 
 
 @triton.jit
-def attention_forward(
+def _attend(
+    q: tl.tensor,
     call: Call,
-    schedule: Schedule,
+    lane: Lane,
+    head: tl.tensor,
+    queries: Span,
     k_tiles: tl.tensor,
     v_tiles: tl.tensor,
-    out: Rows,
-    lse: tl.tensor,
     sinks: tl.tensor,
     config: tl.constexpr,
-) -> None:
-    lane, head, q0 = own_queries(call, schedule, config)
-    if q0 >= lane.q_len:
-        return
-    queries = query_span(lane, q0, config)
-    q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
-
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and LSE of the tile `q`."""
+    q0 = queries.position
     to_shift = 1.0 if config.natural else call.scale * LOG2_E
     to_base2 = LOG2_E if config.natural else 1.0
     peak = tl.full((config.block_q,), -INFINITY, tl.float32)
@@ -47,11 +51,11 @@ def attention_forward(
     for stretch in range(extent.stretches):
         walk = plan_walk(call, lane, head, q0, extent, stretch, config)
         pending = walk.live
-        for step in range(walk.count):
+        for step in tl.range(walk.count, num_stages=config.stages):
             k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
             keys = key_span(call, lane, k0, config)
             k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
-            products = tl.dot(q, tl.trans(k), input_precision=config.precision)
+            products = row_products(q, k, config)
             scores, _ = modified_scores(products, call, lane, head, queries, keys, config)
             scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
 
@@ -73,6 +77,40 @@ def attention_forward(
     factor = 1.0 / total
     if config.has_dropout:
         factor *= call.dropout.keep_scale
-    store_rows(out, lane, head, queries, call.v_size, weighted * factor[:, None], config)
-    row_lse = peak + tl.log(total) if config.natural else (peak + tl.log2(total)) / LOG2_E
+    row_lse = peak + tl.log(total) if config.natural else (peak + tl.log2(total)) * (1 / LOG2_E)
+    return weighted * factor[:, None], row_lse
+
+
+@triton.jit
+def attention_forward(
+    call: Call,
+    schedule: Schedule,
+    k_tiles: tl.tensor,
+    v_tiles: tl.tensor,
+    out: Rows,
+    lse: tl.tensor,
+    sinks: tl.tensor,
+    config: tl.constexpr,
+    fallback: tl.constexpr,
+) -> None:
+    lane, head, q0 = own_queries(call, schedule, config)
+    if (q0 < 0) | (q0 >= lane.q_len):
+        return
+    queries = query_span(lane, q0, config)
+    q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
+    rows, row_lse = _attend(q, call, lane, head, queries, k_tiles, v_tiles, sinks, config)
+    store_rows(out, lane, head, queries, call.v_size, rows, config)
     tl.store(lse + lse_offsets(call, lane, head, queries), row_lse, mask=queries.valid)
+
+    # A folded exponent is one fused multiply-add, so the largest weight is not 1 but 2 to the
+    # rounding error of the maximum. Where that was coarse, at the end or so much so on the way that
+    # a weight overflowed, the tile is done again. Checking afterwards keeps the loop as short.
+    if fallback is not None:
+        is_fine = (tl.abs(row_lse) < COARSE) | (row_lse == -INFINITY)
+        is_fine &= tl.abs(tl.sum(rows, 1)) < INFINITY
+        if tl.min(is_fine.to(tl.int32)) == 0:
+            q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
+            rows, row_lse = _attend(q, call, lane, head, queries, k_tiles, v_tiles, sinks, fallback)
+            tl.debug_barrier()
+            store_rows(out, lane, head, queries, call.v_size, rows, config)
+            tl.store(lse + lse_offsets(call, lane, head, queries), row_lse, mask=queries.valid)

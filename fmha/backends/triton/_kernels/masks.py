@@ -11,6 +11,13 @@ from fmha.backends.triton._kernels.schedule import Lane
 
 INFINITY = tl.constexpr(math.inf)
 _WORD = tl.constexpr(32)
+_NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def not_a_number() -> tl.tensor:
+    """No constant: Triton compares those with their earlier values, which a NaN never equals."""
+    return tl.full((), _NAN_BITS, tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit

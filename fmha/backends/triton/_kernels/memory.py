@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends.triton._arguments import ALIGNMENT, Call, Rows, Scores, Table
-from fmha.backends.triton._kernels.schedule import Lane
+from fmha.backends.triton._kernels.schedule import Lane, seen_keys
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
 
@@ -18,27 +18,43 @@ class Span(NamedTuple):
     first: tl.tensor
     offsets: tl.tensor
     valid: tl.tensor
+    streamed: tl.tensor  # Of the first row, within a descriptor's.
 
 
 @triton.jit
 def query_span(lane: Lane, q0: tl.tensor, config: tl.constexpr) -> Span:
     offsets = tl.arange(0, config.block_q)
-    return Span(q0, (lane.q_begin + q0).to(tl.int64), offsets, offsets < lane.q_len - q0)
+    return Span(q0, (lane.q_begin + q0).to(tl.int64), offsets, offsets < lane.q_len - q0, q0)
 
 
 @triton.jit
-def key_span(call: Call, lane: Lane, k0: tl.tensor, config: tl.constexpr) -> Span:
+def keys_between(
+    call: Call, lane: Lane, k0: tl.tensor, begin: tl.tensor, end: tl.tensor, config: tl.constexpr
+) -> Span:
+    """The tile at `k0`, valid from `begin`, which may be `None`, to `end`."""
     offsets = tl.arange(0, config.block_k)
-    valid = offsets < lane.k_len - k0
+    valid = offsets < end - k0
+    if begin is not None:
+        valid &= offsets >= begin - k0
     first = lane.k_begin + k0
     if config.has_layout and call.layout.pages is not None:
         size = call.layout.page_size
         table = call.layout.pages + lane.sequence.to(tl.int64) * call.layout.pages_per_sequence
         pages = tl.load(table + (first + offsets) // size, mask=valid, other=0)
-        pages = tl.minimum(tl.maximum(pages, 0), call.k_rows // size - 1)
         offsets = pages * size + (first + offsets) % size
         first = tl.full((), 0, tl.int32)
-    return Span(k0, first.to(tl.int64), offsets, valid)
+    return Span(k0, first.to(tl.int64), offsets, valid, k0 - seen_keys(lane)[0])
+
+
+@triton.jit
+def key_span(call: Call, lane: Lane, k0: tl.tensor, config: tl.constexpr) -> Span:
+    """A tile of a walk over keys."""
+    begin, end = seen_keys(lane)
+    if config.anchored:
+        keys = keys_between(call, lane, k0, None, end, config)
+    else:
+        keys = keys_between(call, lane, k0, begin, end, config)
+    return keys
 
 
 @triton.jit
@@ -99,7 +115,7 @@ def load_rows(
         pointers, valid = row_pointers(rows, lane, head, span, size, width, config)
         tile = tl.load(pointers, mask=valid, other=0.0)
     else:
-        tile = descriptor.load([lane.batch, lane.group, head, span.position, 0])
+        tile = descriptor.load([lane.batch, lane.group, head, span.streamed, 0])
         tile = tile.reshape(span.offsets.shape[0], width)
     return tile
 

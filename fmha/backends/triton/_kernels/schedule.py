@@ -28,6 +28,12 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def seen_keys(lane: Lane) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that the band shows to any query, and the end of them. Others may hold NaN."""
+    return tl.maximum(lane.lowest, 0), tl.minimum(lane.q_len + lane.highest, lane.k_len)
+
+
+@triton.jit
 def _decode_program(schedule: Schedule) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Sequence, head and tile. Within a section heads vary fastest, so tiles start in order."""
     section_programs = schedule.section * schedule.tiles
@@ -48,7 +54,8 @@ def _search(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence and tile in `slot`, where sequence s begins at ``starts[s] // block + s``.
 
-    That numbering wastes at most one program a sequence, and needs no prefix sum.
+    That numbering wastes at most one program a sequence, and needs no prefix sum. The tile is
+    negative in a slot before the first sequence.
     """
     low = tl.full((), 0, tl.int32)
     high = count
@@ -57,31 +64,18 @@ def _search(
         reached = tl.load(starts + middle) // block + middle <= slot
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
-    return low, tl.maximum(slot - tl.load(starts + low) // block - low, 0)
+    return low, slot - tl.load(starts + low) // block - low
 
 
 @triton.jit
 def _lane(call: Call, sequence: tl.tensor, group: tl.tensor, config: tl.constexpr) -> Lane:
-    """Bounds are clamped to the tensors, since the host cannot check lengths on the device."""
     zero = tl.full((), 0, tl.int32)
-    if not config.has_layout:
-        batch, q_begin, q_end, k_begin, k_end = sequence, zero, call.q_rows, zero, call.k_rows
+    if config.has_layout:
+        spans, count, batch = call.layout.spans + sequence, call.sequences, zero
+        q_begin, q_len = tl.load(spans), tl.load(spans + count)
+        k_begin, k_len = tl.load(spans + 2 * count), tl.load(spans + 3 * count)
     else:
-        batch = zero
-        q_begin = clamp(tl.load(call.layout.q_start + sequence), zero, call.q_rows)
-        q_end = clamp(tl.load(call.layout.q_start + sequence + 1), q_begin, call.q_rows)
-        k_begin = zero if call.layout.k_start is None else tl.load(call.layout.k_start + sequence)
-        capacity = call.k_rows
-        if call.layout.pages is not None:
-            capacity = call.layout.pages_per_sequence * call.layout.page_size
-            k_end = tl.load(call.layout.k_len + sequence)
-        elif call.layout.k_len is not None:
-            k_end = k_begin + tl.load(call.layout.k_len + sequence)
-        else:
-            k_end = tl.load(call.layout.k_start + sequence + 1)
-        k_begin = clamp(k_begin, zero, capacity)
-        k_end = clamp(k_end, k_begin, capacity)
-    q_len, k_len = q_end - q_begin, k_end - k_begin
+        batch, q_begin, q_len, k_begin, k_len = sequence, zero, call.q_rows, zero, call.k_rows
     diagonal = call.bottom_right * (k_len - q_len)
     lowest, highest = diagonal - call.left, diagonal + call.right
     return Lane(sequence, batch, group, q_begin, q_len, k_begin, k_len, lowest, highest)
@@ -95,15 +89,18 @@ def own_queries(
     sequence, head, tile = _decode_program(schedule)
     tile = schedule.tiles - 1 - tile
     if config.has_layout:
-        sequence, tile = _search(call.layout.q_start, call.sequences, tile, config.block_q)
+        sequence, tile = _search(call.layout.spans, call.sequences, tile, config.block_q)
     lane = _lane(call, sequence, head // call.heads, config)
     return lane, head % call.heads, tile * config.block_q
 
 
 @triton.jit
-def own_keys(call: Call, schedule: Schedule, config: tl.constexpr) -> tuple[Lane, tl.tensor]:
+def own_keys(
+    call: Call, schedule: Schedule, packed: tl.constexpr, config: tl.constexpr
+) -> tuple[Lane, tl.tensor]:
     """This program's lane and first key."""
     sequence, group, tile = _decode_program(schedule)
-    if config.has_layout and call.layout.k_len is None:
-        sequence, tile = _search(call.layout.k_start, call.sequences, tile, config.block_k)
+    if packed:
+        starts = call.layout.spans + 2 * call.sequences
+        sequence, tile = _search(starts, call.sequences, tile, config.block_k)
     return _lane(call, sequence, group, config), tile * config.block_k

@@ -19,7 +19,20 @@ from fmha.backends.triton._kernels.memory import (
 from fmha.backends.triton._kernels.schedule import Lane
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+# From this magnitude on, a float32 LSE or maximum is coarse: its rounding would show in a weight
+# of 16 bits, and at last overflow it. Tiles with such a row take a slower, exact way.
+COARSE = tl.constexpr(512.0)
 _SERIES_LIMIT = tl.constexpr(0.3)  # Up to here, five terms of tanh's series are exact in float32.
+
+
+@triton.jit
+def row_products(left: tl.tensor, right: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Of queries and keys, in either order."""
+    if config.float64_products:
+        products = tl.dot(left.to(tl.float64), tl.trans(right).to(tl.float64)).to(tl.float32)
+    else:
+        products = tl.dot(left, tl.trans(right), input_precision=config.precision)
+    return products
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from fmha._core.mask import CELL, SOME_HIDDEN, SOME_VISIBLE
 from fmha.backends.triton._arguments import Call
 from fmha.backends.triton._kernels.memory import table_rows
-from fmha.backends.triton._kernels.schedule import Lane, clamp
+from fmha.backends.triton._kernels.schedule import Lane, clamp, seen_keys
 
 _CELL = tl.constexpr(CELL)
 _SOME_VISIBLE = tl.constexpr(SOME_VISIBLE)
@@ -86,8 +86,11 @@ def _classify(
 
 
 @triton.jit
-def _extent(start: tl.tensor, stop: tl.tensor, block: tl.constexpr, config: tl.constexpr) -> Extent:
-    start = tl.maximum(start, 0) // block * block
+def _extent(
+    start: tl.tensor, stop: tl.tensor, origin: tl.tensor, block: tl.constexpr, config: tl.constexpr
+) -> Extent:
+    """Tiles count from `origin`."""
+    start = origin + tl.maximum(start - origin, 0) // block * block
     stop = tl.maximum(stop, start)
     stretches = tl.full((), 1, tl.int32)  # The compiler removes a loop of one turn.
     if config.skips_tiles:
@@ -112,7 +115,8 @@ def visible_keys(
                 first = tl.where(low < high, clamp(low, 0, first), first)
                 end = clamp(high, end, call.k_rows)
         start, stop = tl.maximum(start, first - lane.k_begin), tl.minimum(stop, end - lane.k_begin)
-    return _extent(start, stop, config.block_k, config)
+    origin = seen_keys(lane)[0] if config.anchored else 0
+    return _extent(start, stop, origin, config.block_k, config)
 
 
 @triton.jit
@@ -130,7 +134,7 @@ def seeing_queries(
             first = tl.minimum(first, tl.load(reach) * _CELL)
             end = tl.maximum(end, tl.load(reach + 1) * _CELL)
         start, stop = tl.maximum(start, first - lane.q_begin), tl.minimum(stop, end - lane.q_begin)
-    return _extent(start, stop, config.block_q, config)
+    return _extent(start, stop, 0, config.block_q, config)
 
 
 @triton.jit

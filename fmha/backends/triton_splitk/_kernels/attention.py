@@ -4,6 +4,12 @@ import triton
 import triton.language as tl
 
 from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Scores, Sizes
+from fmha.backends.triton_splitk._kernels.broken import (
+    fill_left_rows,
+    has_bad_keys,
+    leaves_rows,
+    nan_if,
+)
 from fmha.backends.triton_splitk._kernels.cache import (
     cache_rows,
     load_rows,
@@ -51,6 +57,7 @@ def _attend(
     group: tl.tensor,
     rows: tl.tensor,
     span: tl.tuple,
+    is_bad: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tuple:
     """The partial result of `rows` over the positions in `span`."""
@@ -67,7 +74,7 @@ def _attend(
         own_position = sequence.first_key + sequence.keys - sequence.queries + rows // sizes.heads
 
     largest = tl.full([config.block_rows], -float("inf"), tl.float32)
-    total = tl.full([config.block_rows], 0, tl.float32)
+    total = tl.full([config.block_rows], 0, tl.float32) + nan_if(is_bad)  # Outlives every merge.
     columns = tl.full([config.block_rows, config.block_size], 0, tl.float32)
     for first in range(span[0], span[1], config.block_keys):
         positions = first + tl.arange(0, config.block_keys)
@@ -138,12 +145,19 @@ def attend_to_pieces(
         if (splits != 1) & (worker == first_worker) & (group == 0) & (first_row == 0):
             tl.store(results.pieces + 2 * index, first_worker)
             tl.store(results.pieces + 2 * index + 1, count)
+        if lengths.q_start is not None:  # noqa: SIM102 (known at compile time, unlike the next)
+            if (worker == first_worker) & (first_row == 0) & leaves_rows(sizes, sequence):
+                fill_left_rows(lengths.q_start, results, sizes, index, group, config)
         if (first_tile < end_tile) & (first_row < sequence.queries * heads):
             end = tl.minimum(begin + end_tile * config.block_keys, end)
             span = begin + first_tile * config.block_keys, end
+            is_bad = has_bad_keys(lengths, sizes, sequence, worker - first_worker, count, config)
+            # fmt: off
             partial = _attend(
-                operands, lengths, sizes, scale, softcap, sequence, group, rows, span, config
+                operands, lengths, sizes, scale, softcap, sequence, group, rows, span, is_bad,
+                config,
             )
+            # fmt: on
             if count == 1:
                 finish(results, sizes, sequence, group, rows, partial, config)
             else:

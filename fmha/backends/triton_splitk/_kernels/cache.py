@@ -20,6 +20,7 @@ def cache_rows(
     if lengths.pages is not None:
         table = lengths.pages + sequence.index.to(tl.int64) * sizes.table_width
         pages = tl.load(table + positions // config.page_size, mask=valid, other=0)
+        # A page outside the cache makes its sequence NaN, whatever is read in its place.
         pages = clamp(pages, 0, sizes.keys // config.page_size - 1)
         rows = pages * config.page_size + positions % config.page_size
     return rows.to(tl.int64)

@@ -26,6 +26,24 @@ def _store_columns(
 
 
 @triton.jit
+def store_rows(
+    results: Results,
+    sizes: Sizes,
+    place: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    exists: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    """`place` is the batch entry, the queries, and the heads counted over all groups."""
+    batch, query, head = place[0].to(tl.int64), place[1], place[2]
+    all_heads = sizes.groups * sizes.heads
+    row_index = (batch * sizes.queries + query) * all_heads + head
+    _store_columns(results.out + row_index * config.head_size, out, exists, config)
+    tl.store(results.lse + (batch * all_heads + head) * sizes.queries + query, lse, exists)
+
+
+@triton.jit
 def finish(
     results: Results,
     sizes: Sizes,
@@ -46,13 +64,8 @@ def finish(
         kept = tl.exp(largest - finite(both))
         largest, total = both, total * kept + tl.exp(sink - finite(both))
     divisor = tl.where(total == 0, 1.0, total)
-
-    batch, all_heads = sequence.batch.to(tl.int64), sizes.groups * sizes.heads
-    row_index = (batch * sizes.queries + query) * all_heads + head
-    out = columns * (kept / divisor)[:, None]
-    _store_columns(results.out + row_index * config.head_size, out, exists, config)
-    lse_index = (batch * all_heads + head) * sizes.queries + query
-    tl.store(results.lse + lse_index, largest + tl.log(divisor), exists)
+    out, lse = columns * (kept / divisor)[:, None], largest + tl.log(divisor)
+    store_rows(results, sizes, (sequence.batch, query, head), out, lse, exists, config)
 
 
 @triton.jit

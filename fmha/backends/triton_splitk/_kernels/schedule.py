@@ -2,7 +2,8 @@
 
 The sequences' tiles of keys are laid end to end and cut into equal shares, one for each worker.
 Every program works the cuts out from the lengths, so nothing is planned on the host. Whatever the
-length tensors hold, every row that comes out of here lies inside its tensor.
+length tensors hold, every row that comes out of here lies inside its tensor: a sequence with an
+impossible span of queries has none, and likewise with keys.
 """
 
 from typing import NamedTuple
@@ -26,6 +27,8 @@ class Sequence(NamedTuple):
     queries: tl.tensor
     first_key: tl.tensor  # A row of the cache or, if paged, a position in the sequence's pages.
     keys: tl.tensor
+    bad_queries: tl.tensor
+    bad_keys: tl.tensor
 
 
 @triton.jit
@@ -34,34 +37,44 @@ def clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_impossible(begin: tl.tensor, end: tl.tensor, limit: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return (begin < 0) | (end < begin) | (end > limit) | (end - begin > most)
+
+
+@triton.jit
 def read_queries(q_start: tl.tensor, sizes: Sizes, index: tl.tensor) -> Sequence:
     """The sequence, as if it had no keys."""
     zero = index * 0
-    batch, first_query, queries = index, zero, zero + sizes.queries
+    batch, first_query, queries, is_bad = index, zero, zero + sizes.queries, zero != 0
     if q_start is not None:
-        batch = zero
-        first_query = clamp(tl.load(q_start + index), 0, sizes.queries)
-        room = tl.minimum(sizes.max_queries, sizes.queries - first_query)
-        queries = clamp(tl.load(q_start + index + 1) - first_query, 0, room)
-    return Sequence(index, batch, first_query, queries, zero, zero)
+        batch, begin, end = zero, tl.load(q_start + index), tl.load(q_start + index + 1)
+        is_bad = is_impossible(begin, end, sizes.queries, sizes.max_queries)
+        first_query, queries = tl.where(is_bad, 0, begin), tl.where(is_bad, 0, end - begin)
+    return Sequence(index, batch, first_query, queries, zero, zero, is_bad, zero != 0)
 
 
 @triton.jit
 def read_sequence(lengths: Lengths, sizes: Sizes, index: tl.tensor) -> Sequence:
     own = read_queries(lengths.q_start, sizes, index)
-    first_key, keys = own.first_key, own.keys + sizes.keys
+    begin, end, is_bad = own.first_key, own.keys + sizes.keys, own.bad_keys
     if lengths.q_start is not None:
-        limit = sizes.keys if lengths.pages is None else sizes.max_keys
         if lengths.k_start is not None:
-            first_key = clamp(tl.load(lengths.k_start + index), 0, limit)
+            begin = tl.load(lengths.k_start + index)
         if lengths.k_len is None:
-            keys = tl.load(lengths.k_start + index + 1) - first_key
+            end = tl.load(lengths.k_start + index + 1)
         elif lengths.pages is None:
-            keys = tl.load(lengths.k_len + index)
+            # The sum cannot overflow, and is impossible whenever either term was cut.
+            end = clamp(begin, -1, sizes.keys) + clamp(
+                tl.load(lengths.k_len + index), -1, sizes.keys + 1
+            )
         else:
-            keys = tl.load(lengths.k_len + index) - first_key
-        keys = clamp(keys, 0, tl.minimum(sizes.max_keys, limit - first_key))
-    return Sequence(index, own.batch, own.first_query, own.queries, first_key, keys)
+            end = tl.load(lengths.k_len + index)
+        limit = sizes.keys if lengths.pages is None else sizes.max_keys
+        is_bad = is_impossible(begin, end, limit, sizes.max_keys)
+        begin, end = tl.where(is_bad, 0, begin), tl.where(is_bad, 0, end)
+    return Sequence(
+        index, own.batch, own.first_query, own.queries, begin, end - begin, own.bad_queries, is_bad
+    )
 
 
 @triton.jit
