@@ -247,6 +247,12 @@ def test_torchs_causal_bias_means_causal_attention(make, mask, how):
         )
 
 
+def test_a_parameter_as_the_bias_compiles_to_one_graph():
+    torch.compiler.reset()
+    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
+    check(compiled, *tensors(), attn_bias.MaskedBias(bias=torch.nn.Parameter(randn(24, 24))))
+
+
 def test_a_causal_bias_where_values_are_needed_is_refused():
     inputs, bias = tensors(), causal_upper_left(24, 24)
     with pytest.raises(TypeError, match="CausalBias"):

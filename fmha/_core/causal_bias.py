@@ -19,8 +19,11 @@ MAY_HOLD_ONE = (Tensor, MaskedBias, LowerTriangularMaskWithTensorBias)
 
 
 def is_causal_bias(x: object) -> bool:
-    """By name: importing its module takes seconds."""
-    return type(x) is not Tensor and "CausalBias" in [cls.__name__ for cls in type(x).__mro__]
+    """By its name, or a method that subclasses inherit: importing its module takes seconds."""
+    cls = type(x)
+    if cls is Tensor or cls is torch.nn.Parameter:
+        return False
+    return cls.__name__ == "CausalBias" or hasattr(cls, "_lower_right")
 
 
 def causal_mask(
