@@ -159,3 +159,25 @@ def test_a_small_call_reads_nothing_back(device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_only_last_is_nan(found, fmha.portable, problem)
+
+
+@pytest.mark.parametrize("form", ["fp8", "int4"])
+@pytest.mark.parametrize("kind", ["padded", "paged", "window", "ranges"])
+def test_the_rows_that_are_read_of_a_quantized_cache(backend, form, kind, device):
+    q, k, v, mask = build(kind if kind == "paged" else "padded", device, k_lengths=(9, 12, 9))
+    if kind == "window":
+        mask = ab.LowerTriangularFromBottomRightLocalAttentionMask(5)
+    elif kind == "ranges":
+        start = torch.tensor([2, 40]).expand(9, 2)
+        mask = ab.KeyRangeMask(start, start + 3, device=device)
+    if form == "fp8":
+        stored = [fmha.quantize_fp8(x) for x in (k, v)]
+        (k, k_words), (v, v_words) = stored
+        real = [fmha.dequantize_fp8(*x, dtype=torch.float32) for x in stored]
+    else:
+        k, v, k_words, v_words = fmha.quantize_int4(k), fmha.quantize_int4(v), None, None
+        real = [fmha.dequantize_int4(x, dtype=torch.float32) for x in (k, v)]
+    problem = problem_of(q, *real, mask)
+    problem = problem._replace(k=k, v=v, k_scale_shift=k_words, v_scale_shift=v_words)
+    out, _ = backend.FwOp.run(problem, False)
+    oracle.assert_accurate({"out": out.squeeze(3)}, q, *real, mask)
