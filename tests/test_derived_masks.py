@@ -36,7 +36,7 @@ PACKED_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("steps", itertools.product(PACKED_STEPS, repeat=2), ids=str)
+@pytest.mark.parametrize("steps", [*itertools.product(PACKED_STEPS, repeat=2)], ids=str)
 def test_a_packed_mask_keeps_its_window_and_its_offset(steps):
     mask = Packed.from_seqlens([4], [8])
     for method, *window in steps:
@@ -71,7 +71,7 @@ def test_a_second_window_never_widens_the_first():
 
 
 @pytest.mark.parametrize(
-    "dtypes", itertools.product([torch.bool, torch.float32], repeat=2), ids=str
+    "dtypes", [*itertools.product([torch.bool, torch.float32], repeat=2)], ids=str
 )
 def test_a_second_tensor_joins_the_first(dtypes):
     a, b = (torch.randn(4, 8) > 0 if x == torch.bool else torch.randn(4, 8) for x in dtypes)
@@ -85,6 +85,17 @@ def test_paging_keeps_causality():
     gappy = ab.BlockDiagonalCausalWithOffsetGappyKeysMask.from_seqlens([4], [1, 8], [6])
     assert torch.equal(visible(padded.make_paged(TABLE, 4, Paged)), visible(padded))
     assert torch.equal(visible(gappy.make_paged(TABLE, 4, 8, PagedGappy)), visible(gappy))
+
+
+def test_a_compiled_function_may_page_a_mask():
+    torch._dynamo.reset()
+    inputs, mask, table = qkv(1, 4, 8), CausalPadded.from_seqlens([4], 8, [7]), TABLE.to(DEVICE)
+
+    def step(mask):
+        paged = mask.make_paged(table, 4, Paged)
+        return fmha.memory_efficient_attention(*inputs, paged, op=PORTABLE)
+
+    assert torch.equal(torch.compile(step, backend="eager", fullgraph=True)(mask), step(mask))
 
 
 def test_a_rule_that_no_class_can_hold_is_refused():

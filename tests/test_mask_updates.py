@@ -317,3 +317,16 @@ def test_new_lengths_that_cannot_be_read_do_not_recompile(kind):
     for after in False, True:
         compiled(build(kind, "cpu", after=after).to("meta"), *inputs)
     assert counter.frame_count == 1
+
+
+def test_a_compiled_function_may_update_the_lengths():
+    def step(mask, *inputs):
+        mask.k_seqinfo.seqlen += 1
+        return attend(mask, *inputs)
+
+    torch._dynamo.reset()
+    compiled, inputs = torch.compile(step, backend="aot_eager", fullgraph=True), on_cpu()
+    mask, expected = build("gappy", "cpu"), build("gappy", "cpu")
+    for _ in range(2):
+        assert torch.equal(compiled(mask, *inputs), step(expected, *inputs))
+    assert mask.k_seqinfo.seqlen_py == [7, 7]

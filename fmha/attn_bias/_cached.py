@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -134,7 +133,7 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
     ) -> _PagedPaddedT:
         """The same lengths, shared with this mask, over a paged cache."""
         paged_type = _paged_class(self, paged_type, BlockDiagonalPaddedKeysMask)
-        k_info = copy.copy(self.k_seqinfo)
+        k_info = self.k_seqinfo._sharing_tensors()
         k_info.padding = table_capacity(block_tables, page_size)
         # Each can now be updated through the other.
         k_info._is_lent = self.k_seqinfo._is_lent = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +16,11 @@ from fmha.attn_bias._positions import SIZE_OFFSET, Device, vary_sizes
 
 Tensor = torch.Tensor
 _MirrorT = TypeVar("_MirrorT", bound="Mirror")
+# What a compiled function needs of a `Mirror`. torch 2.11 cannot trace a walk over `vars`.
+_STATE = (
+    *("_seqstart", "_seqstart_py", "_seqlen", "_seqlen_py", "_max_seqlen", "_min_seqlen"),
+    *("padding", "_extent_sizes", "_is_lent"),
+)
 
 
 class Reading(NamedTuple):
@@ -29,11 +35,10 @@ class Reading(NamedTuple):
 class Mirror(Movable):
     """Tensors, which are the truth, and the lists and bounds that are derived from them.
 
-    Each public field is a property over the same name with an underscore. Tensors on a CPU are
-    read whenever their values matter. Reading a GPU's would stall it, so there the host's numbers
-    stand until a tensor is replaced or its version moves. From then on it is never trusted again,
-    as a CUDA graph may repeat the update unseen: attention takes bounds that always hold, and the
-    lists are read back when asked for.
+    Tensors on a CPU are read whenever their values matter. Reading a GPU's would stall it, so there
+    the host's numbers stand until a tensor is replaced or its version moves. From then on they are
+    never trusted again, as a CUDA graph may repeat the update unseen: attention takes bounds that
+    always hold, and the lists are read back when asked for.
     """
 
     _TENSORS: ClassVar[tuple[str, ...]] = ("seqstart",)
@@ -44,7 +49,7 @@ class Mirror(Movable):
     _seqlen_py: list[int]
     _max_seqlen: int
     _min_seqlen: int
-    _stamps: list[int | None]
+    _stamps: Sequence[int | None] = ()
     _knows_starts = _knows_lengths = False
     _is_lent = False  # Someone has asked for a tensor, and could write to it leaving no trace.
     _reading: Reading | None = None
@@ -119,6 +124,10 @@ class Mirror(Movable):
         is_due = self._seqstart.is_cpu or not self._knows_lengths or (if_lent and self._is_lent)
         return self._read() if is_due else None
 
+    def _current_maximum(self) -> int:
+        self._refresh()
+        return self._max_seqlen
+
     def _values(self) -> list[list[int]]:
         """The tensors' values, however they were changed."""
         reading = self._refresh(if_lent=True)
@@ -168,7 +177,7 @@ class Mirror(Movable):
         if all(new is old for new, old in zip(tensors, self._tensors(), strict=True)):
             return self
         is_read = self._refresh(if_lent=True) is not None
-        moved = self.__copy__()
+        moved = self._sharing_tensors()
         for name, tensor in zip(self._TENSORS, tensors, strict=True):
             setattr(moved, f"_{name}", tensor)
             setattr(moved, f"_{name}_py", list(getattr(self, f"_{name}_py")))
@@ -180,11 +189,15 @@ class Mirror(Movable):
         moved._watch()
         return moved
 
-    def __copy__(self: _MirrorT) -> _MirrorT:
+    def _sharing_tensors(self: _MirrorT) -> _MirrorT:
+        """A shallow copy that reads nothing, and that torch.compile can trace."""
         duplicate = object.__new__(type(self))
-        for name, value in vars(self).items():
-            setattr(duplicate, name, value)
+        for name in _STATE if torch.compiler.is_compiling() else vars(self):
+            if hasattr(self, name):
+                setattr(duplicate, name, getattr(self, name))
         return duplicate
+
+    __copy__ = _sharing_tensors
 
     def __getstate__(self) -> dict[str, Any]:
         self._refresh(if_lent=True)
@@ -195,7 +208,7 @@ class Mirror(Movable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A state that does not vouch for its lists is loaded as one whose tensors have changed."""
         for name, value in state.items():
-            is_mirrored = isinstance(getattr(type(self), name, None), property)
+            is_mirrored = isinstance(getattr(type(self), name, None), Field)
             setattr(self, f"_{name}" if is_mirrored else name, value)
         self._watch()
 
@@ -204,44 +217,52 @@ def _is_unchanged(tensor: Tensor, stamp: int | None) -> bool:
     return stamp is not None and stamp == tensor._version
 
 
-def tensor_field(name: str) -> property:
-    stored = f"_{name}"
+class Field:
+    """A public field of a `Mirror`, stored under the same name with an underscore.
 
-    def lend(self: Mirror) -> Tensor:
-        self._is_lent = True
-        return getattr(self, stored)
+    These are no properties, whose setters torch.compile skips in torch 2.11.
+    """
 
-    def replace(self: Mirror, tensor: Tensor) -> None:
+    def __init__(self, name: str) -> None:
+        self.name, self.stored = name, f"_{name}"
+
+
+class TensorField(Field):
+    def __get__(self, mirror: Mirror | None, owner: type | None = None) -> Any:
+        if mirror is None:
+            return self
+        mirror._is_lent = True
+        return getattr(mirror, self.stored)
+
+    def __set__(self, mirror: Mirror, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        setattr(self, stored, vary_sizes(tensor))
-        self._knows_lengths = False
-        if name == "seqstart":
-            self._knows_starts = False
-
-    return property(lend, replace)
+            raise TypeError(f"{self.name} must be a tensor, not {type(tensor).__name__}")
+        setattr(mirror, self.stored, vary_sizes(tensor))
+        mirror._knows_lengths = False
+        if self.name == "seqstart":
+            mirror._knows_starts = False
 
 
-def derived_field(name: str) -> property:
-    stored = f"_{name}"
+class DerivedField(Field):
+    def __get__(self, mirror: Mirror | None, owner: type | None = None) -> Any:
+        if mirror is None:
+            return self
+        if self.name == "max_seqlen":
+            return mirror._current_maximum()
+        mirror._refresh()
+        return getattr(mirror, self.stored)
 
-    def current(self: Mirror) -> Any:
-        self._refresh()
-        return getattr(self, stored)
-
-    def restate(self: Mirror, value: Any) -> None:
+    def __set__(self, mirror: Mirror, value: Any) -> None:
         """A list stands until its tensor next changes. A maximum may be raised, to make room."""
-        if name == "max_seqlen":
-            value = _positions.as_integer(name, value, 0)
-        if not hasattr(self, "_stamps"):  # Still in the constructor.
-            setattr(self, stored, value)
+        if self.name == "max_seqlen":
+            value = _positions.as_integer(self.name, value, 0)
+        if not mirror._stamps:  # Still in the constructor.
+            setattr(mirror, self.stored, value)
             return
-        if name == "max_seqlen" and value < self._max_seqlen:
-            self._knows_lengths = False
-        elif name.endswith("_py"):
+        if self.name == "max_seqlen" and value < mirror._max_seqlen:
+            mirror._knows_lengths = False
+        elif self.name.endswith("_py"):
             with contextlib.suppress(ValueError):  # One tensor may be replaced, the other not yet.
-                self._refresh()
-        setattr(self, stored, value)
-        self._publish_extent()
-
-    return property(current, restate)
+                mirror._refresh()
+        setattr(mirror, self.stored, value)
+        mirror._publish_extent()

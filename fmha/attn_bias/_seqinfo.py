@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fmha.attn_bias._mirror import Mirror, derived_field, tensor_field
+from fmha.attn_bias._mirror import DerivedField, Mirror, TensorField
 from fmha.attn_bias._positions import Device, as_integer, as_lengths, default_device, int32_tensor
 
 __all__ = ["_GappySeqInfo", "_PaddedSeqLenInfo", "_SeqLenInfo", "as_lengths"]
@@ -223,13 +223,13 @@ class _GappySeqInfo(_SeqLenInfo):
         raise NotImplementedError("gappy sequences cannot be split: slice by intervals()")
 
 
-# Set after the dataclasses are made, which would take a property for a field's default.
-_SeqLenInfo.seqstart = tensor_field("seqstart")  # type: ignore[assignment]
-for _name in "max_seqlen", "min_seqlen", "seqstart_py":
-    setattr(_SeqLenInfo, _name, derived_field(_name))
-for _class in _PaddedSeqLenInfo, _GappySeqInfo:
-    _class.seqlen = tensor_field("seqlen")  # type: ignore[assignment]
-    _class.seqlen_py = derived_field("seqlen_py")  # type: ignore[assignment]
-_PaddedSeqLenInfo.max_seqlen = derived_field("max_seqlen").getter(  # type: ignore[assignment]
-    _PaddedSeqLenInfo._current_maximum
-)
+def _add_fields(cls: type, tensor: str, *derived: str) -> None:
+    """After the dataclass is made, which would take each for its field's default."""
+    setattr(cls, tensor, TensorField(tensor))
+    for name in derived:
+        setattr(cls, name, DerivedField(name))
+
+
+_add_fields(_SeqLenInfo, "seqstart", "seqstart_py", "max_seqlen", "min_seqlen")
+_add_fields(_PaddedSeqLenInfo, "seqlen", "seqlen_py")
+_add_fields(_GappySeqInfo, "seqlen", "seqlen_py")
