@@ -85,7 +85,9 @@ def _options(launch: Launch | Survey) -> dict[str, int]:
         return {"num_stages": 1}
     tiling = launch.tiling
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-    return options if tiling.registers is None else {**options, "maxnreg": tiling.registers}
+    has_fallback = launch.constants[-1] is not None
+    cap = tiling.registers or (tiling.registers_with_fallback if has_fallback else None)
+    return options if cap is None else {**options, "maxnreg": cap}
 
 
 def compile_launch(launch: Launch | Survey, target: Target) -> Any:

@@ -23,6 +23,8 @@ class Tiling(NamedTuple):
     tma: bool = False  # Stream tiles through descriptors, where the layout allows it.
     registers: int | None = None  # A cap for each thread, to fit more programs on an SM.
     two_passes: bool = False  # dK and dV in separate launches, where registers cannot hold both.
+    # A cap for kernels that carry a fallback, whose rare loops would otherwise cost a program.
+    registers_with_fallback: int | None = None
 
 
 class Tuning(NamedTuple):
@@ -72,6 +74,7 @@ _NVIDIA = _family(
 )
 
 _tma = functools.partial(Tiling, tma=True)
+_THREE_TO_AN_SM = _tma(64, 64, 4, 3, registers_with_fallback=168)
 _HOPPER_WIDE = {
     384: Tuning(_tma(128, 64, 8, 3), _tma(128, 64, 8, 2), _tma(32, 128, 8, 3)),
     512: Tuning(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), _tma(32, 128, 8, 3, two_passes=True)),
@@ -89,7 +92,7 @@ _HOPPER = {
         **_HOPPER_WIDE,
     },
     Kind.GENERAL: {
-        128: _same(_tma(64, 64, 4, 3)),
+        128: Tuning(_THREE_TO_AN_SM, _THREE_TO_AN_SM, _tma(64, 64, 4, 3)),
         256: Tuning(_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 128, 8, 3)),
         **_HOPPER_WIDE,
     },
