@@ -156,10 +156,7 @@ def test_more_tiles_than_the_gpu_runs_at_once(op, head, value_head, name):
 @every_op
 @pytest.mark.parametrize("scale", [0.0, -0.5, 1.0])
 @pytest.mark.parametrize("bias", [None, CAUSAL], ids=["none", "causal"])
-def test_scale(op, bias, scale, request):
-    if op[0] is fmha.triton.FwOp and torch.float32 == cases.DTYPE and (bias, scale) == (None, 1.0):
-        reason = "dv errs 4% above the bound: it inherits the rounding of an LSE near 20"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_scale(op, bias, scale):
     check(op, *qkv(1, 130, 130, heads=(1,)), bias, scale=scale)
 
 
