@@ -45,6 +45,8 @@ FORWARD_OPS = _runnable([*fmha.ALL_FW_OPS, fmha.reference.FwOp])
 BACKWARD_OPS = _runnable([*fmha.ALL_BW_OPS, fmha.reference.BwOp])
 OPS = [(forward, _backward_of(forward)) for forward in FORWARD_OPS]
 REFERENCE = (fmha.reference.FwOp, fmha.reference.BwOp)
+# Their kernels are other libraries', whose arithmetic we cannot change: see docs/dispatch.md.
+WRAPPED = (fmha.cudnn.FwOp, fmha.flash.FwOp, fmha.efficient.FwOp, fmha.ck.FwOp)
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op[0].NAME)
 
 
@@ -107,7 +109,7 @@ def run(op, q, k, v, bias=None, grad_out=None, grad_lse=None, **options):
         results = {"out": fmha.memory_efficient_attention(*inputs, **options, op=op)}
         grads = [torch.ones_like(results["out"]) if grad_out is None else grad_out]
     else:
-        out, lse = fmha.memory_efficient_attention_partial(*inputs, **options, op=op)
+        out, lse = fmha.memory_efficient_attention_partial(*inputs, **options, op=op, keys_after=0)
         results, grads = {"out": out, "lse": lse}, [grad_out.to(out.dtype), grad_lse.to(lse.dtype)]
     gradients = torch.autograd.grad([*results.values()], [*leaves.values()], grads)
     return results | dict(zip(leaves, gradients, strict=True))

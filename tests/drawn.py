@@ -1,5 +1,6 @@
 """Calls for hypothesis to draw. A `Call` is plain data, so a failure prints as its own recipe."""
 
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import cases
 import torch
 from cases import DEVICE, VIEWS, randn, sized
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from fmha import attn_bias as ab
 from fmha.common import MaskPart
@@ -48,6 +50,29 @@ _MASKS = {
     "ranges": MaskPart.RANGES,
 }
 _SAME_VALUES = [name for name in VIEWS if not name.startswith("expanded")]
+_FILLS = {"-inf": -torch.inf, "-1e4": -1e4, "-1e9": -1e9, "min": None}
+
+
+class _Subclass(torch.Tensor):
+    pass
+
+
+# The same values, in tensors that are not plain memory. Gradients pass through them.
+DISGUISES = {
+    "subclass": lambda x: x.as_subclass(_Subclass),
+    "negated": lambda x: torch._neg_view(-x),
+    "awaited": lambda x: _Awaited.apply(x),
+}
+
+
+class _Awaited(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return AsyncCollectiveTensor(x.detach())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
 
 
 @dataclass(frozen=True)
@@ -55,7 +80,8 @@ class Call:
     seed: int
     dtype: torch.dtype
     heads: tuple  # None, one or two axes.
-    key_heads: str  # "own", or one for a group: "shared" as it is, or "expanded".
+    # "own", or one for a group: "shared" as it is, "expanded", or "sliced" from an expanded leaf.
+    key_heads: str
     head_sizes: tuple
     layout: str
     batch: int  # Without a layout.
@@ -67,6 +93,10 @@ class Call:
     mask_axes: tuple  # Which axes of the scores it has in full.
     bias: str | None
     bias_axes: tuple
+    fill: str | None  # What stands in two fifths of the bias.
+    spread: float  # The standard deviation of the scores, at the default scale.
+    disguises: tuple  # Of q, k, v, the output's gradient, and the other tensors.
+    is_rewritten: bool  # The layout was built for other lengths, then changed in place.
     views: tuple  # Of q, k, v, the output's gradient and the bias.
     scale: float | None
     p: float
@@ -88,6 +118,7 @@ class Call:
             randn(masked.batch, masked.keys, *key_heads, size, dtype=self.dtype)
             for size in self.head_sizes
         )
+        q, k = q * self.spread**0.5, k * self.spread**0.5
         unused = ~masked.owned_keys().to(DEVICE)
         k[:, unused] = v[:, unused] = torch.nan
         q, k, v = (self.viewed(name, x) for name, x in zip("qkv", (q, k, v), strict=True))
@@ -104,6 +135,23 @@ class Call:
     def viewed(self, name, x):
         view = self.views[["q", "k", "v", "grad_out", "bias"].index(name)]
         return (VIEWS[view](x) if view else x).detach().requires_grad_(name in self.trained)
+
+    def disguised(self, name, x):
+        disguise = self.disguises[["q", "k", "v", "grad_out", "others"].index(name)]
+        is_numeric = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return DISGUISES[disguise](x) if disguise and is_numeric else x
+
+    def as_passed(self, bias):
+        """An equal bias, with the drawn disguise and history."""
+        if isinstance(bias, ab.MaskedBias):
+            parts = map(self.as_passed, (bias.mask, bias.bias))
+            return ab.MaskedBias(*parts, base=self.as_passed(bias.base))
+        if isinstance(bias, ab.LowerTriangularMaskWithTensorBias):
+            return bias.add_bias(self.as_passed(bias._bias))
+        if isinstance(bias, ab.VARLEN_BIASES) and self.is_rewritten:
+            bias = copy.copy(bias)
+            bias.q_seqinfo, bias.k_seqinfo = map(_rewritten, (bias.q_seqinfo, bias.k_seqinfo))
+        return self.disguised("others", bias)
 
     def _positions(self):
         q_lengths, k_lengths = map(list, zip(*self.lengths, strict=True))
@@ -147,15 +195,17 @@ class Call:
         visible = cases.patchwork(*shape[:-1], scores[-1])
         if self.mask == "tiles":
             return ab.TileMask.from_dense(visible)
-        return visible if self.mask == "bool" else visible * -1e-30
+        return visible if self.mask == "bool" else visible * -3
 
     def _bias(self, scores):
         if self.bias is None:
             return None
         dtype = torch.float32 if self.bias == "float32" else self.dtype
         bias = randn(*_broadcast(scores, self.bias_axes), dtype=dtype)
-        if self.bias == "with -inf":
-            bias.masked_fill_(torch.rand(bias.shape, device=DEVICE) < 0.4, -torch.inf)
+        if self.fill:
+            fill = _FILLS[self.fill] or torch.finfo(dtype).min
+            fill = fill if fill == -torch.inf else max(fill, torch.finfo(dtype).min)
+            bias.masked_fill_(torch.rand(bias.shape, device=DEVICE) < 0.4, fill)
         return self.viewed("bias", bias)
 
     def _combined(self, base, mask, bias):
@@ -169,6 +219,22 @@ class Call:
         if mask is None and type(base) is ab.LowerTriangularMask:
             return base.add_bias(bias)
         return ab.MaskedBias(mask, bias, base=base)
+
+
+def _rewritten(info):
+    """Built with the smallest maximum that it could have."""
+    count, total = len(info.seqstart_py) - 1, info.seqstart_py[-1]
+    if isinstance(info, ab._PaddedSeqLenInfo):
+        stale = type(info).from_seqlens_padded([0] * count, info.padding, device=DEVICE)
+    elif isinstance(info, ab._GappySeqInfo):
+        starts = info.seqstart_py[: count if total < 0 else None]
+        stale = type(info).from_seqlens_gappy(starts, [0] * count, total < 0, device=DEVICE)
+    else:
+        stale = type(info).from_seqlens([(total + s) // count for s in range(count)], device=DEVICE)
+        stale.seqstart.copy_(info.seqstart)
+        return stale
+    stale.seqlen.copy_(info.seqlen)
+    return stale
 
 
 def _broadcast(scores, is_full):
@@ -207,7 +273,7 @@ def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None):
         seed=draw(st.integers(0, 2**16)),
         dtype=one(*(x for x in dtypes if anything or x in op.SUPPORTED_DTYPES)),
         heads=heads,
-        key_heads=one(*["own", "expanded", "shared"][: 1 + len(heads)]),
+        key_heads=one(*["own", "expanded", "sliced", "shared"][: (1, 3, 4)[len(heads)]]),
         head_sizes=one(
             *(x for x in head_sizes if anything or not op.shape_not_supported_reasons(1, 1, *x))
         ),
@@ -219,8 +285,12 @@ def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None):
         reaches=(draw(_reaches), draw(_reaches)),
         mask=feature(True, None, *declared(_MASKS.items())),
         mask_axes=draw(axes),
-        bias=feature(MaskPart.BIAS in op.SUPPORTED_MASK_PARTS, None, "own", "float32", "with -inf"),
+        bias=feature(MaskPart.BIAS in op.SUPPORTED_MASK_PARTS, None, "own", "float32"),
         bias_axes=draw(axes),
+        fill=one(None, None, *_FILLS),
+        spread=feature(op not in cases.WRAPPED, 1.0, 1e-3, 5.0, 100.0, 1e4),
+        disguises=tuple(feature(True, None, *DISGUISES) for _ in range(5)),
+        is_rewritten=one(False, True),
         views=tuple(feature(True, None, *_SAME_VALUES) for _ in range(5)),
         scale=feature(op.SUPPORTS_CUSTOM_SCALE, None, 0.0, 0.03, -0.1),
         p=p,

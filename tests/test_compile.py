@@ -117,17 +117,18 @@ def test_dropout_follows_eager(checkpointed):
 
     inputs, results = tensors(), []
     wrapped = (lambda *x: checkpoint(block, *x, use_reentrant=False)) if checkpointed else block
-    for function in (block, compiled(wrapped)):
-        torch.manual_seed(1)
-        out = function(*inputs)
-        results.append((out, torch.autograd.grad(out.sum(), inputs)))
+    # On a GPU, torch would give each random operator that it repeats a generator of its own.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        for function in (block, compiled(wrapped)):
+            torch.manual_seed(1)
+            out = function(*inputs)
+            results.append((out, torch.autograd.grad(out.sum(), inputs)))
     assert results[1][0].any()
-    # On a GPU, torch gives each random operator that it will repeat a generator of its own.
-    if not (checkpointed and DEVICE.type == "cuda"):
-        torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results)
 
     # The output is linear in the value, so this holds only if the backward drops the same scores.
-    out = function(*inputs)
+    torch.compiler.reset()
+    out = compiled(wrapped)(*inputs)
     (dv,) = torch.autograd.grad(out, inputs[2], out.detach())
     torch.testing.assert_close(
         (dv.float() * inputs[2]).sum(), out.float().square().sum(), atol=0, rtol=2e-3

@@ -121,6 +121,7 @@ def test_range_constructors(op, name):
 @every_op
 def test_ranges_updated_in_place_are_read_afresh_and_clipped(op):
     inputs, mask = qkv(1, M // 2, N, (1,)), cases.scattered_ranges(M // 2, 2, keys=N)
+    mask = ab.KeyRangeMask(mask.start, mask.end, check=False)
     cases.run(op, *inputs, mask)
     wild = torch.tensor([-(2**31), -70, 0, 5, N // 2, N, N + 1, 2**31 - 1], device=DEVICE)
     for bound in mask.start, mask.end:
@@ -312,8 +313,8 @@ def test_a_tile_mask_of_keys_over_sequences_of_one_length(op):
 
 
 @every_op
-def test_numeric_mask_hides_exactly_its_zeros(op):
-    values = torch.tensor([0.0, -0.0, -1.0, 1e-40, 2.0, -torch.inf], device=DEVICE)
+def test_integer_mask_hides_exactly_its_zeros(op):
+    values = torch.tensor([0, 0, -1, 2**40, 2, -7], device=DEVICE)
     choice = torch.randint(len(values), (40, 50), device=DEVICE)
     q, k, v = qkv(1, 40, 50)
     results = cases.run(op, q, k, v, ab.MaskedBias(values[choice]))

@@ -61,7 +61,7 @@ def attend(call, op, *inputs, **options):
     with tracing(call):
         if not call.is_partial:
             return {"out": fmha.memory_efficient_attention(*inputs, call.p, op=op, **options)}
-        out, lse = fmha.memory_efficient_attention_partial(*inputs, op=op, **options)
+        out, lse = fmha.memory_efficient_attention_partial(*inputs, op=op, keys_after=0, **options)
     return {"out": out, "lse": lse}
 
 
@@ -70,32 +70,57 @@ def reasons_against(call, op, *inputs, **options):
     return [reason for _, reasons in decision.candidates for reason in reasons]
 
 
+def plain(x):
+    return (x.detach() + 0).as_subclass(torch.Tensor)
+
+
+def assert_weights_add_up(dv, q, k, v, bias, grad_out, **options):
+    """Large scores leave single weights uncertain, and the oracle lenient, but not their sum."""
+    exact = oracle.evaluate(torch.float64, q, k, v, bias, grad_out, **options)["dv"]
+    sizes = oracle.evaluate(torch.float64, q, k, v, bias, grad_out.abs(), **options)["dv"]
+    rounding = max(2 * torch.finfo(q.dtype).eps, 2**-14)
+    assert ((dv - exact).sum(1).abs() <= rounding * (sizes.sum(1) + 1)).all()
+
+
 def judge(call, op):
     """Returns the outcome."""
     q, k, v, bias, positions, options = call.build()
     grad_out = call.viewed("grad_out", torch.randn(*q.shape[:-1], v.shape[-1]).to(q))
     grad_lse = torch.randn(len(q), *(call.heads or [1]), q.shape[1]).to(q)
+    if call.key_heads == "sliced":  # Each head is then owed its own gradient.
+        k, v = (
+            x.detach().expand(-1, -1, *call.heads, -1).requires_grad_(x.requires_grad)
+            for x in (k, v)
+        )
     inputs = {"dq": q, "dk": k, "dv": v, "dbias": oracle.bias_tensor(bias)}
     inputs["dsinks"] = options.get("sinks")
     leaves = {name: x for name, x in inputs.items() if x is not None and x.requires_grad}
     given = [q, k, v, bias]
     if call.key_heads == "expanded":
         given[1:3] = (x.expand(-1, -1, *call.heads, -1) for x in (k, v))
+    elif call.key_heads == "sliced":
+        given[1:3] = (x[:, : x.shape[1]] for x in (k, v))
+    given = [*map(call.disguised, "qkv", given), call.as_passed(bias)]
+    passed = {name: call.disguised("others", x) for name, x in options.items()}
 
     with deterministic_algorithms(call.deterministic), poisoned_memory():
-        if reasons := reasons_against(call, op, *given, **options):
+        if reasons := reasons_against(call, op, *given, **passed):
             assert not any("raised" in reason or "invalid" in reason for reason in reasons)
             with pytest.raises(ValueError, match="does not support inputs") as refusal:
-                attend(call, op, *given, **options)
+                attend(call, op, *given, **passed)
             assert reasons[0] in str(refusal.value)
             return "refused"
-        results = attend(call, op, *given, **options)
+        results = attend(call, op, *given, **passed)
         assert results["out"].is_contiguous() and results["out"].requires_grad == bool(leaves)
         if leaves:
             outputs = [*results.values()]
             grads = [x.to(y.dtype) for x, y in zip((grad_out, grad_lse), outputs, strict=False)]
+            grads = [call.disguised("grad_out", x) for x in grads]
             gradients = torch.autograd.grad(outputs, [*leaves.values()], grads)
             results |= zip(leaves, gradients, strict=True)
+    results = {name: plain(x) for name, x in results.items()}
+    if "dv" in results and not (call.p or call.sinks):
+        assert_weights_add_up(results["dv"], q, k, v, bias, grad_out, **options)
     if call.p and q.numel() and k.numel():
         options["factors"] = cases.reference_factors(q, k, positions, call.p, call.seed)
     grad_lse = grad_lse if call.is_partial else None
