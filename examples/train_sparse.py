@@ -77,8 +77,8 @@ class SparseBlock(Block):
         return super().forward(x, angles, functools.partial(attend, mask=self.mask, bias=bias))
 
 
-def train(attention: str, config: Config, device: torch.device) -> tuple[Result, GPT]:
-    torch.manual_seed(0)
+def train(attention: str, config: Config, device: torch.device, seed: int) -> tuple[Result, GPT]:
+    torch.manual_seed(seed)
     model = GPT(config)
     model.blocks = nn.ModuleList(SparseBlock(config) for _ in range(config.layers))
     optimizer = torch.optim.AdamW(model.to(device).parameters(), config.learning_rate)
@@ -108,6 +108,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[Result, GPT]]:
     parser.add_argument("--attention", choices=[*ATTENTIONS, "both"], default="fmha")
     parser.add_argument("--steps", type=int, help="how many steps to train for")
     parser.add_argument("--tokens", type=int, help=f"in a step; a multiple of {BLOCK}")
+    parser.add_argument("--seed", type=int, default=0, help="of the initial weights")
     args = parser.parse_args(argv)
     if args.steps is not None and args.steps < 1:
         parser.error(f"--steps is {args.steps}; it must be at least 1")
@@ -121,7 +122,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[Result, GPT]]:
 
     names = list(ATTENTIONS) if args.attention == "both" else [args.attention]
     with fmha.record() as report:
-        results = {name: train(name, config, device) for name in names}
+        results = {name: train(name, config, device, args.seed) for name in names}
     if "fmha" in results:
         print(f"\n{report}")
     last_block = results[names[0]][1].blocks[-1]
