@@ -15,7 +15,7 @@ from fmha._core.inputs import Bias, ScaleShift
 from fmha._core.ops import AttentionOp, FwOpType
 from fmha._core.scalars import python_number
 from fmha._core.sinks import check_sinks
-from fmha._core.validation import check_scale_shift, check_types
+from fmha._core.validation import check_scale_shift, check_types, refuse_dropout
 from fmha.dispatch._overrides import state, with_named_op
 from fmha.dispatch._registry import split_ops
 from fmha.dispatch._routes import Options
@@ -153,13 +153,6 @@ def memory_efficient_attention_partial(
     return _attend(
         query, key, value, attn_bias, options, True, fp8_scale_shift, sinks, alibi_slopes, after
     )
-
-
-def refuse_dropout(p: float, function: str) -> None:
-    if p != 0:
-        raise NotImplementedError(
-            f"{function} does not support dropout (p={p}); memory_efficient_attention does."
-        )
 
 
 def _options(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from fmha._api import _options, refuse_dropout
+from fmha._api import _options
 from fmha._autograd import applied, operators, traced
 from fmha._autograd.arguments import flatten
 from fmha._core import autocast, chunks, execution
@@ -26,7 +26,7 @@ from fmha._core.inputs import (
 from fmha._core.mask import MaskSpec
 from fmha._core.memory import are_plain
 from fmha._core.ops import BwOpType, FwOpType
-from fmha._core.validation import check_types
+from fmha._core.validation import check_types, refuse_dropout
 from fmha.attn_bias._broadcast import in_rank_five
 from fmha.attn_bias._lowering import lower
 from fmha.dispatch._queries import choose_backward, route_of

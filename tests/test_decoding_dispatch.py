@@ -141,9 +141,10 @@ def built(op, name):
     return _cache.build(unit)
 
 
-def test_an_nvcc_too_old_for_the_gpu_is_a_reason(monkeypatch):
+def test_an_nvcc_too_old_for_the_gpu_is_a_reason(monkeypatch, tmp_path):
+    monkeypatch.setenv("FMHA_CACHE_DIR", str(tmp_path))
     old = find_toolchain()._replace(version="12.4.131")
-    monkeypatch.setattr("fmha.backends.cutlass._sm80.variants.find_toolchain", lambda: old)
+    monkeypatch.setattr("fmha.native._nvidia.find_toolchain", lambda: old)
     for arch, is_refused in ("sm120", True), ("sm90", False):
         target = dataclasses.replace(parse_target(arch), hypothetical=False)
         reasons = decoder.FwOp.unavailable_reasons(target)

@@ -231,3 +231,13 @@ def test_each_heads_gradient_repeats_the_dropout():
     grad = torch.randn_like(q)
     eps = 16 * torch.finfo(DTYPE).eps
     torch.testing.assert_close(dv(v.expand_as(q)).sum(3, keepdim=True), dv(v), atol=eps, rtol=eps)
+
+
+def test_an_expanded_bias_under_vmap_gets_each_entrys_gradient():
+    q, k, v = tensors(batch=1)
+    row = torch.randn(3, 1, 2, 1, k.shape[1]).to(q)
+    biases = row.expand(-1, -1, -1, q.shape[1], -1).requires_grad_()
+    mapped = torch.vmap(lambda bias: attention(q, k, v, bias))(biases)
+    looped = torch.stack([attention(q, k, v, bias) for bias in biases])
+    grad = torch.randn_like(looped)
+    torch.testing.assert_close(*(torch.autograd.grad(x, biases, grad) for x in (mapped, looped)))

@@ -52,6 +52,8 @@ typedef struct {
   int32_t grad_bias_summed;     /* A bit for each axis that it sums over, from keys to sequences. */
   int32_t grad_bias_splits;     /* Above 1, each writes a float32 share in `workspace`. */
   int32_t accumulate_grad_bias; /* It is zeroed float32, and is added to. */
+  /* A sequence with more is broken: it overflows its slot, or a grid. 0 is no limit. */
+  int32_t query_limit, key_limit;
 } fmha_problem;
 
 typedef struct {

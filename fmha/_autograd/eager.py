@@ -75,8 +75,8 @@ def attend(
     # The context of an op that uses `apply` may be its own, so autograd adds the sinks there too.
     if sinks is not None and (route.uses_apply or (needs_gradient and must_follow(bias))):
         unrounded = options._replace(output_dtype=lse_dtype(query.dtype))
-        extras = scale_shift, None, slopes, seed
-        out, lse = attend(query, key, value, attn_bias, unrounded, True, *extras)
+        sinkless = scale_shift, None, slopes, seed
+        out, lse = attend(query, key, value, attn_bias, unrounded, True, *sinkless)
         return add_sinks(out, lse, sinks, route.output_dtype)
     if route.p and seed is None and not route.uses_apply:
         seed = _new_seed(route, query)

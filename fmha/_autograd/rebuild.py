@@ -41,7 +41,7 @@ def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int) -> Bias:
     if tiles is not None:
         masks.append(TileMask(tiles, (*tiles.by_query.shape[:-1], key_rows)))
     if ranges is not None:
-        masks.append(KeyRangeMask(*ranges, check=False))
+        masks.append(KeyRangeMask._of(ranges))
     if len(masks) == 2:
         rest = MaskedBias(masks.pop(), base=rest)
     if bias is None and rest is None:

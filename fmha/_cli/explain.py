@@ -15,7 +15,6 @@ import json
 import torch
 
 from fmha import attn_bias as biases
-from fmha._api import refuse_dropout
 from fmha._cli import _options
 from fmha._core.inputs import Bias
 from fmha.dispatch import explain
@@ -46,8 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.partial:
-        refuse_dropout(arguments.dropout, "memory_efficient_attention_partial")
     query, key, value = _tensors(arguments)
     trains = arguments.backward or arguments.bias == "trainable"
     for_each_head = query.new_empty(query.shape[2:-1], dtype=torch.float32)

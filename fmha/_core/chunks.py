@@ -44,7 +44,7 @@ def checked_keys_after(given: Any, slopes: object, is_required: bool) -> KeysAft
             )
         return None if slopes is None else given
     if not isinstance(given, int):
-        if not hasattr(given, "__index__") or getattr(given, "ndim", 0):
+        if not hasattr(given, "__index__") or getattr(given, "ndim", 0) != 0:
             raise TypeError(
                 f"keys_after must be an integer, or a tensor with one for each sequence, not "
                 f"{type(given).__name__}."

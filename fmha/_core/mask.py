@@ -104,9 +104,9 @@ class Tiles(NamedTuple):
 class Ranges(NamedTuple):
     """A query sees key ``j`` when ``start <= j < end`` for one of its ``R`` ranges.
 
-    Both are int32 ``[B|1, G|1, H|1, M, R]``, of one shape, with the last two axes contiguous and
-    ``R`` at most `MAX_RANGES`. They may be updated in place, so a kernel must be safe whatever
-    they hold.
+    Both are int32 ``[B|1, G|1, H|1, M, R]``, of one shape, with the last two axes contiguous. One
+    mask has at most `MAX_RANGES`, and an intersection of masks more. They may be updated in place,
+    so a kernel must be safe whatever they hold.
     """
 
     start: torch.Tensor

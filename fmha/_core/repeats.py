@@ -30,12 +30,12 @@ class Expansion:
     __slots__ = ("_hooks", "_node", "_tensor")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._node: Any = tensor.grad_fn
+        node: Any = tensor.grad_fn
         # Hooks outlive their tensor, so this makes their table now, as `register_hook` would.
         if tensor._backward_hooks is None:
             tensor._backward_hooks = collections.OrderedDict()
-            self._node._register_hook_dict(tensor)
-        self._hooks, self._tensor = tensor._backward_hooks, weakref.ref(tensor)
+            node._register_hook_dict(tensor)
+        self._node, self._hooks, self._tensor = node, tensor._backward_hooks, weakref.ref(tensor)
 
     def is_only_summed(self) -> bool:
         """Whether, in the backward that is running, the gradient goes only to the ``expand``."""

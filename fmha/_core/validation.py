@@ -65,6 +65,13 @@ def check_options(p: float, scale: float | None, output_dtype: torch.dtype | Non
     check_output_dtype(output_dtype)
 
 
+def refuse_dropout(p: float, function: str) -> None:
+    if p != 0:
+        raise NotImplementedError(
+            f"{function} does not support dropout (p={p}); memory_efficient_attention does."
+        )
+
+
 def check_softcap(softcap: object) -> None:
     if softcap is None:
         return

@@ -11,7 +11,7 @@ import torch
 
 from fmha._core.validation import check_output_dtype
 from fmha._merge.parts import Chunks, Plan, Spans, Tensor
-from fmha.attn_bias._seqinfo import as_lengths
+from fmha.attn_bias._positions import as_lengths
 
 Rows = slice | Sequence[slice] | None
 _LEADING_AXES = {"bshd": "BM", "sbhd": "MB", "thd": "M"}

@@ -93,7 +93,8 @@ def _both(base: MaskSpec, own: MaskSpec, keys: int) -> MaskSpec:
     dense = _merged(base.dense, own.dense, torch.logical_and)
     tiles = _merged(base.tiles, own.tiles, both_tiles)
     if dense is not None and tiles is not None:
-        dense, tiles = None, both_tiles(tiles, classified(dense.expand(*dense.shape[:4], keys)))
+        tiles = both_tiles(tiles, classified(dense.expand(*dense.shape[:4], keys)))
+        dense = None
     ranges = _merged(base.ranges, own.ranges, intersection)
     return MaskSpec(base.layout, base.band, dense, bias, tiles, ranges)
 
@@ -117,7 +118,13 @@ def _tensor_parts(
         )
     is_copied = dtype not in (torch.bool, torch.float32, query.dtype)
     # Each entry of a trained bias is owed a gradient, even where it repeats another.
-    if not tensor.requires_grad or (is_copied and not torch.is_grad_enabled()):
+    # Under vmap, a tensor does not tell whether it is trained.
+    may_train = tensor.requires_grad or (
+        dtype != torch.bool
+        and torch.is_grad_enabled()
+        and torch._C._are_functorch_transforms_active()
+    )
+    if not may_train or (is_copied and not torch.is_grad_enabled()):
         tensor = unexpanded(tensor)
     if is_copied:
         tensor = tensor.to(torch.float64 if query.dtype == torch.float64 else torch.float32)

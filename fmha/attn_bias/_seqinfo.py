@@ -13,8 +13,6 @@ import torch
 from fmha.attn_bias._mirror import DerivedField, Mirror, TensorField
 from fmha.attn_bias._positions import Device, as_integer, as_lengths, default_device, int32_tensor
 
-__all__ = ["_GappySeqInfo", "_PaddedSeqLenInfo", "_SeqLenInfo", "as_lengths"]
-
 
 @dataclass(eq=False, repr=False)
 class _SeqLenInfo(Mirror):

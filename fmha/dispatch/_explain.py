@@ -17,7 +17,7 @@ from fmha._core.repeats import expansion_of
 from fmha._core.scalars import python_number
 from fmha._core.sinks import check_sinks
 from fmha._core.target import Target, parse_target, target_of
-from fmha._core.validation import check_scale_shift, check_types
+from fmha._core.validation import check_scale_shift, check_types, refuse_dropout
 from fmha.dispatch import _overrides, _registry
 from fmha.dispatch._decision import Decision
 from fmha.dispatch._routes import Options
@@ -63,6 +63,8 @@ def explain(
         check_scale_shift(fp8_scale_shift, query, key, value)
     attn_bias = without_causal_bias(attn_bias, query, key)
     p, scale, softcap = python_number(p), python_number(scale), python_number(softcap)
+    if is_partial:
+        refuse_dropout(p, "memory_efficient_attention_partial")
     options = Options(p, scale, output_dtype, is_partial, None, None, "", softcap)
     inputs = options.inputs(query, key, value, attn_bias, fp8_scale_shift, alibi_slopes)
     mask = inputs._lower_mask()
@@ -71,7 +73,8 @@ def explain(
         needs_gradient = torch.is_grad_enabled() and any(
             x is not None and x.requires_grad for x in tensors
         )
-    copies, needs_bias_grad = [], needs_gradient and mask.needs_gradient
+    copies: list[str] = []
+    needs_bias_grad = needs_gradient and mask.needs_gradient
     if (after := chunks.checked_keys_after(keys_after, alibi_slopes, False)) is not None:
         inputs, mask, copies = _placed(inputs, mask, after)
     if needs_gradient and any(

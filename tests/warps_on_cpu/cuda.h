@@ -75,6 +75,8 @@ T __ldg(const T* address) {
 
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __uint_as_float(uint32_t x) { return warps_on_cpu::bits_as<float>(x); }
 inline uint32_t __float_as_uint(float x) { return warps_on_cpu::bits_as<uint32_t>(x); }
 inline void atomicAdd(float* sum, float x) { *sum += x; }
@@ -139,6 +141,7 @@ inline int __reduce_add_sync(uint32_t, uint32_t value) {
 inline uint32_t __ballot_sync(uint32_t lanes, bool vote) {
   return __reduce_add_sync(lanes, uint32_t{vote} << threadIdx.x % 32);
 }
+inline bool __any_sync(uint32_t lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
 inline bool __all_sync(uint32_t lanes, bool vote) { return __ballot_sync(lanes, vote) == lanes; }
 
 using cudaStream_t = void*;

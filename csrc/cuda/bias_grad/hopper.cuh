@@ -215,11 +215,11 @@ class Consumer {
                                              rows_of(shared_.k[stage], key));
     shared_.bias[part].load(scores.bias.fragments[0], Grid::row(warp_));
     scores.read_row_terms(shared_.terms[stage] + Grid::row(warp_));
-    const bool is_large = scores.has_large_terms();
+    const bool is_large = scores.has_large_offsets();
     await<0>(scores[0]);
     scores.modify();
     if (FMHA_RARELY(is_large || (flags & PostedStep::kMasked))) {
-      if (is_large) scores.subtract_lse();
+      if (is_large) scores.subtract_offsets();
       scores.mask(flags & PostedStep::kPartial);
     }
 

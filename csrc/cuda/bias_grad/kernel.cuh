@@ -79,13 +79,14 @@ struct Stage {
   FMHA_DEVICE void fill(const fmha_problem& problem, const LiveStep<typename C::Element>& step,
                         int column) {
     const int queries = step.site.sequence.queries.length - step.query;
-    const int keys = step.site.sequence.keys.length - step.key;
-    const auto fill_tile = [&](auto& tile, auto first, int64_t stride, int rows, int dim) {
-      tile.template fill<C::kThreads>({first + column, stride, rows, dim - column});
+    const Range seen = keys_in_band(problem, step.site.sequence);
+    const Range keys{seen.begin - step.key, seen.end - step.key};
+    const auto fill_tile = [&](auto& tile, auto first, int64_t stride, Range rows, int dim) {
+      tile.template fill<C::kThreads>({first + column, stride, rows.end, dim - column, rows.begin});
     };
-    fill_tile(q, step.q, problem.q.row, queries, problem.key_dim);
+    fill_tile(q, step.q, problem.q.row, {0, queries}, problem.key_dim);
     fill_tile(k, step.k, problem.k.row, keys, problem.key_dim);
-    fill_tile(grad_out, step.grad_out, problem.grad_out.row, queries, problem.value_dim);
+    fill_tile(grad_out, step.grad_out, problem.grad_out.row, {0, queries}, problem.value_dim);
     fill_tile(v, step.v, problem.v.row, keys, problem.value_dim);
     sm80::fill_row_terms<C::kThreads>(terms, step.terms, queries);
   }

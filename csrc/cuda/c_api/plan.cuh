@@ -151,7 +151,7 @@ class Plan {
     buffers.row_terms = reinterpret_cast<float*>(reserve<RowTerms>(query_rows));
     if (variant.slice == 0) {
       // The pointers may still be null when the size is asked for.
-      const PackedTiles<kFragmentRows> packed{nullptr, args_.sequences, args_.queries};
+      const PackedTiles<kFragmentRows> packed{{nullptr, args_.sequences, args_.queries}};
       const int64_t count =
           args_.sequences > 0 ? packed.count() : sm80::QueryStrips{{problem, buffers}}.count();
       buffers.workspace = reserve<float>(count * args_.heads * kFragmentRows * variant.key_dim);

@@ -16,6 +16,7 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kNaN = __builtin_nanf("");
 // What is subtracted from a row's scores may change to base 2 first, which saves an instruction for
 // each, if it is at most this large. The error is then far below what 16 bits show.
 constexpr float kSmallScore = 1 << 8;

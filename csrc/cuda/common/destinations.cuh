@@ -24,6 +24,11 @@ FMHA_DEVICE Destination key_destination(const fmha_problem& problem, void* tenso
           int64_t{problem.groups} * dim, sequence.keys.length - row, dim - column};
 }
 
+// The last factor of dQ.
+FMHA_DEVICE float dq_factor(const fmha_problem& problem, const Site& site) {
+  return site.sequence.broken ? kNaN : problem.scale;
+}
+
 // For the first `rows` of a fragment's rows. Two lanes of each quad write one of its rows each.
 FMHA_DEVICE void store_lse(Sequences call, const Site& site, int row, int rows,
                            const float (&lse)[2]) {

@@ -58,6 +58,13 @@ struct Fragment {
   }
 
   FMHA_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
+
+  // `term(i)` belongs to `values[i]`.
+  template <class Term>
+  FMHA_DEVICE void subtract(Term term) {
+    FMHA_UNROLL
+    for (int i = 0; i < kSize; ++i) values[i] -= term(i);
+  }
 };
 
 // The same in 16 bits, two columns a word. This is also the layout of a left operand in registers.
@@ -101,6 +108,17 @@ FMHA_DEVICE PackedFragment<kColumns> narrow(const Fragment<kColumns>& wide) {
 FMHA_DEVICE float quad_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+// Of all the quad's values in one of its rows.
+template <int kColumns>
+FMHA_DEVICE float row_max(Fragment<kColumns>& fragment, int row) {
+  float peaks[4];  // Separate chains hide the latency.
+  FMHA_UNROLL
+  for (int i = 0; i < fragment.kPerRow; ++i) {
+    peaks[i % 4] = i < 4 ? fragment.at(row, i) : fmaxf(peaks[i % 4], fragment.at(row, i));
+  }
+  return quad_max(fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])));
 }
 
 FMHA_DEVICE float quad_sum(float value) {

@@ -74,6 +74,7 @@ struct BandMask {
   static constexpr int kUnbounded = 1 << 30;
 
   FMHA_DEVICE static BandMask of(const fmha_problem& problem, const Sequence& sequence) {
+    if (sequence.broken) return {kUnbounded, -kUnbounded, sequence.keys.length};
     const int diagonal = problem.bottom_right ? sequence.keys.length - sequence.queries.length : 0;
     return {problem.window_left < 0 ? -kUnbounded : diagonal - problem.window_left,
             problem.window_right < 0 ? kUnbounded : diagonal + problem.window_right + 1,
@@ -120,5 +121,18 @@ struct BandMask {
     return (column >> 3) * 2 + clamp((column & 7) - lane_column(), 0, 2);
   }
 };
+
+// The keys that the band shows to any query. A server may have given the others away, and a weight
+// of zero does not hide NaN, so kernels read them as zeros.
+FMHA_HOST_DEVICE Range keys_in_band(const fmha_problem& problem, int queries, int keys) {
+  const int diagonal = problem.bottom_right ? keys - queries : 0;
+  const int begin = problem.window_left < 0 ? 0 : diagonal - problem.window_left;
+  const int end = problem.window_right < 0 ? keys : diagonal + queries + problem.window_right;
+  return {begin > 0 ? begin : 0, end < keys ? end : keys};
+}
+
+FMHA_DEVICE Range keys_in_band(const fmha_problem& problem, const Sequence& sequence) {
+  return keys_in_band(problem, sequence.queries.length, sequence.keys.length);
+}
 
 }  // namespace fmha

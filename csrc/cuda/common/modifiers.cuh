@@ -47,17 +47,6 @@ FMHA_DEVICE void scale_and_add(Fragment<kColumns>& scores, float factor,
   }
 }
 
-// Of the bias in global memory, whose type is float or Element.
-template <class Element>
-FMHA_DEVICE float bias_at(Sequences call, const Site& site, int query, int key) {
-  const fmha_score_strides& strides = call.problem.bias;
-  const int64_t offset = site.offset(strides) +
-                         (site.sequence.queries.start + query) * strides.row +
-                         (site.sequence.keys.start + key) * strides.column;
-  if (call.problem.bias_is_float32) return static_cast<const float*>(call.buffers.bias)[offset];
-  return static_cast<float>(static_cast<const Element*>(call.buffers.bias)[offset]);
-}
-
 // A lane's share of a bias that has one value for each key, for one fragment.
 template <class Element, int kColumns, bool kTransposed = false>
 class KeyBias {
@@ -146,7 +135,9 @@ class ScoreTerms {
     if (Fetched::present(call_)) {
       key_bias_.scale_and_add(call_, scores, factor);
     } else if (call_.buffers.bias == nullptr) {
-      scores.scale(factor);
+      // Rounded here, so that no kernel fuses it with what follows and gets other scores.
+      FMHA_UNROLL
+      for (float& score : scores.values) score = __fmul_rn(score, factor);
     } else if (call_.problem.bias_is_float32) {
       add_bias<float>(scores, factor);
     } else {

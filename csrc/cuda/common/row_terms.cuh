@@ -6,12 +6,24 @@
 
 namespace fmha {
 
-// A probability is exp2((score - lse) * log2(e) - log2_ties). A row without keys has `lse` +inf
-// and `delta` 0, so its probabilities and gradients vanish without a mask.
+// A probability is exp2((x - offset) * factor - log2_divisor), where x and the factor are
+//
+//   plain scores:  the raw product, and the scale times log2(e)
+//   any others:    the final score, and log2(e)
+//
+// The LSE fills one of the two terms. Both are needed only for a row that is recounted; see
+// recount.cuh. A row without keys has an LSE of +inf here and a `delta` of 0, so its probabilities
+// and gradients vanish without a mask.
 struct alignas(16) RowTerms {
-  float lse;
+  float offset;
   float delta;  // dot(grad_out, out) - grad_lse
-  float log2_ties;
+  float log2_divisor;
+
+  template <ScoreKind kKind>
+  FMHA_DEVICE static RowTerms of(float lse, float delta) {
+    if (lse == -kInfinity) lse = kInfinity, delta = 0.f;
+    return kKind == kPlain ? RowTerms{0.f, delta, lse * kLog2E} : RowTerms{lse, delta, 0.f};
+  }
 };
 
 // Eight consecutive elements, or zeros.
@@ -34,35 +46,6 @@ FMHA_DEVICE void load_eight(float (&values)[8], const void* tensor, int64_t offs
       }
     }
   }
-}
-
-// A bias such as finfo.min on a whole row swamps its products, and leaves its LSE no bits for the
-// logarithm of the sum. That sum is then the number of visible keys whose bias equals the LSE.
-//
-// Called by a whole warp, each lane with a query of its own or an LSE of -inf. Returns 0 for a row
-// that is not swamped.
-template <class Element>
-FMHA_DEVICE float log2_ties(Sequences call, const Site& site, int own_query, float own_lse) {
-  constexpr float kSwamping = 1 << 26;
-  if (call.buffers.bias == nullptr) return 0.f;
-  const BandMask band = BandMask::of(call.problem, site.sequence);
-  const SparseMask sparse{call, site};
-  int own_ties = 1;
-  uint32_t swamped =
-      __ballot_sync(kAllLanes, fabsf(own_lse) >= kSwamping && fabsf(own_lse) < kInfinity);
-  for (; swamped != 0; swamped &= swamped - 1) {
-    const int owner = __ffs(swamped) - 1;
-    const int query = __shfl_sync(kAllLanes, own_query, owner);
-    const float lse = __shfl_sync(kAllLanes, own_lse, owner);
-    const Range keys = band.seen({query, query + 1});
-    int ties = 0;
-    for (int key = keys.begin + lane_index(); key < keys.end; key += kWarpSize) {
-      ties += bias_at<Element>(call, site, query, key) == lse && sparse.visible(query, key);
-    }
-    ties = __reduce_add_sync(kAllLanes, ties);
-    if (lane_index() == owner) own_ties = max(ties, 1);
-  }
-  return __log2f(own_ties);
 }
 
 }  // namespace fmha

@@ -17,6 +17,9 @@ struct Sequence {
   int batch;
   Span queries;
   Span keys;
+  // Its lengths are impossible; see fmha/_core/sequences.py. It sees no key, and its output, LSE
+  // and dQ are NaN. Its spans still lie within the tensors.
+  bool broken;
 };
 
 // One query head of one sequence.
@@ -44,6 +47,29 @@ struct Site {
   }
 };
 
+// Where sequences that lie end to end in `rows` rows meet.
+struct Boundaries {
+  const int32_t* starts;
+  int sequences;
+  int rows;
+
+  // One that lies outside the tensor breaks the sequences on both sides. It is moved back to the
+  // boundary before it, so that those two keep their rows between them and take nobody else's.
+  FMHA_DEVICE int operator[](int index) const {
+    FMHA_NO_UNROLL
+    for (; index >= 0; --index) {
+      if (unsigned(starts[index]) <= unsigned(rows)) return starts[index];
+      if (index == sequences) return rows;
+    }
+    return 0;
+  }
+
+  FMHA_DEVICE Span span(int index) const {
+    const int start = (*this)[index];
+    return {start, max((*this)[index + 1] - start, 0)};
+  }
+};
+
 // A view of the launch parameters that finds sequences in any layout.
 struct Sequences {
   const fmha_problem& problem;
@@ -51,27 +77,38 @@ struct Sequences {
 
   FMHA_HOST_DEVICE bool ragged() const { return buffers.q_start != nullptr; }
 
+  FMHA_HOST_DEVICE Boundaries packed_queries() const {
+    return {buffers.q_start, problem.sequences, problem.queries};
+  }
+
+  FMHA_HOST_DEVICE Boundaries packed_keys() const {
+    return {buffers.k_start, problem.sequences, problem.keys};
+  }
+
   FMHA_DEVICE Span queries(int index) const {
-    if (!ragged()) return {0, problem.queries};
-    return within(problem.queries, buffers.q_start[index],
-                  buffers.q_start[index + 1] - buffers.q_start[index]);
-  }
-
-  FMHA_DEVICE Span keys(int index) const {
-    if (!ragged()) return {0, problem.keys};
-    const int start = buffers.k_start[index];
-    return within(problem.keys, start,
-                  buffers.k_len ? buffers.k_len[index] : buffers.k_start[index + 1] - start);
-  }
-
-  FMHA_DEVICE Sequence operator[](int index) const {
-    return {index, ragged() ? 0 : index, queries(index), keys(index)};
+    return ragged() ? packed_queries().span(index) : Span{0, problem.queries};
   }
 
   // Lengths can be rewritten on the device, where no host check sees them.
-  FMHA_DEVICE static Span within(int rows, int start, int length) {
-    start = clamp(start, 0, rows);
-    return {start, clamp(length, 0, rows - start)};
+  FMHA_DEVICE Sequence operator[](int index) const {
+    if (!ragged()) return {index, index, {0, problem.queries}, {0, problem.keys}, false};
+    const int first_query = buffers.q_start[index], query_end = buffers.q_start[index + 1];
+    const bool packed = buffers.k_len == nullptr;
+    const int first_key = buffers.k_start[index];
+    // A sum that wraps round ends before it starts.
+    const int key_end =
+        packed ? buffers.k_start[index + 1] : first_key + unsigned(buffers.k_len[index]);
+    if (fits(first_query, query_end, problem.queries, problem.query_limit) &&
+        fits(first_key, key_end, problem.keys, problem.key_limit)) {
+      return {index, 0, {first_query, query_end - first_query}, {first_key, key_end - first_key}};
+    }
+    // Packed keys are owed a gradient of zero. In a cache, they may be another sequence's.
+    return {index, 0, queries(index), packed ? packed_keys().span(index) : Span{}, true};
+  }
+
+ private:
+  FMHA_DEVICE static bool fits(int begin, int end, int rows, int limit) {
+    return 0 <= begin && begin <= end && end <= rows && (limit == 0 || end - begin <= limit);
   }
 };
 

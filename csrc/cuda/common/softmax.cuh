@@ -1,46 +1,34 @@
 // Softmax over a row that arrives one tile at a time.
 //
-// The reference that is subtracted before the exponential need not be the row's maximum: the final
-// division gives the same result for any, as long as nothing overflows. So it is the maximum of the
-// first tile, and later tiles keep it without looking for theirs, which would take a third of the
-// softmax's time. A tile whose sum shows that it was too low is done again from its own maximum.
+// A row's weights are taken relative to its peak, the largest score so far. Any other reference
+// would give the same quotient, but the peak's weight is 1, which 16 bits hold exactly. Where one
+// key dominates a row, rounding its weight would add a quarter to the output's error.
+//
+// Searching a tile for its peak, and rescaling the output, takes a tenth of the forward's time. So
+// a warp *coasts* on its old peaks while no single key can matter that much: when its rows are
+// flat, or its last tile held next to nothing. The sums that it takes anyway show whether a tile
+// has an outlier after all, and that tile is done again with a search.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/sequence.cuh"
+
+#ifndef FMHA_X
+#define FMHA_X 0
+#endif
 
 namespace fmha {
 
-// The running state of a lane's two rows. Scores are raw products; `log2_scale` is the attention
-// scale times log2(e), and positive, so that it commutes with the maximum.
-//
-// With kNatural, scores are final and `log2_scale` is unused. A large reference is then subtracted
-// before the change of base, which would round it or, for a bias of finfo.min, overflow.
-template <class Element, int kColumns, bool kNatural = false>
-class OnlineSoftmax {
-  using Scores = Fragment<kColumns>;
-  static constexpr bool kPacks = !std::is_same_v<Element, float>;
-  // Unnormalised.
-  using Probabilities = std::conditional_t<kPacks, PackedFragment<kColumns>, Scores>;
+// What a lane needs to finish its two rows.
+struct RowTotals {
+  float normalizer[2];
+  float lse[2];
 
-  // Bounds a lane's sum for one tile, and so every probability, well within float16.
-  static constexpr float kLargestSum = 1 << 14;
-  static constexpr bool kPrefersSmall = kNatural && kPacks;  // See kSmallScore.
-
-  float reference_[2];  // A score that the row has seen; -inf until there is one.
-  float sum_[2];        // This lane's part; the quad adds up in `finish`.
-
- public:
-  struct Factors {
-    float rows[2];
-  };
-
-  struct Totals {
-    float normalizer[2];
-    float lse[2];
-
-    // One more score in each row, whose value is zero.
-    FMHA_DEVICE void add_sink(float sink) {
-      if (sink == -kInfinity) return;
+  // Adds the head's sink, one more score whose value is zero, and marks a broken sequence.
+  FMHA_DEVICE void complete(Sequences call, const Site& site) {
+    const float* const sinks = call.buffers.sinks;
+    const float sink = sinks == nullptr ? -kInfinity : sinks[site.flat_head(call.problem)];
+    if (sink != -kInfinity) {
       FMHA_UNROLL
       for (int row = 0; row < 2; ++row) {
         const float peak = fmaxf(lse[row], sink), own = __expf(lse[row] - peak);
@@ -49,118 +37,153 @@ class OnlineSoftmax {
         lse[row] = peak + __logf(total);
       }
     }
+    if (site.sequence.broken) normalizer[0] = normalizer[1] = lse[0] = lse[1] = kNaN;
+  }
+};
+
+// The running state of a lane's two rows. Scores are raw products; `log2_scale` is the attention
+// scale times log2(e), and positive, so that it commutes with the maximum. With kNatural, scores
+// are final and the scale is unused.
+template <class Element, int kColumns, bool kNatural = false>
+class OnlineSoftmax {
+  using Scores = Fragment<kColumns>;
+  static constexpr bool kPacks = !std::is_same_v<Element, float>;
+  // Unnormalised.
+  using Probabilities = std::conditional_t<kPacks, PackedFragment<kColumns>, Scores>;
+
+  // The peak's share of a row's squared error is at most keys / sum^2. A row is flat where
+  // sum >= kFlatness * sqrt(keys) + kFlatMargin; the margin makes short rows search for longer.
+  static constexpr float kFlatness = 1.25f, kFlatMargin = FMHA_X & 4 ? 2.f : 4.f;
+  static constexpr float kOutlier = FMHA_X & 8 ? 160.f : 96.f;        // Times the row's mean weight.
+  static constexpr float kNegligible = 1.f / 16;  // Of a lane's sum for one tile.
+  static constexpr float kLargestFloatSum = 1 << 14;
+
+  float peak_[2];   // -inf until the row has seen a key.
+  float sum_[2];    // This lane's part; the quad adds up in `finish`.
+  float limit_[2];  // Of this lane's sum for a tile that it coasts through.
+  float keys_;      // So far.
+  bool coasts_;     // The same in all lanes.
+
+ public:
+  struct Factors {
+    float rows[2];
   };
 
-  // Before `rebase`, for a caller that does not `start`.
-  FMHA_DEVICE void reset() {
-    reference_[0] = reference_[1] = -kInfinity;
+  // `rows` of the fragment's 16 are queries. The others look flat, and must not outvote them.
+  FMHA_DEVICE void reset(int rows) {
+    peak_[0] = peak_[1] = -kInfinity;
     sum_[0] = sum_[1] = 0.f;
+    keys_ = 0 < rows && rows < kFragmentRows ? kInfinity : 0.f;
+    coasts_ = false;
   }
 
-  FMHA_DEVICE void start(Scores& scores, float log2_scale, Probabilities& probabilities) {
+  // Resets, and adds the first tile.
+  FMHA_DEVICE void start(int rows, Scores& scores, float log2_scale, Probabilities& probabilities) {
+    reset(rows);
     FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      reference_[row] = row_max(scores, row) * (kNatural ? 1.f : log2_scale);
-    }
-    if constexpr (kPrefersSmall) {
-      FMHA_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        sum_[row] = exponentiate<true>(scores, row, log2_scale, reference_[row], probabilities);
-      }
-      if (!FMHA_RARELY(!__all_sync(kAllLanes, is_small()))) return;
-    }
-    FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      sum_[row] = exponentiate(scores, row, log2_scale, finite_reference(row), probabilities);
-    }
+    for (int row = 0; row < 2; ++row) peak_[row] = row_max(scores, row);
+    add_under_peaks(scores, log2_scale, probabilities);
   }
 
-  // Returns false, for the whole warp and with the state unchanged, if the tile needs `rebase`.
+  FMHA_DEVICE bool coasts() const { return coasts_; }
+
+  // For a warp that coasts. Returns false, in all lanes, if the tile must go to `add` instead.
   FMHA_DEVICE bool try_add(Scores& scores, float log2_scale, Probabilities& probabilities) {
     float sums[2];
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
-      // A reference of -inf makes the sum infinite or NaN.
-      sums[row] =
-          exponentiate<kPrefersSmall>(scores, row, log2_scale, reference_[row], probabilities);
+      sums[row] = exponentiate(scores, row, log2_scale, peak_[row], probabilities);
     }
-    // Asking about the references first would spare a rare tile its sums, and cost all others 6%.
-    const bool fits =
-        __all_sync(kAllLanes, (sums[0] + sums[1] <= kLargestSum) & (!kPrefersSmall || is_small()));
+    const bool fits = __all_sync(kAllLanes, (sums[0] <= limit_[0]) & (sums[1] <= limit_[1]));
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) sum_[row] += fits ? sums[row] : 0.f;
+    keys_ += kColumns;
     return fits;
   }
 
   // Adds any tile. Returns what the output accumulated so far must be multiplied by.
-  FMHA_DEVICE Factors rebase(Scores& scores, float log2_scale, Probabilities& probabilities) {
-    return rebase(scores, log2_scale, probabilities, [&](int row) { return row_max(scores, row); });
+  FMHA_DEVICE Factors add(Scores& scores, float log2_scale, Probabilities& probabilities) {
+    return add(scores, log2_scale, probabilities, [&](int row) { return row_max(scores, row); });
   }
 
   // Warps that share rows must agree on `peak(row)`, and pool their `sum(row)` before `finish`.
   template <class Peak>
-  FMHA_DEVICE Factors rebase(Scores& scores, float log2_scale, Probabilities& probabilities,
-                             Peak peak) {
+  FMHA_DEVICE Factors add(Scores& scores, float log2_scale, Probabilities& probabilities,
+                          Peak peak) {
     Factors factors;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const float previous = reference_[row];
-      reference_[row] = fmaxf(previous, peak(row) * (kNatural ? 1.f : log2_scale));
-      factors.rows[row] = fast_exp2((previous - finite_reference(row)) * (kNatural ? kLog2E : 1.f));
-      sum_[row] = sum_[row] * factors.rows[row] +
-                  exponentiate(scores, row, log2_scale, finite_reference(row), probabilities);
+      const float previous = peak_[row];
+      peak_[row] = fmaxf(previous, peak(row));
+      factors.rows[row] = fast_exp2((previous - finite_peak(row)) * to_base_two(log2_scale));
+      sum_[row] *= factors.rows[row];
     }
+    add_under_peaks(scores, log2_scale, probabilities);
     return factors;
   }
 
   // A row that saw no key gets output 0 and LSE -inf. A NaN stays one.
-  FMHA_DEVICE Totals finish() const {
-    Totals totals;
+  FMHA_DEVICE RowTotals finish(float scale) const {
+    RowTotals totals;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float total = quad_sum(sum_[row]);
       totals.normalizer[row] = total == 0.f ? 0.f : __fdividef(1.f, total);
-      totals.lse[row] = reference_[row] * (kNatural ? 1.f : kLn2) + __logf(total);
+      totals.lse[row] = fmaf(peak_[row], kNatural ? 1.f : scale, __logf(total));
     }
     return totals;
   }
 
   FMHA_DEVICE float& sum(int row) { return sum_[row]; }
 
-  FMHA_DEVICE static float row_max(Scores& scores, int row) {
-    float peaks[4];  // Separate chains hide the latency.
-    FMHA_UNROLL
-    for (int i = 0; i < Scores::kPerRow; ++i) {
-      peaks[i % 4] = i < 4 ? scores.at(row, i) : fmaxf(peaks[i % 4], scores.at(row, i));
-    }
-    return quad_max(fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])));
-  }
-
  private:
-  FMHA_DEVICE float finite_reference(int row) const {
-    return reference_[row] == -kInfinity ? 0.f : reference_[row];
+  FMHA_DEVICE static float to_base_two(float log2_scale) { return kNatural ? kLog2E : log2_scale; }
+
+  FMHA_DEVICE float finite_peak(int row) const {
+    return peak_[row] == -kInfinity ? 0.f : peak_[row];
   }
 
-  FMHA_DEVICE bool is_small() const {
-    return fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) <= kSmallScore;
+  FMHA_DEVICE void add_under_peaks(Scores& scores, float log2_scale, Probabilities& probabilities) {
+    const float largest = fmaxf(fabsf(peak_[0]), fabsf(peak_[1])) * to_base_two(log2_scale);
+    const bool small = __all_sync(kAllLanes, largest < (kPacks ? kSmallScore : kInfinity));
+    if (FMHA_RARELY(!small)) scores.subtract([&](int i) { return finite_peak(i / 2 % 2); });
+    float sums[2];
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      sums[row] = exponentiate(scores, row, log2_scale, small ? peak_[row] : 0.f, probabilities);
+      sum_[row] += sums[row];
+    }
+    keys_ += kColumns;
+    coasts_ = small & may_coast(sums);
   }
 
-  template <bool kSmall>
-  FMHA_DEVICE static float power(float score, float log2_scale, float reference) {
-    if constexpr (!kNatural) return fast_exp2(fmaf(score, log2_scale, -reference));
-    return fast_exp2(kSmall ? fmaf(score, kLog2E, -reference * kLog2E)
-                            : (score - reference) * kLog2E);
+  // Sets the limits. A lane's sums stand for those of its quad, since most of the warp decides.
+  FMHA_DEVICE bool may_coast(const float (&tile_sums)[2]) {
+    if constexpr (!kPacks) {  // No weight is rounded.
+      limit_[0] = limit_[1] = kLargestFloatSum;
+      return true;
+    }
+    const float root = rsqrtf(keys_), to_lane_mean = 4.f * root * root;
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      limit_[row] = fmaxf(sum_[row] * to_lane_mean * (Scores::kPerRow + kOutlier), 1.f);
+    }
+    const bool flat = (2.f * (sum_[0] + sum_[1]) - kFlatMargin) * root >= kFlatness;
+    return (__popc(__ballot_sync(kAllLanes, flat)) >= kWarpSize / 2) |
+           __all_sync(kAllLanes, tile_sums[0] + tile_sums[1] <= kNegligible);
   }
 
-  // Returns the lane's sum.
-  template <bool kSmall = false>
+  // Returns the lane's sum. For 16-bit weights the reference is small: see kSmallScore.
   FMHA_DEVICE static float exponentiate(Scores& scores, int row, float log2_scale, float reference,
                                         Probabilities& probabilities) {
+    const float factor = to_base_two(log2_scale), shift = reference * factor;
+    const auto power = [&](float score) {
+      return fast_exp2(kPacks ? fmaf(score, factor, -shift) : (score - reference) * factor);
+    };
     float sum;
     FMHA_UNROLL
     for (int pair = 0; pair < Scores::kPerRow / 2; ++pair) {
-      const float low = power<kSmall>(scores.at(row, 2 * pair), log2_scale, reference);
-      const float high = power<kSmall>(scores.at(row, 2 * pair + 1), log2_scale, reference);
+      const float low = power(scores.at(row, 2 * pair)), high = power(scores.at(row, 2 * pair + 1));
       if constexpr (kPacks) {
         probabilities.words[2 * pair + row] = pack<Element>(low, high);
       } else {

@@ -136,18 +136,6 @@ struct SparseMask {
     }
   }
 
-  // For one thread and one entry.
-  FMHA_DEVICE bool visible(int query, int key) const {
-    query += site.sequence.queries.start;
-    key += site.sequence.keys.start;
-    uint32_t word =
-        call.buffers.range_start == nullptr ? 1 : range_words<0>(query, key, {}, false).x;
-    if (call.buffers.cells != nullptr) {
-      word &= *bit_matrix<false>().word(query, key / 32) >> key % 32;
-    }
-    return word & 1;
-  }
-
  private:
   // From here on, positions are rows of the tensors.
   struct BitMatrix {

@@ -8,19 +8,17 @@ namespace fmha {
 // Of sequences that lie end to end. Each sequence gets one tile to spare for rounding.
 template <int kTile>
 struct PackedTiles {
-  const int32_t* starts;
-  int sequences;
-  int rows;
+  Boundaries starts;
 
-  FMHA_HOST_DEVICE int count() const { return rows / kTile + sequences; }
+  FMHA_HOST_DEVICE int count() const { return starts.rows / kTile + starts.sequences; }
 
   FMHA_DEVICE int first(int sequence) const {
-    return clamp(starts[sequence], 0, rows) / kTile + sequence;
+    return starts[sequence] / kTile + sequence;
   }
 
   FMHA_DEVICE int sequence_of(int tile) const {
     int low = 0;
-    for (int high = sequences; high - low > 1;) {
+    for (int high = starts.sequences; high - low > 1;) {
       const int middle = (low + high) / 2;
       (first(middle) <= tile ? low : high) = middle;
     }
@@ -47,7 +45,7 @@ struct QueryTiles {
 
  private:
   FMHA_HOST_DEVICE PackedTiles<kTile> packed() const {
-    return {call.buffers.q_start, call.problem.sequences, call.problem.queries};
+    return {call.packed_queries()};
   }
 
   FMHA_HOST_DEVICE int per_entry() const { return ceil_div(call.problem.queries, kTile); }

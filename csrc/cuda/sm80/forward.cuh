@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   constexpr bool kTwoStages = C::kStages == 2;
 
   const Sequences call = params.call();
+  UnownedRows(call, threadIdx.x, kThreads).clear_output<Element>();
   const Work work = params.schedule.work(call);
   if (work.rows.empty()) return;
   Shared<C>& shared = shared_storage<Shared<C>>();
@@ -53,8 +54,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   Sums<OutputGrid> output;
   OnlineSoftmax<Element, C::kTileKeys, Scores::kNatural> softmax[kFragments];
   FMHA_UNROLL
-  for (int f = 0; f < kFragments; ++f) softmax[f].reset();
-  bool started = false;
+  for (int f = 0; f < kFragments; ++f) softmax[f].reset(work.rows.end - row - f * kFragmentRows);
 
   await_copies();
   RegisterOperand<Element, kFragments, C::kKeyDim> held_queries;
@@ -88,12 +88,11 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       FMHA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
         auto& own = probabilities.fragments[f];
-        if (FMHA_RARELY(!started || !softmax[f].try_add(scores[f], log2_scale, own))) {
-          output[f].scale_rows(softmax[f].rebase(scores[f], log2_scale, own).rows);
+        if (FMHA_RARELY(!softmax[f].coasts() || !softmax[f].try_add(scores[f], log2_scale, own))) {
+          output[f].scale_rows(softmax[f].add(scores[f], log2_scale, own).rows);
         }
         scores.drop(dropout, f, own);
       }
-      started = true;
       multiply<C::kTileKeys>(output, probabilities,
                              columns_of<kRightOfRegisters, C::kValueDim>(shared.v[stage], 0));
     }
@@ -104,7 +103,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   if (row >= work.rows.end) return;
   FMHA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    write_output<C>(call, work.site, row + f * kFragmentRows, 0, output[f], softmax[f].finish());
+    write_output<C>(call, work.site, row + f * kFragmentRows, 0, output[f], softmax[f].finish(call.problem.scale));
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/common/destinations.cuh"
 #include "cuda/common/softmax.cuh"
+#include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm80/scores.cuh"
 
 namespace fmha::sm80 {
@@ -48,13 +49,11 @@ FMHA_DEVICE void write_gradient(Sums<Grid>& sums, float factor, Destination to, 
 }
 
 // Normalises 16 rows of output and writes them. The warp that has their first column adds the LSE.
-template <class C, int kColumns, class Totals>
+template <class C, int kColumns>
 FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, int column,
-                              Fragment<kColumns>& output, Totals totals) {
+                              Fragment<kColumns>& output, RowTotals totals) {
   const fmha_problem& problem = call.problem;
-  if (call.buffers.sinks != nullptr) {
-    totals.add_sink(call.buffers.sinks[site.flat_head(problem)]);
-  }
+  totals.complete(call, site);
   const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
   output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
   const Destination to =

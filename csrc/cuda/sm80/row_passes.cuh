@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm80/query_sums.cuh"
+#include "cuda/sm80/recount.cuh"
 #include "cuda/sm80/results.cuh"
 
 namespace fmha::sm80 {
@@ -62,6 +63,7 @@ __global__ void __launch_bounds__(kRowPassWarps* kWarpSize)
     attention_row_terms(const __grid_constant__ RowPassParams params) {
   using Element = typename C::Element;
   const Sequences call{params.problem, params.buffers};
+  UnownedRows(call, threadIdx.x, kRowPassWarps * kWarpSize).clear_gradients<Element>();
   const Strip strip = Strip::of_warp(call, blockIdx.x);
   if (strip.rows() <= 0) return;
 
@@ -75,11 +77,10 @@ __global__ void __launch_bounds__(kRowPassWarps* kWarpSize)
 
   const float2 dots = call.problem.out_is_float32 ? output_dots<Element, float>(call, strip)
                                                   : output_dots<Element, Element>(call, strip);
-  RowTerms terms{lse, (lower ? dots.y : dots.x) - grad_lse, 0.f};
-  if constexpr (C::kScores != kPlain) {
-    terms.log2_ties = log2_ties<Element>(call, strip.site, strip.row + own_row, lse);
+  RowTerms terms = RowTerms::of<C::kScores>(lse, (lower ? dots.y : dots.x) - grad_lse);
+  if (FMHA_RARELY(__any_sync(kAllLanes, needs_recount<C>(lse)))) {
+    Recount<C>(call, strip.site, strip.row).correct(terms, lower, lse);
   }
-  if (lse == -kInfinity) terms = {kInfinity, 0.f, 0.f};
   if (owns_row) reinterpret_cast<RowTerms*>(call.buffers.row_terms)[own] = terms;
 }
 
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kRowPassWarps* kWarpSize)
   const Strip strip = Strip::of_warp(call, blockIdx.x);
   if (strip.rows() <= 0) return;
   Fragment<C::kKeyDim> dq = QuerySums<C>(call, strip.site).read(strip.site.head, strip.row);
-  dq.scale(call.problem.scale);
+  dq.scale(dq_factor(call.problem, strip.site));
   store_as<typename C::Element>(
       dq, query_destination(call.problem, call.buffers.dq, call.problem.key_dim, strip.site,
                             strip.row, 0));

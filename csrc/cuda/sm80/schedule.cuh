@@ -93,9 +93,7 @@ struct Schedule {
   }
 
   FMHA_HOST_DEVICE static PackedTiles<kTile> packed_tiles(Sequences call) {
-    if (kOwned == kKeyAxis)
-      return {call.buffers.k_start, call.problem.sequences, call.problem.keys};
-    return {call.buffers.q_start, call.problem.sequences, call.problem.queries};
+    return {kOwned == kKeyAxis ? call.packed_keys() : call.packed_queries()};
   }
 };
 

@@ -128,46 +128,47 @@ class WarpScores : public Sums<Grid> {
     for (int i = 0; i < 2 * kFragments; ++i) {
       const int row = 8 * i + lane_row();
       const bool present = row_ + row < site_.sequence.queries.length;
-      terms_[i / 2][i % 2] = present ? terms[row] : RowTerms{kInfinity, 0.f, 0.f};
+      terms_[i / 2][i % 2] = present ? terms[row] : RowTerms::of<C::kScores>(-kInfinity, 0.f);
     }
   }
 
-  // For the whole warp; see kSmallScore.
-  FMHA_DEVICE bool has_large_terms() const {
+  // For the whole warp: whether `exponentiate` must subtract the offsets before it changes base.
+  FMHA_DEVICE bool has_large_offsets() const {
     bool small = true;
     FMHA_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i) {
-      const float lse = terms_[i / 2][i % 2].lse;
-      small &= fabsf(lse) <= kSmallScore || lse == kInfinity;
+      const float offset = terms_[i / 2][i % 2].offset;
+      small &= kNatural ? fabsf(offset) <= kSmallScore || offset == kInfinity : offset == 0.f;
     }
     return !__all_sync(kAllLanes, small);
   }
 
-  // Makes the terms small.
-  FMHA_DEVICE void subtract_lse() {
+  // Makes the offsets small.
+  FMHA_DEVICE void subtract_offsets() {
     FMHA_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i) {
       RowTerms& own = terms_[i / 2][i % 2];
       FMHA_UNROLL
-      for (int j = 0; j < kWidth / 4; ++j) fragments[i / 2].at(i % 2, j) -= own.lse;
-      own.lse = own.log2_ties * kLn2;
+      for (int j = 0; j < kWidth / 4; ++j) fragments[i / 2].at(i % 2, j) -= own.offset;
+      own.offset = own.log2_divisor * kLn2;
     }
   }
 
-  // Then turns scores into probabilities.
-  template <bool kSmall = !kNatural>
+  // Then turns scores into probabilities. kSmall promises small offsets.
+  template <bool kSmall = false>
   FMHA_DEVICE void exponentiate() {
-    const float log2_scale = kNatural ? kLog2E : call_.problem.scale * kLog2E;
+    const float factor = kNatural ? kLog2E : call_.problem.scale * kLog2E;
+    if (!kNatural && FMHA_RARELY(has_large_offsets())) subtract_offsets();
     FMHA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
       FMHA_UNROLL
       for (int r = 0; r < 2; ++r) {
         const RowTerms& own = terms_[f][r];
+        const float shift = kNatural && kSmall ? own.offset * kLog2E : own.log2_divisor;
         FMHA_UNROLL
         for (int i = 0; i < kWidth / 4; ++i) {
           float& value = fragments[f].at(r, i);
-          value = fast_exp2(kSmall ? fmaf(value, log2_scale, -own.lse * kLog2E)
-                                   : fmaf(value - own.lse, kLog2E, -own.log2_ties));
+          value = fast_exp2(fmaf(kNatural && !kSmall ? value - own.offset : value, factor, -shift));
         }
       }
     }

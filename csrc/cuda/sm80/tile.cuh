@@ -1,7 +1,7 @@
 // Matrices in global memory, and tiles of them in shared memory.
 #pragma once
 
-#include "cuda/common/sequence.cuh"
+#include "cuda/common/mask.cuh"
 #include "cuda/sm80/instructions.cuh"
 
 namespace fmha::sm80 {
@@ -13,9 +13,11 @@ struct Matrix {
   int64_t stride;
   int rows;
   int columns;
+  int skipped = 0;  // Leading rows that count as outside it.
 
   FMHA_DEVICE Matrix from(int row, int column = 0) const {
-    return {first + row * stride + column, stride, rows - row, columns - column};
+    const int still_skipped = skipped == 0 ? 0 : skipped - row;  // A constant 0 stays one.
+    return {first + row * stride + column, stride, rows - row, columns - column, still_skipped};
   }
 };
 
@@ -29,10 +31,10 @@ struct Inputs {
     return of(call.buffers.q, call.problem.q, site.sequence.queries, call.problem.key_dim);
   }
   FMHA_DEVICE Matrix<Element> k() const {
-    return of(call.buffers.k, call.problem.k, site.sequence.keys, call.problem.key_dim);
+    return in_band(of(call.buffers.k, call.problem.k, site.sequence.keys, call.problem.key_dim));
   }
   FMHA_DEVICE Matrix<Element> v() const {
-    return of(call.buffers.v, call.problem.v, site.sequence.keys, call.problem.value_dim);
+    return in_band(of(call.buffers.v, call.problem.v, site.sequence.keys, call.problem.value_dim));
   }
   FMHA_DEVICE Matrix<Element> grad_out() const {
     return of(call.buffers.grad_out, call.problem.grad_out, site.sequence.queries,
@@ -43,6 +45,11 @@ struct Inputs {
                                  int columns) const {
     return {static_cast<const Element*>(tensor) + site.offset(strides) + rows.start * strides.row,
             strides.row, rows.length, columns};
+  }
+
+  FMHA_DEVICE Matrix<Element> in_band(const Matrix<Element>& keys) const {
+    const Range seen = keys_in_band(call.problem, site.sequence);
+    return {keys.first, keys.stride, seen.end, keys.columns, seen.begin};
   }
 };
 
@@ -98,7 +105,7 @@ struct alignas(128) Tile {
         if (across + kPanelsAtOnce > kPanels && panel + across >= kPanels) continue;
         const int right = across * kPanelColumns;
         copy_async(moved(first, down, right), own.first + down * own.stride + right,
-                   down < own.rows && right < own.columns);
+                   own.skipped <= down && down < own.rows && right < own.columns);
       }
     }
   }

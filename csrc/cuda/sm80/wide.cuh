@@ -30,17 +30,17 @@ class SharedSoftmax {
  public:
   FMHA_DEVICE SharedSoftmax(Shared<C>& shared, int warp) : shared_(shared), warp_(warp) {
     FMHA_UNROLL
-    for (int f = 0; f < Grid::kFragments; ++f) rows_[f].reset();
+    for (int f = 0; f < Grid::kFragments; ++f) rows_[f].reset(kFragmentRows);
   }
 
   // Leaves the tile's probabilities in the weights, and rescales `output` to match.
   FMHA_DEVICE void add(Scores& scores, Sums<typename C::SumGrid>& output, float log2_scale,
                        const Dropout& dropout) {
-    publish([&](int f, int r) { return Softmax::row_max(scores[f], r); });
+    publish([&](int f, int r) { return row_max(scores[f], r); });
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
       Weights<typename C::Element, Grid::kWidth> weights;
-      const auto factors = rows_[f].rebase(scores[f], log2_scale, weights, [&](int r) {
+      const auto factors = rows_[f].add(scores[f], log2_scale, weights, [&](int r) {
         return gather(f, r, [](float a, float b) { return fmaxf(a, b); });
       });
       if (!__all_sync(kAllLanes, factors.rows[0] == 1.f && factors.rows[1] == 1.f)) {
@@ -61,7 +61,7 @@ class SharedSoftmax {
     }
   }
 
-  FMHA_DEVICE auto finish(int f) const { return rows_[f].finish(); }
+  FMHA_DEVICE auto finish(int f, float scale) const { return rows_[f].finish(scale); }
 
  private:
   FMHA_DEVICE auto& parts(int f, int r) const {
@@ -132,11 +132,11 @@ FMHA_DEVICE void write_slice(Sequences call, const Work& work, Sums<typename C::
     softmax.pool_sums();
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
-      write_output<C>(call, work.site, row + f * kFragmentRows, column, sums[f], softmax.finish(f));
+      write_output<C>(call, work.site, row + f * kFragmentRows, column, sums[f], softmax.finish(f, problem.scale));
     }
   } else if constexpr (C::kPass == kQueryGradient) {
     write_gradient<Element>(
-        sums, problem.scale,
+        sums, dq_factor(problem, work.site),
         query_destination(problem, call.buffers.dq, dim, work.site, row, column),
         problem.key_splits > 1);
   } else {
@@ -153,6 +153,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     attention_wide(const __grid_constant__ Params<C::kAxis, C::kOwned> params) {
   using ScoreGrid = typename C::ScoreGrid;
   const Sequences call = params.call();
+  if constexpr (C::kPass == kOutput) {
+    UnownedRows(call, threadIdx.x, C::kThreads).clear_output<typename C::Element>();
+  }
   const Work work = params.schedule.work(call);
   if (work.rows.empty()) return;
   Shared<C>& shared = shared_storage<Shared<C>>();

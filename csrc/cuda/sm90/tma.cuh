@@ -18,7 +18,7 @@
 #include <numeric>
 
 #include "cuda/common/entry.cuh"
-#include "cuda/common/sequence.cuh"
+#include "cuda/common/mask.cuh"
 #include "cuda/sm90/tile.cuh"
 
 namespace fmha::sm90 {
@@ -32,6 +32,7 @@ struct TensorView {
   fmha_strides strides;
   int batch, rows, groups, heads, dim;
   bool ragged;
+  int skipped = 0;  // Leading rows that count as outside it. Not if it is ragged.
 
   static TensorView of_queries(Sequences call, const void* data, fmha_strides strides, int dim) {
     const fmha_problem& p = call.problem;
@@ -40,7 +41,8 @@ struct TensorView {
 
   static TensorView of_keys(Sequences call, const void* data, fmha_strides strides, int dim) {
     const fmha_problem& p = call.problem;
-    return {data, strides, p.batch, p.keys, p.groups, 1, dim, call.ragged()};
+    const Range rows = call.ragged() ? Range{0, p.keys} : keys_in_band(p, p.queries, p.keys);
+    return {data, strides, p.batch, rows.end, p.groups, 1, dim, call.ragged(), rows.begin};
   }
 
   // Its keys take the place of the head size.
@@ -51,6 +53,15 @@ struct TensorView {
   }
 };
 
+// A map can clip a ragged sequence at its end only, so the keys behind every query's window are
+// taken off it. The diagonal stays where it was. Dropout would not: see _ops.py.
+FMHA_DEVICE Sequence without_leading_keys(Sequences call, int index) {
+  Sequence sequence = call[index];
+  const int hidden = call.ragged() ? keys_in_band(call.problem, sequence).begin : 0;
+  sequence.keys = {sequence.keys.start + hidden, sequence.keys.length - hidden};
+  return sequence;
+}
+
 struct TilePosition {
   int row, head, group, batch;
   int column = 0;
@@ -59,6 +70,12 @@ struct TilePosition {
   FMHA_DEVICE static TilePosition of(Sequences call, const Site& site, Span span) {
     if (!call.ragged()) return {0, site.head, site.group, site.sequence.batch};
     return {kRaggedRows - span.length, site.head, site.group, span.start + span.length};
+  }
+
+  // Of a sequence from `without_leading_keys`.
+  FMHA_DEVICE static TilePosition of_keys(Sequences call, const Site& site) {
+    const int end = keys_in_band(call.problem, site.sequence).end;
+    return of(call, site, {site.sequence.keys.start, end});
   }
 
   FMHA_DEVICE static TilePosition of_bias(const Site& site, int query, int key) {
@@ -89,6 +106,7 @@ struct TensorMap {
   // Groups and heads share an axis. A step is 0 where the tensor is broadcast.
   int head_step, group_step, batch_step;
   int rewind;  // The position on the last axis.
+  int skipped;
 
   Error encode(const TensorView& view) {
     constexpr int64_t kElementBytes = 2;
@@ -104,10 +122,11 @@ struct TensorMap {
     group_step = group_stride / unit;
     batch_step = view.ragged || s.batch != 0;
     rewind = view.ragged ? kRaggedRows : 0;
+    skipped = view.skipped;
 
     const cuuint64_t row_bytes = s.row * kElementBytes;
     const cuuint64_t sizes[] = {
-        cuuint64_t(view.dim), cuuint64_t(view.ragged ? kRaggedRows : view.rows), cuuint64_t(units),
+        cuuint64_t(view.dim), cuuint64_t(view.ragged ? kRaggedRows : view.rows - skipped), cuuint64_t(units),
         cuuint64_t(view.ragged  ? view.rows + 1
                    : batch_step ? view.batch
                                 : 1),
@@ -121,8 +140,9 @@ struct TensorMap {
                                             : Tile::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
     if (tensor_map_encoder() == nullptr) return fail("%s", "the CUDA driver has no tensor maps");
+    char* const first = static_cast<char*>(const_cast<void*>(view.data)) + skipped * row_bytes;
     const CUresult status =
-        tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(view.data),
+        tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, first,
                              sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status == CUDA_SUCCESS) return nullptr;
@@ -137,7 +157,7 @@ struct TensorMap {
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_5D::copy(&map, barrier, static_cast<uint64_t>(hint),
                                    tile.bytes + panel * Tile::kPanelBytes,
-                                   at.column + panel * Tile::kPanelColumns, at.row, head_of(at),
+                                   at.column + panel * Tile::kPanelColumns, at.row - skipped, head_of(at),
                                    at.batch * batch_step, rewind);
     }
   }
@@ -146,7 +166,7 @@ struct TensorMap {
   FMHA_DEVICE void prefetch(TilePosition at) const {
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.column + panel * Tile::kPanelColumns, at.row,
+      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.column + panel * Tile::kPanelColumns, at.row - skipped,
                                              head_of(at), at.batch * batch_step, rewind);
     }
   }

@@ -44,7 +44,7 @@ class ProblemStruct(ctypes.Structure):
         *_fields(ctypes.c_int32, "out_is_float32 drain_tiles batch_fastest deterministic"),
         *_fields(ctypes.c_int32, "query_splits accumulate_dkv head_by_head query_tiles"),
         *_fields(ctypes.c_int32, "key_splits grad_bias_summed grad_bias_splits"),
-        ("accumulate_grad_bias", ctypes.c_int32),
+        *_fields(ctypes.c_int32, "accumulate_grad_bias query_limit key_limit"),
     )
 
 
@@ -101,6 +101,7 @@ def problem_struct(
         # The kernels compare in 16 bits, so dropping everything is done by the scale.
         dropout_threshold=min(threshold, 0xFFFF),
         keep_scale=dropout.keep_scale(call.p) if threshold <= 0xFFFF else 0.0,
+        key_limit=call.max_keys if call.layout is MaskPart.PADDED else 0,
     )
     shared = (
         "batch queries keys groups heads key_dim value_dim sequences max_queries max_keys scale"
@@ -110,6 +111,11 @@ def problem_struct(
     for name, value in (*strides.items(), *extras):
         setattr(struct, name, value)
     return struct
+
+
+def bound_limits(call: Signature) -> Fields:
+    """For a grid that is sized by the layout's bounds: a longer sequence then counts as broken."""
+    return ("query_limit", max(call.max_queries, 1)), ("key_limit", max(call.max_keys, 1))
 
 
 def mask_addresses(problem: Problem) -> tuple[int, int, int, int]:

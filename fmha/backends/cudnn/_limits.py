@@ -23,7 +23,7 @@ _WIDEST_ANYWHERE = 128
 _LATENT_HEADS = (192, 128)  # The one wider pair that every supported version takes on Hopper.
 _WIDEST_HEADS = (256, 256)
 _OLDEST_FOR_WIDE_HEADS = 92201
-_OLDEST_TORCH_FOR_WIDE_HEADS = (2, 14)  # They also need the cuDNN frontend that torch is built on.
+_OLDEST_TORCH_FOR_WIDE_HEADS = "2.14"  # They also need the cuDNN frontend that torch is built on.
 
 # pytorch/pytorch#193893: on these major versions of GPU, one query gives wrong values.
 _BAD_DECODING_GPUS = (10, 11)

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from fmha._core.mask import MaskPart
+from fmha._core.mask import MaskPart, MaskSpec
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends._native_training._alignment import readable
-from fmha.backends._native_training._extras import Fields, ScoreKind, extras_of, row_strides
+from fmha.backends._native_training._extras import Fields, extras_of, row_strides
 from fmha.backends._native_training._params import (
     MAX_LENGTH,
     Signature,
     address,
+    bound_limits,
     mask_addresses,
     problem_struct,
 )
@@ -56,11 +57,11 @@ def divide(call: Signature, deterministic: bool, multiprocessors: int) -> Divisi
     splits = 1 if deterministic else max(min(multiprocessors // blocks, most_splits), 1)
     accumulates = splits > 1 or call.layout is MaskPart.GAPPY
 
-    # As in workspace.cuh: float32 dQ, two progress flags, and statistics unless they fit in dq.
+    # As in workspace.cuh: float32 dQ, two progress flags, and row terms unless they fit in dq.
     tile_bytes = 4 * (tile_queries * variant.key_dim + 2)
-    statistics_bytes = 8 * tile_queries + 16 * (variant.scores is not ScoreKind.PLAIN)
-    if query_tiles * statistics_bytes > call.batch * call.queries * call.key_dim * 2:
-        tile_bytes += statistics_bytes
+    term_bytes = 12 * tile_queries + 16
+    if query_tiles * term_bytes > call.batch * call.queries * call.key_dim * 2:
+        tile_bytes += term_bytes
     key_bytes = 4 * call.groups * (call.key_dim + call.value_dim)
     return Division(
         splits,
@@ -88,6 +89,8 @@ def backward(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
         if saved.needs_bias_grad and sums_key_bias_gradient(problem):
             grad_key_bias = lse.new_zeros(bias.shape)
             fields += (("grad_key_bias", row_strides(grad_key_bias)),)
+        elif saved.needs_bias_grad:
+            fields += bound_limits(call)
     kernel, params, division = _plan(
         call, device, strides, fields, out.dtype, problem.deterministic
     )
@@ -95,7 +98,7 @@ def backward(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
     dq = q.new_empty(q.shape)
     if division.accumulates:
         dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
-    elif call.layout is MaskPart.PADDED:  # No block visits the padding.
+    elif skips_keys(problem):
         dk, dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
     else:
         dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
@@ -121,6 +124,19 @@ def backward(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
 
     aligned = problem._replace(q=q, k=k, v=v)
     return ProblemGradients(dq, dk, dv, bias_gradient(aligned, grad_out, row_terms, extras))
+
+
+def trims_keys(mask: MaskSpec) -> bool:
+    """Whether the kernels may take keys off the front of a sequence: see tma.cuh."""
+    layout, band = mask.layout, mask.band
+    if layout is None or band is None or layout.k_start is layout.q_start:
+        return False
+    return band.bottom_right and band.left is not None
+
+
+def skips_keys(problem: Problem) -> bool:
+    """Whether some keys may lie in no block's tile, so that their gradients must start as zeros."""
+    return MaskPart.PADDED in problem.mask.parts or trims_keys(problem.mask)
 
 
 def sums_key_bias_gradient(problem: Problem) -> bool:

@@ -17,6 +17,7 @@ from fmha.backends._native_training._extras import Extras, Fields, ScoreKind, mu
 from fmha.backends._native_training._params import (
     Signature,
     address,
+    bound_limits,
     mask_addresses,
     problem_struct,
 )
@@ -182,7 +183,7 @@ def bias_gradient(
         machine or Machine.of(target_of(q.device)),
         device,
         strides,
-        extras.fields,
+        extras.fields + bound_limits(call),
         bias.shape,
     )
     allocate = bias.new_empty if call.layout is None else bias.new_zeros

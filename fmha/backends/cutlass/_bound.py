@@ -6,7 +6,7 @@ import torch
 
 from fmha._core.binding import BoundBackward, BoundForward, allocator
 from fmha._core.geometry import Geometry
-from fmha._core.mask import Layout, MaskPart
+from fmha._core.mask import Layout
 from fmha._core.problem import BackwardInputs, Problem
 from fmha.backends._native_training._alignment import ALIGNMENT_BYTES, outer_strides
 from fmha.backends._native_training._extras import extras_of
@@ -56,7 +56,7 @@ def backward(problem: Problem, saved: BackwardInputs, geometry: Geometry) -> Bou
     dtype, home = problem.q.dtype, problem.q.device
     strides = _strides(*problem[:3], saved.out, saved.grad_out)
     call, device = Signature.of(problem), problem.q.get_device()
-    if strides is None or saved.grad_out.dtype != dtype or call.layout is MaskPart.PADDED:
+    if strides is None or saved.grad_out.dtype != dtype or _backward.skips_keys(problem):
         return None
     _, no_extras, fields = extras_of(problem, Variant.of(call).scores)
     kernel, params, division = _backward._plan(

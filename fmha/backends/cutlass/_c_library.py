@@ -15,9 +15,10 @@ from fmha._core.capability import dtype_name
 from fmha._core.target import Target
 from fmha.backends._native_training._extras import ScoreKind
 from fmha.backends.cutlass._sm80 import tuning
-from fmha.backends.cutlass._sm80.variants import OLDEST_NVCC, Machine, Variant
+from fmha.backends.cutlass._sm80.variants import Machine, Variant
 from fmha.native import _cache
 from fmha.native._compile import BuildError, Selection, Unit
+from fmha.native._nvidia import OLDEST_NVCC
 from fmha.native._toolchain import find_toolchain, source_root
 
 HEADER = "fmha.h"

@@ -27,6 +27,7 @@ from fmha.backends.cutlass._sm80 import tuning as sm80_tuning
 from fmha.backends.cutlass._sm80 import variants as sm80
 from fmha.native import _load
 from fmha.native._compile import Selection, Unit
+from fmha.native._nvidia import OLDEST_NVCC, compiler_reasons
 
 _HOPPER = (9, 0)
 _HOPPER_MAX_HEAD = 256
@@ -44,8 +45,8 @@ class _NativeOp(AttentionOpBase):
     SUPPORTED_DTYPES = frozenset(sm80.ELEMENTS)
     SUPPORTED_MAX_K = sm80_tuning.MAX_HEAD
     SUPPORTED_MASK_PARTS = frozenset(MaskPart) - {MaskPart.PAGED}
-    CUDA_MINIMUM_COMPUTE_CAPABILITY = min(sm80.OLDEST_NVCC)
-    CUDA_MAXIMUM_COMPUTE_CAPABILITY = max(sm80.OLDEST_NVCC)
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = min(OLDEST_NVCC)
+    CUDA_MAXIMUM_COMPUTE_CAPABILITY = max(OLDEST_NVCC)
     SUPPORTS_DROPOUT = True
     SUPPORTS_CUSTOM_SCALE = True
     SUPPORTS_DIFFERENT_VALUE_EMBED = True
@@ -73,8 +74,17 @@ class _NativeOp(AttentionOpBase):
         )
 
     @classmethod
-    def _variant(cls, call: Signature, target: Target) -> _Variant:
-        if cls._is_hoppers(target, call.dtype, call.key_dim, call.value_dim):
+    def _runs_on_hopper(cls, problem: Problem, target: Target) -> bool:
+        q = problem.q
+        # Dropout counts positions from a sequence's first key, which those kernels may move.
+        return cls._is_hoppers(target, q.dtype, q.shape[-1], problem.v.shape[-1]) and not (
+            problem.p and _backward.trims_keys(problem.mask)
+        )
+
+    @classmethod
+    def _variant(cls, problem: Problem, target: Target) -> _Variant:
+        call = Signature.of(problem)
+        if cls._runs_on_hopper(problem, target):
             return hopper.Variant.of(call)
         return sm80.Variant.of(call, cls._machine(target))
 
@@ -84,7 +94,7 @@ class _NativeOp(AttentionOpBase):
 
     @classmethod
     def _native_units(cls, target: Target, selection: Selection) -> list[Unit]:
-        if target.capability not in sm80.OLDEST_NVCC:
+        if target.capability not in OLDEST_NVCC:
             return []
         machine = cls._machine(target)
         all_sizes = [*_tuning.FORWARD, *(row[1:] for row in sm80_tuning.FORWARD[sm80_tuning.SMALL])]
@@ -113,11 +123,11 @@ class _NativeOp(AttentionOpBase):
 
     @classmethod
     def unavailable_reasons(cls, target: Target) -> list[str]:
-        if target.capability not in sm80.OLDEST_NVCC:
+        if target.capability not in OLDEST_NVCC:
             return [f"the target is {target}; needs an NVIDIA GPU from sm80 to sm121"]
         if target.hypothetical:
             return []
-        return _load.unavailable_reasons(_UNIT_PREFIX) + sm80.compiler_reasons(target)
+        return _load.unavailable_reasons(_UNIT_PREFIX) + compiler_reasons(target, _UNIT_PREFIX)
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -138,7 +148,7 @@ class _NativeOp(AttentionOpBase):
             and max(call.key_dim, call.value_dim) <= _NativeOp.SUPPORTED_MAX_K
         )
         if has_variant and not target.hypothetical and not cls.unavailable_reasons(target):
-            units = cls._units(cls._variant(call, target), problem.deterministic)
+            units = cls._units(cls._variant(problem, target), problem.deterministic)
             if cls._DIRECTION == "backward" and problem.mask.needs_gradient:
                 size, machine = max(call.key_dim, call.value_dim), cls._machine(target)
                 units += _bias_grad.units_for(call.dtype, size, call.p > 0, call.scores, machine)
@@ -165,7 +175,7 @@ class FwOp(_NativeOp, AttentionFwOpBase):
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
-        variant = cls._variant(Signature.of(problem), target)
+        variant = cls._variant(problem, target)
         negates = isinstance(variant, hopper.Variant) and problem.scale <= 0
         return Resources(
             cls._copies(problem, variant) + ("query (the scale is not positive)",) * negates
@@ -173,8 +183,8 @@ class FwOp(_NativeOp, AttentionFwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        q, target = problem.q, target_of(problem.q.device)
-        if cls._is_hoppers(target, q.dtype, q.shape[-1], problem.v.shape[-1]):
+        target = target_of(problem.q.device)
+        if cls._runs_on_hopper(problem, target):
             return _forward.forward(problem, needs_gradient)
         return sm80_forward.forward(problem, needs_gradient, cls._machine(target))
 
@@ -182,8 +192,7 @@ class FwOp(_NativeOp, AttentionFwOpBase):
     def _bind(
         cls, problem: Problem, geometry: Geometry, needs_gradient: bool
     ) -> BoundForward | None:
-        q, target = problem.q, target_of(problem.q.device)
-        if cls._is_hoppers(target, q.dtype, q.shape[-1], problem.v.shape[-1]):
+        if cls._runs_on_hopper(problem, target_of(problem.q.device)):
             return _bound.forward(problem, geometry, needs_gradient)
         return None
 
@@ -212,7 +221,7 @@ class BwOp(_NativeOp, AttentionBwOpBase):
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
         call = Signature.of(problem)
-        variant = cls._variant(call, target)
+        variant = cls._variant(problem, target)
         sums_bias = problem.mask.needs_gradient
         if isinstance(variant, sm80.Variant):
             workspace = sm80_backward.divide(call, variant, problem.deterministic).workspace_bytes
@@ -226,8 +235,8 @@ class BwOp(_NativeOp, AttentionBwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-        q, target = problem.q, target_of(problem.q.device)
-        if cls._is_hoppers(target, q.dtype, q.shape[-1], problem.v.shape[-1]):
+        target = target_of(problem.q.device)
+        if cls._runs_on_hopper(problem, target):
             return _backward.backward(problem, saved)
         return sm80_backward.backward(problem, saved, cls._machine(target))
 
@@ -235,7 +244,6 @@ class BwOp(_NativeOp, AttentionBwOpBase):
     def _bind(
         cls, problem: Problem, saved: BackwardInputs, geometry: Geometry
     ) -> BoundBackward | None:
-        q, target = problem.q, target_of(problem.q.device)
-        if cls._is_hoppers(target, q.dtype, q.shape[-1], problem.v.shape[-1]):
+        if cls._runs_on_hopper(problem, target_of(problem.q.device)):
             return _bound.backward(problem, saved, geometry)
         return None

@@ -1,8 +1,8 @@
 """The native split-K decoder on NVIDIA GPUs, compiled from ``csrc/cuda/decoder`` on first use."""
 
 from fmha._core.target import Target
-from fmha.backends._native_decoder import NativeDecoderOp
-from fmha.backends.cutlass._sm80.variants import OLDEST_NVCC, compiler_reasons
+from fmha.backends._native_decoder import NativeDecoderOp, _variants
+from fmha.native._nvidia import OLDEST_NVCC, compiler_reasons
 
 __all__ = ["FwOp"]
 
@@ -23,4 +23,4 @@ class FwOp(NativeDecoderOp):
         reasons = super().unavailable_reasons(target)
         if target.hypothetical or target.capability not in OLDEST_NVCC:
             return reasons
-        return reasons + compiler_reasons(target)
+        return reasons + compiler_reasons(target, _variants.prefix(target))

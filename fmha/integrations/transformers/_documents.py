@@ -38,9 +38,9 @@ def by_starts(
         )
     if found := structure.recalled(q_starts, k_starts):
         return found
-    starts = [x.flatten().to(device, torch.int64) for x in (q_starts, k_starts)]
-    _check_starts(*starts, sizes, structure)
-    return structure.remember(_within(structure, *starts, sizes), q_starts, k_starts)
+    queries, keys = (x.flatten().to(device, torch.int64) for x in (q_starts, k_starts))
+    _check_starts(queries, keys, sizes, structure)
+    return structure.remember(_within(structure, queries, keys, sizes), q_starts, k_starts)
 
 
 def by_positions(structure: Structure, positions: Tensor, device: torch.device) -> Structure:

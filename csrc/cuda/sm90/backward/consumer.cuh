@@ -49,35 +49,25 @@ struct ConsumerState : WorkReceiver<C> {
     return {site.sequence.index, site.flat_head(params.problem), row, column};
   }
 
-  FMHA_DEVICE bool is_large() const {
-    if constexpr (C::kNatural) return warp_uniform(statistics().is_large);
-    return false;
+  FMHA_DEVICE bool has_offsets() const { return warp_uniform(statistics().has_offsets); }
+  FMHA_DEVICE bool is_large() const { return C::kNatural && warp_uniform(statistics().is_large); }
+
+  // If the step has any, they are subtracted from the scores before `normalize`.
+  FMHA_DEVICE const auto& offsets() const {
+    return params.workspace.terms[step().workspace_tile(params.problem, work())].offsets;
   }
 
-  // Turns scores into the base-2 logarithms of their probabilities. `shift(i)` and `query(i)`
-  // belong to the fragment's i-th value.
-  template <bool kMayBeLarge = true, int kColumns, class Shift, class Query>
-  FMHA_DEVICE void normalize(Fragment<kColumns>& scores, Shift shift, Query query) const {
+  // Turns scores into the base-2 logarithms of their probabilities. `shift(i)` belongs to the
+  // fragment's i-th value.
+  template <bool kMayBeLarge = true, int kColumns, class Shift>
+  FMHA_DEVICE void normalize(Fragment<kColumns>& scores, Shift shift) const {
     const bool late = kMayBeLarge && is_large();  // The base changes after the subtraction.
     const float factor = !C::kNatural ? params.log2_scale : late ? 1.f : kLog2E;
     FMHA_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
       scores.values[i] = fmaf(scores.values[i], factor, -shift(i));
     }
-    if constexpr (C::kNatural && kMayBeLarge) {
-      if (!FMHA_RARELY(late)) return;
-      scores.scale(kLog2E);
-      if (FMHA_RARELY(warp_uniform(statistics().has_ties))) {
-        const Site site = step().site(work());
-        const RowTerms* const terms = reinterpret_cast<const RowTerms*>(params.buffers.row_terms) +
-                                      site.lse_index(params.problem, 0);
-        FMHA_UNROLL
-        for (int i = 0; i < scores.kSize; ++i) {
-          const int own = min(query(i), site.sequence.queries.length - 1);
-          scores.values[i] -= terms[own].log2_ties;
-        }
-      }
-    }
+    if (FMHA_RARELY(late)) scores.scale(kLog2E);
   }
 
   FMHA_DEVICE float dv_scale() const { return C::kDropout ? params.problem.keep_scale : 1.f; }

@@ -24,9 +24,8 @@ struct Config : Variant {
   static constexpr int kProducerRegisters = Variant::kSparse && !kCrowded ? 40 : 24;
   static constexpr int kConsumerRegisters = consumer_registers(kWarpgroups, kProducerRegisters);
 
-  using Statistics =
-      std::conditional_t<kNatural, BiasedRowStatistics<kTileQueries>, RowStatistics<kTileQueries>>;
-  using Scratch = Workspace<kTileQueries, kKeyDim, Statistics>;
+  using Statistics = RowStatistics<kTileQueries>;
+  using Scratch = Workspace<kTileQueries, kKeyDim>;
   using Dq = typename Scratch::Half;
   using DqSink =
       std::conditional_t<kNarrow, StagedDqSink<Dq, Variant::kDqStages>, DirectDqSink<Dq>>;

@@ -103,7 +103,7 @@ class NarrowConsumer {
     const bool partial = C::kSparse && warp_uniform(at_.step().partial);
     const bool on_edge = !unmasked_.contains(query);
     auto [packed_p, packed_ds] =
-        !kHasStraightSteps || FMHA_RARELY(partial | on_edge | at_.is_large())
+        !kHasStraightSteps || FMHA_RARELY(partial | on_edge | at_.is_large() | at_.has_offsets())
             ? differentiate</*kStraight=*/false>(p, ds, query, partial, on_edge)
             : differentiate</*kStraight=*/true>(p, ds, query, false, false);
 
@@ -143,6 +143,7 @@ class NarrowConsumer {
     }
     if constexpr (C::kStagesBias) at_.shared.biases.wait(at_.bias_at);
     const Statistic shift(at_.statistics().shift);
+    const bool has_offsets = !kStraight && at_.has_offsets();
 
     kStraight ? await<0>(p, ds) : await<1>(p);
     if constexpr (C::kStagesBias) {
@@ -151,8 +152,8 @@ class NarrowConsumer {
       at_.bias_at.advance();
     }
     modifiers.apply(p);
-    at_.template normalize<!kStraight>(
-        p, shift, [&](int i) { return query + i / 4 * 8 + lane_column() + i % 2; });
+    if (FMHA_RARELY(has_offsets)) p.subtract(ColumnStatistic<0>(at_.offsets()));
+    at_.template normalize<!kStraight>(p, shift);
     if constexpr (kHasSpareRegisters) exponentiate(p);
     if (FMHA_RARELY(on_edge || partial)) {
       if (on_edge) keep &= keep_bits(query);

@@ -25,7 +25,7 @@ class Loader {
     int drawn = Scheduler::draw(params_.schedule);
     while (true) {
       const Assignment assignment = scheduler_.assign(params_.schedule, drawn, [&](int index) {
-        return ceil_div(call().keys(index).length, C::kTileKeys);
+        return ceil_div(without_leading_keys(call(), index).keys.length, C::kTileKeys);
       });
       if (assignment.sequence < 0) break;
 
@@ -63,7 +63,7 @@ class Loader {
 
   FMHA_DEVICE Work describe(const Assignment& assignment) const {
     const fmha_problem& problem = params_.problem;
-    const Sequence sequence = call()[assignment.sequence];
+    const Sequence sequence = without_leading_keys(call(), assignment.sequence);
     const unsigned splits = problem.query_splits;
     const int group = assignment.head / splits;
     Work work{{sequence, group, 0}, BandMask::of(problem, sequence), assignment.rank};
@@ -90,7 +90,7 @@ class Loader {
   }
 
   FMHA_DEVICE TilePosition key_position(const Work& work) const {
-    return TilePosition::of(call(), work.site, work.site.sequence.keys)
+    return TilePosition::of_keys(call(), work.site)
         .down(work.key_tile * C::kTileKeys);
   }
 
@@ -121,7 +121,7 @@ class Loader {
         [&](int stage, uint64_t* barrier) {
           params_.q.load(shared_.q[stage], at, barrier);
           cute::SM90_BULK_COPY_G2S::copy(
-              params_.workspace.statistics + step.workspace_tile(problem, work), barrier,
+              &params_.workspace.terms[step.workspace_tile(problem, work)].statistics, barrier,
               &shared_.statistics[stage], kStatisticsBytes);
         });
     shared_.grads.produce(grad_at_, C::GradTile::kBytes, [&](int stage, uint64_t* barrier) {

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "cuda/common/destinations.cuh"
-#include "cuda/common/row_terms.cuh"
+#include "cuda/common/unowned_rows.cuh"
+#include "cuda/sm80/recount.cuh"
 #include "cuda/sm90/backward/workspace.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace fmha::sm90::backward {
 
 constexpr int kRowPassThreads = kWarpgroups * kWarpgroupThreads;
+constexpr int kRowPassResidentBlocks = 4;  // Keeps the rare recount from taking more registers.
 
 template <class C>
 struct RowPassParams {
@@ -42,8 +44,30 @@ struct QueryTileOfBlock {
   }
 };
 
+// For a whole warp: replaces the terms of 16 of the tile's rows with ones that have offsets.
+template <class C>
+FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile, int first) {
+  const int lower = lane_index() % 2, row = first + lane_row() + 8 * lower;
+  const int64_t own = tile.site.lse_index(params.problem, tile.first_row + row);
+  const float lse = row < tile.rows ? params.buffers.lse[own] : -kInfinity;
+  RowTerms terms = RowTerms::of<C::kScores>(lse, 0.f);
+  if (__any_sync(kAllLanes, sm80::needs_recount<C>(lse))) {
+    sm80::Recount<C>({params.problem, params.buffers}, tile.site, tile.first_row + first)
+        .correct(terms, lower, lse);
+  }
+  if (lane_index() % 4 >= 2) return;
+  auto& [statistics, offsets] = params.workspace.terms[tile.index];
+  offsets[statistics.slot(row)] = terms.offset;
+  statistics.shift[statistics.slot(row)] = terms.log2_divisor;
+  if (C::kNatural && row < tile.rows && params.buffers.row_terms) {
+    RowTerms& kept = reinterpret_cast<RowTerms*>(params.buffers.row_terms)[own];
+    kept.offset = terms.offset;
+    kept.log2_divisor = terms.log2_divisor;
+  }
+}
+
 template <class C, class Output>
-__global__ void __launch_bounds__(kRowPassThreads)
+__global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks)
     attention_row_statistics(const __grid_constant__ RowPassParams<C> params) {
   constexpr int kRowLanes = 8;
   constexpr int kRowsAtOnce = kRowPassThreads / kRowLanes;
@@ -93,23 +117,27 @@ __global__ void __launch_bounds__(kRowPassThreads)
     if (lane == pass) delta += dot;
   }
 
-  auto& statistics = params.workspace.statistics[tile.index];
-  RowTerms terms = lse == -kInfinity ? RowTerms{kInfinity, 0.f} : RowTerms{lse, delta};
-  bool is_large = false;
-  if constexpr (C::kNatural) {
-    is_large = __syncthreads_or(lse != -kInfinity && fabsf(lse) > kSmallScore);
-    terms.log2_ties = log2_ties<typename C::Element>({problem, buffers}, tile.site,
-                                                     tile.first_row + own_row, lse);
-    const bool has_ties = is_large && __syncthreads_or(terms.log2_ties != 0.f);
-    if (threadIdx.x == 0) {
-      statistics.is_large = is_large;
-      statistics.has_ties = has_ties;
-    }
-    if (owns_row && buffers.row_terms) reinterpret_cast<RowTerms*>(buffers.row_terms)[own] = terms;
+  auto& statistics = params.workspace.terms[tile.index].statistics;
+  const RowTerms terms = RowTerms::of<C::kScores>(lse, delta);
+  const bool is_large =
+      C::kNatural && __syncthreads_or(lse != -kInfinity && fabsf(lse) > kSmallScore);
+  if (C::kNatural && owns_row && buffers.row_terms) {
+    reinterpret_cast<RowTerms*>(buffers.row_terms)[own] = terms;
   }
-  if (lane >= kPasses) return;
-  statistics.shift[statistics.slot(own_row)] = terms.lse * (is_large ? 1.f : kLog2E);
-  statistics.delta[statistics.slot(own_row)] = terms.delta;
+  if (lane < kPasses) {
+    statistics.shift[statistics.slot(own_row)] =
+        C::kNatural ? terms.offset * (is_large ? 1.f : kLog2E) : terms.log2_divisor;
+    statistics.delta[statistics.slot(own_row)] = terms.delta;
+  }
+
+  const bool has_offsets = __syncthreads_or(sm80::needs_recount<C>(lse));
+  if (threadIdx.x == 0) {
+    statistics.has_offsets = has_offsets;
+    statistics.is_large = is_large && !has_offsets;
+  }
+  if (!FMHA_RARELY(has_offsets)) return;
+  const int first = warp_uniform(threadIdx.x / kWarpSize) * kFragmentRows;
+  if (first < C::kTileQueries) recount(params, tile, first);
 }
 
 // Scales and narrows the accumulated dQ.
@@ -119,6 +147,8 @@ __global__ void __launch_bounds__(kRowPassThreads)
   using Dq = typename C::Dq;
   const fmha_problem& problem = params.problem;
   wait_for_previous_kernel();
+  UnownedRows({problem, params.buffers}, threadIdx.x, kRowPassThreads)
+      .clear_gradients<typename C::Element>();
   const QueryTileOfBlock<C> tile(params, gridDim.x - 1 - blockIdx.x);  // The last are still in L2.
   const int half = threadIdx.x / kWarpgroupThreads, thread = threadIdx.x % kWarpgroupThreads;
   const int row = Dq::first_row(half) + thread / kWarpSize * kFragmentRows;
@@ -130,8 +160,8 @@ __global__ void __launch_bounds__(kRowPassThreads)
     const float4 sums = __ldcs(&params.workspace.dq[tile.index][half].blocks[block][thread]);
     dq.set_block(block, sums);
   }
-  dq.scale(problem.scale);
   if (params.workspace.progress[tile.index][half] == 0) dq.clear();  // No key reached these rows.
+  dq.scale(dq_factor(problem, tile.site));
 
   store_packed<typename C::Element>(
       narrow<typename C::Element>(dq),

@@ -70,12 +70,12 @@ class WideConsumer {
     Modifiers<Element, C::kScores, kOwnKeys> modifiers(at_.params.call(), site, query, key);
     auto keep = KeepBits<kOwnKeys>::all();
     if (partial) keep = SparseMask{at_.params.call(), site}.keep_bits<kOwnKeys>(query, key);
+    const bool has_offsets = at_.has_offsets();
 
     await<1>(p);
     modifiers.apply(p);
-    at_.normalize(
-        p, [&](int i) { return of_query(at_.statistics().shift, i); },
-        [&](int i) { return query + lane_row() + i / 2 % 2 * 8; });
+    if (FMHA_RARELY(has_offsets)) p.subtract([&](int i) { return of_query(at_.offsets(), i); });
+    at_.normalize(p, [&](int i) { return of_query(at_.statistics().shift, i); });
     exponentiate(p);
     if (on_edge || partial) {
       if (on_edge) keep &= band.keep_bits<kOwnKeys>(query, key);

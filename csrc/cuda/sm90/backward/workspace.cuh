@@ -15,8 +15,10 @@ constexpr int kConsumerWarps = kWarpgroups * kWarpgroupWarps;
 // As RowTerms, for a tile of queries. Rows past the end of the sequence count as rows without keys.
 template <int kQueries>
 struct alignas(16) RowStatistics {
-  float shift[kQueries];  // The LSE, in base 2.
+  float shift[kQueries];  // What is subtracted after the change to base 2.
   float delta[kQueries];
+  bool has_offsets;  // A row was recounted, so the tile's `offsets` are to be subtracted first.
+  bool is_large;     // Instead, some LSE exceeds kSmallScore, so the shifts are in base e.
 
   // Ordered so that the four queries a lane holds of 16 columns are one 16-byte load.
   FMHA_DEVICE static int slot(int query) {
@@ -25,9 +27,9 @@ struct alignas(16) RowStatistics {
 };
 
 template <int kQueries>
-struct BiasedRowStatistics : RowStatistics<kQueries> {
-  bool is_large;  // Some LSE exceeds kSmallScore, so all are left in base e.
-  bool has_ties;  // Some row's `log2_ties` is not 0, which is too rare to stage them for.
+struct TileTerms {
+  RowStatistics<kQueries> statistics;
+  float offsets[kQueries];  // In the same order. They are too rare to take shared memory.
 };
 
 // Each warpgroup computes half of a dQ tile: 64 of 128 queries, or else half of the columns.
@@ -43,13 +45,14 @@ struct alignas(128) DqHalf {
   FMHA_DEVICE static int first_column(int half) { return kByRows ? 0 : half * kColumns; }
 };
 
-template <int kQueries, int kKeyDim, class Statistics>
+template <int kQueries, int kKeyDim>
 struct Workspace {
   using Half = DqHalf<kQueries, kKeyDim>;
+  using Terms = TileTerms<kQueries>;
   using Tiles = QueryTiles<kQueries>;  // Each head has `problem.query_tiles` of them.
 
   Half (*dq)[kWarpgroups];
-  Statistics* statistics;
+  Terms* terms;
   // One more than the key tile that last reported on this half; 0 while `dq` is unwritten.
   int (*progress)[kWarpgroups];
 
@@ -59,10 +62,10 @@ struct Workspace {
     const int64_t dq_bytes = heads * problem.batch * problem.queries * problem.key_dim * 2;
     Workspace workspace;
     workspace.dq = static_cast<decltype(dq)>(buffers.workspace);
-    // The statistics are dead before the result is written, so they lie there if they fit.
-    const bool fit = tiles * int64_t{sizeof(Statistics)} <= dq_bytes;
-    Statistics* const after_dq = reinterpret_cast<Statistics*>(workspace.dq + tiles);
-    workspace.statistics = fit ? static_cast<Statistics*>(buffers.dq) : after_dq;
+    // The terms are dead before the result is written, so they lie there if they fit.
+    const bool fit = tiles * int64_t{sizeof(Terms)} <= dq_bytes;
+    Terms* const after_dq = reinterpret_cast<Terms*>(workspace.dq + tiles);
+    workspace.terms = fit ? static_cast<Terms*>(buffers.dq) : after_dq;
     workspace.progress = reinterpret_cast<decltype(progress)>(after_dq + (fit ? 0 : tiles));
     return workspace;
   }

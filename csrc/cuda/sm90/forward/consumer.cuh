@@ -53,7 +53,18 @@ class Consumer {
     first_step();
     while (true) {
       FMHA_NO_UNROLL
-      while (!step_.last()) step();
+#if FMHA_X & 1
+      while (!step_.last()) {
+        FMHA_NO_UNROLL
+        while (!step_.last() && !softmax_.coasts()) step</*kCoasts=*/false>();
+        FMHA_NO_UNROLL
+        while (!step_.last() && softmax_.coasts()) step</*kCoasts=*/true>();
+      }
+#elif FMHA_X & 2
+      while (!step_.last()) softmax_.coasts() ? step<true>() : step<false>();
+#else
+      while (!step_.last()) step<true>();
+#endif
       const Work& finished = work();
       query_at_.advance();
       work_at_.advance();
@@ -63,6 +74,7 @@ class Consumer {
   }
 
  private:
+  template <bool kCoasts>
   FMHA_DEVICE void step() {
     Scores scores;
     start_scores(scores);
@@ -71,8 +83,12 @@ class Consumer {
 
     await_scores</*kPending=*/1>(scores);
     await_output();
-    if (FMHA_RARELY(!softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
-      output_.scale_rows(softmax_.rebase(scores, params_.log2_scale, probabilities_).rows);
+#if FMHA_X & 3
+    if (!kCoasts || FMHA_RARELY(!softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
+#else
+    if (FMHA_RARELY(!softmax_.coasts() || !softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
+#endif
+      output_.scale_rows(softmax_.add(scores, params_.log2_scale, probabilities_).rows);
     }
     drop();
   }
@@ -86,7 +102,7 @@ class Consumer {
     await_scores</*kPending=*/1, /*kFirst=*/true>(scores);
     await_output();
     const Softmax finished_softmax = softmax_;
-    softmax_.start(scores, params_.log2_scale, probabilities_);
+    softmax_.start(own_rows(), scores, params_.log2_scale, probabilities_);
     drop();
     write_output(params_, shared_, finished, tile_row_, output_, finished_softmax);
     output_.clear();
@@ -98,7 +114,7 @@ class Consumer {
     turns_.pass();
 
     await_scores</*kPending=*/0, /*kFirst=*/true>(scores);
-    softmax_.start(scores, params_.log2_scale, probabilities_);
+    softmax_.start(own_rows(), scores, params_.log2_scale, probabilities_);
     drop();
     output_.clear();
   }
@@ -113,6 +129,7 @@ class Consumer {
   FMHA_DEVICE const Work& work() const { return shared_.work[work_at_.stage()]; }
 
   FMHA_DEVICE int first_row() const { return work().rows.begin + tile_row_; }
+  FMHA_DEVICE int own_rows() const { return work().rows.end - first_row(); }
   FMHA_DEVICE SparseMask sparse() const { return {params_.call(), work().site}; }
 
   FMHA_DEVICE bool receive_work() {

@@ -27,9 +27,9 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
   const int rows = warp_uniform(work.rows.end - work.rows.begin - tile_row);
   if (rows <= 0) return;
 
-  const int head = work.site.flat_head(problem), row = work.rows.begin + tile_row;
-  auto totals = softmax.finish();
-  if (params.buffers.sinks != nullptr) totals.add_sink(params.buffers.sinks[head]);
+  const int row = work.rows.begin + tile_row;
+  auto totals = softmax.finish(problem.scale);
+  totals.complete(params.call(), work.site);
   const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
   output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm90/forward/producer.cuh"
 #ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
 #include "cuda/sm90/forward/consumer.cuh"
@@ -31,7 +32,12 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
-    if (warp == 0) Producer<C>(params, shared).run();
+    if (warp == 0) {
+      Producer<C>(params, shared).run();
+    } else {
+      UnownedRows(params.call(), threadIdx.x - kWarpSize, kWarpgroupThreads - kWarpSize)
+          .clear_output<typename C::Element>();
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
 #ifdef __CUDA_ARCH__

@@ -32,7 +32,7 @@ class Producer {
 
       const Work& work = post(describe(assignment));
       load_queries(work);
-      const TilePosition keys = TilePosition::of(call(), work.site, work.site.sequence.keys);
+      const TilePosition keys = TilePosition::of_keys(call(), work.site);
       bool has_drawn = false;
       for_each_step(work, [&](Step step, Step next, bool near_end) {
         // Late, so that work goes to the block that is free first; early enough to hide the
@@ -55,7 +55,7 @@ class Producer {
 
   FMHA_DEVICE Work describe(const Assignment& assignment) const {
     const fmha_problem& problem = params_.problem;
-    const Sequence sequence = call()[assignment.sequence];
+    const Sequence sequence = without_leading_keys(call(), assignment.sequence);
     // Tiles are laid from the last row back, so a short one comes where a causal mask is cheapest.
     // Under a sparse mask they keep to its cells instead.
     const int length = sequence.queries.length;

@@ -15,6 +15,7 @@ from fmha.backends._native_training._extras import Fields, extras_of
 from fmha.backends._native_training._params import (
     Signature,
     address,
+    bound_limits,
     mask_addresses,
     problem_struct,
 )
@@ -88,8 +89,11 @@ def backward(problem: Problem, saved: BackwardInputs, machine: Machine) -> Probl
     variant = Variant.of(call, machine)
     device = q.get_device()
     extras = extras_of(problem, variant.scores)
+    fields = extras.fields
+    if call.layout is MaskPart.GAPPY or saved.needs_bias_grad:
+        fields += bound_limits(call)
     kernels, params, division = _plan(
-        call, variant, device, strides, extras.fields, out.dtype, problem.deterministic
+        call, variant, device, strides, fields, out.dtype, problem.deterministic
     )
 
     dq = _gradient(q, accumulated=division.key_splits > 1)

@@ -16,25 +16,9 @@ from fmha.backends.cutlass import _variants
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.tuning import BackwardTuning, ForwardTuning, WideTuning
 from fmha.native._compile import Unit
-from fmha.native._toolchain import find_toolchain
 
 UNIT_PREFIX = "cutlass-sm80"
 ELEMENTS = {torch.float16: "__half", torch.bfloat16: "__nv_bfloat16", torch.float32: "float"}
-# The GPUs that the kernels compile for, and the first release of CUDA that knows each.
-OLDEST_NVCC = {
-    **dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0)], (11, 8)),
-    **dict.fromkeys([(10, 0), (12, 0)], (12, 8)),
-    **dict.fromkeys([(10, 3), (12, 1)], (12, 9)),
-    (11, 0): (13, 0),
-}
-
-
-def compiler_reasons(target: Target) -> list[str]:
-    version = find_toolchain().version
-    needed = OLDEST_NVCC[target.capability or (8, 0)]
-    if not version or tuple(map(int, version.split("."))) >= needed:
-        return []
-    return [f"nvcc is {version}; {target} needs {needed[0]}.{needed[1]} or newer"]
 
 
 class Machine(NamedTuple):
