@@ -43,6 +43,18 @@ FAULTS = {
         "at.head, 0)",
         "test_cutlass_sm80.py -k every_feature",
     ),
+    "mma.sync: a large LSE is trusted": Fault(
+        "csrc/cuda/sm80/recount.cuh",
+        "terms.log2_divisor = log2_sum;",
+        "terms.log2_divisor = 0.f;",
+        "test_ops_numbers.py -k simulated",
+    ),
+    "mma.sync: a length past its slot is followed": Fault(
+        "csrc/cuda/common/sequence.cuh",
+        "(limit == 0 || end - begin <= limit)",
+        "true",
+        "test_broken_sequences.py -k sm86",
+    ),
     "decoder: the last page cannot be reached": Fault(
         "csrc/cuda/decoder/cache.cuh",
         "p.by_page_size.quotient(p.keys) - 1)",
@@ -72,8 +84,8 @@ FAULTS = {
     ),
     "triton: the gradient of the LSE is dropped": Fault(
         f"{TRITON}/backward.py",
-        "delta -= tl.load(grad_lse",
-        "delta -= 0 * tl.load(grad_lse",
+        "1) - row_grad_lse",
+        "1) - 0 * row_grad_lse",
         "test_ops.py -k 'tritonF and lse_gradient'",
     ),
     "triton: unused keys get no zero gradient": Fault(
@@ -106,11 +118,11 @@ FAULTS = {
         "last = touches.shape[-1] - 2 -",
         "test_tiles.py",
     ),
-    "autograd: an expanded key gets its gradient once for each head": Fault(
-        "fmha/_core/geometry.py",
-        "grad.div_(shape[-2]).expand(shape)",
-        "grad.expand(shape)",
-        "test_ops_field_cases.py -k portableF",
+    "autograd: a hook on an expanded key sees only the sum": Fault(
+        "fmha/_core/repeats.py",
+        "            self._hooks\n",
+        "            False\n",
+        "test_expanded_gradients.py",
     ),
     "merge: what an empty part holds is used": Fault(
         "fmha/_merge/pytorch.py",
