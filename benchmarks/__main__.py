@@ -21,6 +21,7 @@ from benchmarks import (
     markdown,
     masks,
     merge,
+    peaked,
     plain,
     plot,
     report,
@@ -31,6 +32,7 @@ from benchmarks.suite import FORWARD, TRAINING, Options, Result, Suite
 
 SUITES = (
     plain.SUITE,
+    peaked.SUITE,
     masks.SUITE,
     wide.SUITE,
     density.SUITE,

@@ -28,6 +28,8 @@ def layouts(op, head, dtype):
     for name in "batched", "packed", "padded", "gappy":
         cases.run(op, *LAYOUTS[name]().inputs(heads=(1, 2), head=head, dtype=dtype))
     cases.run(op, *qkv(1, 2100, 77, (1,), head, dtype=dtype))  # Blocks share a tile of keys.
+    recounted = cases.packed(ab.BlockDiagonalCausalMask, [70, 0, 1, 33], [90, 9, 0, 131])
+    cases.run(op, *recounted.inputs(heads=(1,), head=head, dtype=dtype), scale=1e4)
     torch.use_deterministic_algorithms(True)
     cases.run(op, *LAYOUTS["packed"]().inputs(heads=(1,), head=head, dtype=dtype))
 
