@@ -13,10 +13,6 @@
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/sequence.cuh"
 
-#ifndef FMHA_X
-#define FMHA_X 0
-#endif
-
 namespace fmha {
 
 // What a lane needs to finish its two rows.
@@ -53,8 +49,8 @@ class OnlineSoftmax {
 
   // The peak's share of a row's squared error is at most keys / sum^2. A row is flat where
   // sum >= kFlatness * sqrt(keys) + kFlatMargin; the margin makes short rows search for longer.
-  static constexpr float kFlatness = 1.25f, kFlatMargin = FMHA_X & 4 ? 2.f : 4.f;
-  static constexpr float kOutlier = FMHA_X & 8 ? 160.f : 96.f;        // Times the row's mean weight.
+  static constexpr float kFlatness = 1.25f, kFlatMargin = 4.f;
+  static constexpr float kOutlier = 96.f;         // Times the row's mean weight.
   static constexpr float kNegligible = 1.f / 16;  // Of a lane's sum for one tile.
   static constexpr float kLargestFloatSum = 1 << 14;
 

@@ -12,9 +12,7 @@ struct PackedTiles {
 
   FMHA_HOST_DEVICE int count() const { return starts.rows / kTile + starts.sequences; }
 
-  FMHA_DEVICE int first(int sequence) const {
-    return starts[sequence] / kTile + sequence;
-  }
+  FMHA_DEVICE int first(int sequence) const { return starts[sequence] / kTile + sequence; }
 
   FMHA_DEVICE int sequence_of(int tile) const {
     int low = 0;
@@ -44,9 +42,7 @@ struct QueryTiles {
   }
 
  private:
-  FMHA_HOST_DEVICE PackedTiles<kTile> packed() const {
-    return {call.packed_queries()};
-  }
+  FMHA_HOST_DEVICE PackedTiles<kTile> packed() const { return {call.packed_queries()}; }
 
   FMHA_HOST_DEVICE int per_entry() const { return ceil_div(call.problem.queries, kTile); }
 };

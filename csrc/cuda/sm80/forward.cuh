@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   if (row >= work.rows.end) return;
   FMHA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    write_output<C>(call, work.site, row + f * kFragmentRows, 0, output[f], softmax[f].finish(call.problem.scale));
+    write_output<C>(call, work.site, row + f * kFragmentRows, 0, output[f],
+                    softmax[f].finish(call.problem.scale));
   }
 }
 

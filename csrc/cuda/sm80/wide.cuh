@@ -132,7 +132,8 @@ FMHA_DEVICE void write_slice(Sequences call, const Work& work, Sums<typename C::
     softmax.pool_sums();
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
-      write_output<C>(call, work.site, row + f * kFragmentRows, column, sums[f], softmax.finish(f, problem.scale));
+      write_output<C>(call, work.site, row + f * kFragmentRows, column, sums[f],
+                      softmax.finish(f, problem.scale));
     }
   } else if constexpr (C::kPass == kQueryGradient) {
     write_gradient<Element>(

@@ -125,12 +125,13 @@ struct TensorMap {
     skipped = view.skipped;
 
     const cuuint64_t row_bytes = s.row * kElementBytes;
-    const cuuint64_t sizes[] = {
-        cuuint64_t(view.dim), cuuint64_t(view.ragged ? kRaggedRows : view.rows - skipped), cuuint64_t(units),
-        cuuint64_t(view.ragged  ? view.rows + 1
-                   : batch_step ? view.batch
-                                : 1),
-        cuuint64_t(rewind + 1)};
+    const cuuint64_t sizes[] = {cuuint64_t(view.dim),
+                                cuuint64_t(view.ragged ? kRaggedRows : view.rows - skipped),
+                                cuuint64_t(units),
+                                cuuint64_t(view.ragged  ? view.rows + 1
+                                           : batch_step ? view.batch
+                                                        : 1),
+                                cuuint64_t(rewind + 1)};
     const cuuint64_t strides[] = {row_bytes, cuuint64_t(unit * kElementBytes),
                                   view.ragged ? row_bytes : s.batch * kElementBytes,
                                   view.ragged ? UINT64_MAX / kRaggedRows + 1 - row_bytes : 0};
@@ -142,8 +143,8 @@ struct TensorMap {
     if (tensor_map_encoder() == nullptr) return fail("%s", "the CUDA driver has no tensor maps");
     char* const first = static_cast<char*>(const_cast<void*>(view.data)) + skipped * row_bytes;
     const CUresult status =
-        tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, first,
-                             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
+        tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, first, sizes, strides, box,
+                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status == CUDA_SUCCESS) return nullptr;
     return fail("the driver refused a tensor's layout (error %d)", static_cast<int>(status));
@@ -157,8 +158,8 @@ struct TensorMap {
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_5D::copy(&map, barrier, static_cast<uint64_t>(hint),
                                    tile.bytes + panel * Tile::kPanelBytes,
-                                   at.column + panel * Tile::kPanelColumns, at.row - skipped, head_of(at),
-                                   at.batch * batch_step, rewind);
+                                   at.column + panel * Tile::kPanelColumns, at.row - skipped,
+                                   head_of(at), at.batch * batch_step, rewind);
     }
   }
 
@@ -166,8 +167,9 @@ struct TensorMap {
   FMHA_DEVICE void prefetch(TilePosition at) const {
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.column + panel * Tile::kPanelColumns, at.row - skipped,
-                                             head_of(at), at.batch * batch_step, rewind);
+      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.column + panel * Tile::kPanelColumns,
+                                             at.row - skipped, head_of(at), at.batch * batch_step,
+                                             rewind);
     }
   }
 

@@ -90,8 +90,7 @@ class Loader {
   }
 
   FMHA_DEVICE TilePosition key_position(const Work& work) const {
-    return TilePosition::of_keys(call(), work.site)
-        .down(work.key_tile * C::kTileKeys);
+    return TilePosition::of_keys(call(), work.site).down(work.key_tile * C::kTileKeys);
   }
 
   FMHA_DEVICE void load_keys(TilePosition at) {

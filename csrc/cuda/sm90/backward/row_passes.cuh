@@ -46,7 +46,8 @@ struct QueryTileOfBlock {
 
 // For a whole warp: replaces the terms of 16 of the tile's rows with ones that have offsets.
 template <class C>
-FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile, int first) {
+FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile,
+                         int first) {
   const int lower = lane_index() % 2, row = first + lane_row() + 8 * lower;
   const int64_t own = tile.site.lse_index(params.problem, tile.first_row + row);
   const float lse = row < tile.rows ? params.buffers.lse[own] : -kInfinity;

@@ -53,18 +53,7 @@ class Consumer {
     first_step();
     while (true) {
       FMHA_NO_UNROLL
-#if FMHA_X & 1
-      while (!step_.last()) {
-        FMHA_NO_UNROLL
-        while (!step_.last() && !softmax_.coasts()) step</*kCoasts=*/false>();
-        FMHA_NO_UNROLL
-        while (!step_.last() && softmax_.coasts()) step</*kCoasts=*/true>();
-      }
-#elif FMHA_X & 2
-      while (!step_.last()) softmax_.coasts() ? step<true>() : step<false>();
-#else
-      while (!step_.last()) step<true>();
-#endif
+      while (!step_.last()) step();
       const Work& finished = work();
       query_at_.advance();
       work_at_.advance();
@@ -74,7 +63,6 @@ class Consumer {
   }
 
  private:
-  template <bool kCoasts>
   FMHA_DEVICE void step() {
     Scores scores;
     start_scores(scores);
@@ -83,11 +71,8 @@ class Consumer {
 
     await_scores</*kPending=*/1>(scores);
     await_output();
-#if FMHA_X & 3
-    if (!kCoasts || FMHA_RARELY(!softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
-#else
-    if (FMHA_RARELY(!softmax_.coasts() || !softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
-#endif
+    if (FMHA_RARELY(!softmax_.coasts() ||
+                    !softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
       output_.scale_rows(softmax_.add(scores, params_.log2_scale, probabilities_).rows);
     }
     drop();
