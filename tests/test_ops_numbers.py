@@ -155,6 +155,24 @@ def test_as_accurate_as_flash_attention_2(op, dtype, spread, queries, bias):
         assert (result - exact[name]).norm() <= 1.05 * (peer[name] - exact[name]).norm(), name
 
 
+@pytest.mark.skipif(cases.ON_GPU, reason="the real kernels run")
+@pytest.mark.parametrize("spread", [1, 1.5, 3, 9])
+@pytest.mark.parametrize("bias", [CAUSAL, None], ids=["causal", "dense"])
+def test_simulated_forward_is_as_accurate_as_an_exact_maximum(spread, bias):
+    """The peer rounds as FlashAttention-2 does: weights under the peak so far, and the output."""
+    q, k, v = qkv(1, 1024, 1024, (), 64, dtype=torch.float16)
+    q = q * spread
+    scores = q.double() @ k.double().mT / 8
+    if bias is not None:
+        scores += bias.materialize(scores.shape)
+    exact = scores.softmax(-1) @ v.double()
+    peaks = scores.unflatten(-1, (-1, 128)).amax(-1).cummax(-1).values.repeat_interleave(128, -1)
+    weights = (scores - peaks).exp().half() * (peaks - scores.logsumexp(-1, keepdim=True)).exp()
+    peer = (weights @ v.double()).half()
+    out = fmha.memory_efficient_attention(q, k, v, bias, op=warps_on_cpu.simulated("sm86"))
+    assert (out - exact).norm() <= 1.05 * (peer - exact).norm()
+
+
 @every_op
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_peaked_scores_stay_within_the_declared_tolerance(op, dtype):
