@@ -70,7 +70,7 @@ def test_bad_names(name):
 
 @pytest.mark.parametrize("arch", DATA_CENTRE)
 def test_ck_leads_where_it_has_a_dedicated_instance(arch):
-    assert chosen(arch) == chosen(arch, head=40) == CK
+    assert chosen(arch) == chosen(arch, head=40) == (fmha.ck.FwOp, fmha.triton.BwOp)
     bias = torch.empty(512, 512, dtype=torch.bfloat16, device="meta")
     for options in {"head": 256}, {"p": 0.1}, {"bias": bias}:
         assert chosen(arch, **options) == TRITON
@@ -79,7 +79,8 @@ def test_ck_leads_where_it_has_a_dedicated_instance(arch):
 
 
 def test_determinism_takes_another_backward(deterministic):
-    assert chosen("gfx942") == (fmha.ck.FwOp, fmha.triton.BwOp)
+    with fmha.disable("triton"):
+        assert chosen("gfx942") == (fmha.ck.FwOp, fmha.portable.BwOp)
 
 
 @pytest.mark.parametrize("arch", [*CONSUMER, "gfx1151"])

@@ -225,6 +225,15 @@ def test_dropout_rates_that_the_kernels_cannot_draw(op, target, p):
     assert reason.startswith(f"p is {p};")
 
 
+@pytest.mark.parametrize("p", [0.0, 0.25])
+@pytest.mark.parametrize("disabled", [(), ("cutlass",)], ids=["nvcc", "no-nvcc"])
+@pytest.mark.parametrize("target", ["sm80", "sm90", "sm100", "gfx942"])
+def test_our_backward_goes_before_one_that_trusts_the_lse(target, disabled, p):
+    with fmha.disable(*disabled):
+        decision = fmha.explain(*meta(grad=True), p=p, target=target)
+    assert decision.backward in (fmha.cutlass.BwOp, fmha.triton.BwOp)
+
+
 def test_order_without_a_compiler():
     def chosen(*arguments, **options):
         return fmha.explain(*meta(), *arguments, target="sm90", **options).forward
@@ -234,7 +243,7 @@ def test_order_without_a_compiler():
         assert chosen(is_partial=True) is fmha.triton.FwOp  # Which rounds its output only once.
         assert fmha.explain(*meta(size=512), target="sm90").forward is fmha.efficient.FwOp
         float32 = fmha.explain(*meta(dtype=torch.float32, grad=True), target="sm90")
-        assert (float32.forward, float32.backward) == (fmha.triton.FwOp, fmha.efficient.BwOp)
+        assert (float32.forward, float32.backward) == (fmha.triton.FwOp, fmha.triton.BwOp)
         wider = fmha.explain(*meta(size=128, dtype=torch.float32), target="sm90")
         assert wider.forward is fmha.efficient.FwOp
         with fmha.disable("triton"):

@@ -72,7 +72,9 @@ def built_in_order(
 def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
     """The backends that go after the others for this call."""
     names: set[str] = set()
-    if problem.out_dtype != problem.q.dtype:
+    # Their backwards take the weights from the float32 LSE alone, which fails at large scores.
+    # With dropout, the forward decides which backward can follow.
+    if direction == "backward" or problem.p or problem.out_dtype != problem.q.dtype:
         names.update(_WRAPPED)
     if target.vendor == "amd" and not has_dedicated_instance(problem):
         names.add("ck")
@@ -82,7 +84,7 @@ def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
         names.add("cudnn")  # It plans each new shape for 0.1 s or more.
     is_float32 = problem.q.dtype == torch.float32
     is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    is_slower = direction == "backward" or problem.q.shape[-1] > _WIDEST_FAST_FLOAT32
+    is_slower = direction == "forward" and problem.q.shape[-1] > _WIDEST_FAST_FLOAT32
     if is_exact and is_slower and problem.q.shape[3] == 1:
         names.add("triton")  # `efficient` is faster, unless it must repeat grouped keys.
     return names
