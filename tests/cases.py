@@ -45,8 +45,7 @@ FORWARD_OPS = _runnable([*fmha.ALL_FW_OPS, fmha.reference.FwOp])
 BACKWARD_OPS = _runnable([*fmha.ALL_BW_OPS, fmha.reference.BwOp])
 OPS = [(forward, _backward_of(forward)) for forward in FORWARD_OPS]
 REFERENCE = (fmha.reference.FwOp, fmha.reference.BwOp)
-# Their kernels are other libraries', whose arithmetic we cannot change: see docs/dispatch.md.
-WRAPPED = (fmha.cudnn.FwOp, fmha.flash.FwOp, fmha.efficient.FwOp, fmha.ck.FwOp)
+UNGUARDED = fmha.ck.BwOp  # It trusts the LSE at any size of scores, so runs only when forced.
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op[0].NAME)
 
 

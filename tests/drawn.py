@@ -10,6 +10,7 @@ from cases import DEVICE, VIEWS, randn, sized
 from hypothesis import strategies as st
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+import fmha
 from fmha import attn_bias as ab
 from fmha.common import MaskPart
 
@@ -288,7 +289,7 @@ def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None):
         bias=feature(MaskPart.BIAS in op.SUPPORTED_MASK_PARTS, None, "own", "float32"),
         bias_axes=draw(axes),
         fill=one(None, None, *_FILLS),
-        spread=feature(op not in cases.WRAPPED, 1.0, 1e-3, 5.0, 100.0, 1e4),
+        spread=feature(op is not fmha.ck.FwOp, 1.0, 1e-3, 5.0, 100.0, 1e4),
         disguises=tuple(feature(True, None, *DISGUISES) for _ in range(5)),
         is_rewritten=one(False, True),
         views=tuple(feature(True, None, *_SAME_VALUES) for _ in range(5)),

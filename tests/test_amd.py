@@ -19,7 +19,6 @@ from fmha._core.capability import hardware_reasons
 from fmha._core.target import GFX_OVERRIDE, parse_target
 from fmha.native import _composable_kernel, _hip
 
-CK = fmha.MemoryEfficientAttentionCkOp
 TRITON = (fmha.triton.FwOp, fmha.triton.BwOp)
 DATA_CENTRE = ["gfx90a", "gfx942", "gfx950"]
 CONSUMER = ["gfx1030", "gfx1100", "gfx1201"]
@@ -72,15 +71,11 @@ def test_bad_names(name):
 def test_ck_leads_where_it_has_a_dedicated_instance(arch):
     assert chosen(arch) == chosen(arch, head=40) == (fmha.ck.FwOp, fmha.triton.BwOp)
     bias = torch.empty(512, 512, dtype=torch.bfloat16, device="meta")
-    for options in {"head": 256}, {"p": 0.1}, {"bias": bias}:
+    for options in {"head": 256}, {"bias": bias}:
         assert chosen(arch, **options) == TRITON
         with fmha.disable("triton"):
-            assert chosen(arch, **options) == CK
-
-
-def test_determinism_takes_another_backward(deterministic):
-    with fmha.disable("triton"):
-        assert chosen("gfx942") == (fmha.ck.FwOp, fmha.portable.BwOp)
+            assert chosen(arch, **options) == (fmha.ck.FwOp, fmha.portable.BwOp)
+    assert chosen(arch, p=0.1) == TRITON
 
 
 @pytest.mark.parametrize("arch", [*CONSUMER, "gfx1151"])

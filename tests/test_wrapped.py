@@ -234,6 +234,37 @@ def test_our_backward_goes_before_one_that_trusts_the_lse(target, disabled, p):
     assert decision.backward in (fmha.cutlass.BwOp, fmha.triton.BwOp)
 
 
+@pytest.mark.parametrize(("target", "p"), [("sm90", 0.25), ("gfx942", 0.25), ("gfx942", 0.0)])
+def test_a_backward_that_cannot_be_guarded_runs_only_when_forced(target, p):
+    with fmha.disable("cutlass", "triton"):
+        assert fmha.explain(*meta(grad=True), p=p, target=target).backward is fmha.portable.BwOp
+
+
+@each
+@pytest.mark.parametrize("spread", [1, 3000, 1e15])
+def test_only_large_scores_go_to_portable(kernels, monkeypatch, op, spread):
+    calls, run = [], fmha.portable.BwOp.run
+    monkeypatch.setattr(fmha.portable.BwOp, "run", lambda *given: calls.append(1) or run(*given))
+    q, k, v = cases.qkv(1, 128, 128, head=64, dtype=torch.bfloat16)
+    found = cases.run(op, q * spread, k * spread, v, CAUSAL, torch.ones_like(q))
+    assert len(calls) == (spread > 1)
+    assert found["dv"].double().mean().item() == pytest.approx(1, rel=2**-7)
+    assert found["dq"].isfinite().all()
+
+
+@pytest.mark.gpu
+@each
+def test_a_graph_gives_nan_for_scores_that_the_kernel_cannot_take(op):
+    q, k, v = cases.qkv(1, 128, 128, head=64, dtype=torch.bfloat16)
+    out, lse = fmha.memory_efficient_attention_forward_requires_grad(q * 1e7, k, v, op=op[0])
+    arguments = torch.ones_like(out), out, lse, q * 1e7, k, v
+    fmha.memory_efficient_attention_backward(*arguments, op=op[1])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dv = fmha.memory_efficient_attention_backward(*arguments, op=op[1])[2]
+    graph.replay()
+    assert dv.isnan().all()
+
+
 def test_order_without_a_compiler():
     def chosen(*arguments, **options):
         return fmha.explain(*meta(), *arguments, target="sm90", **options).forward

@@ -14,6 +14,7 @@ import torch
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
 from fmha._core.target import Target
+from fmha.backends._coarse_lse import guarded
 from fmha.backends._seen_keys import narrowed, widened
 
 Tensor = torch.Tensor
@@ -188,7 +189,7 @@ class WrappedBwOp(WrappedOp, AttentionBwOpBase):
 
     @classmethod
     def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-        return widened(problem, cls._gradients(narrowed(problem), saved))
+        return widened(problem, guarded(cls._gradients, narrowed(problem), saved))
 
     @classmethod
     def _gradients(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:

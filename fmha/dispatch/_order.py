@@ -60,6 +60,7 @@ def built_in_order(
     split_k = _SPLIT_K.get(target.vendor, ())
     if problem is None:
         return (*general, *split_k, fallback)
+    general = [name for name in general if not _may_be_wrong(name, problem, direction)]
     general.sort(key=_demoted(target, problem, direction).__contains__)
     if not is_decoding(problem):
         return (*general, *split_k, fallback)
@@ -69,12 +70,19 @@ def built_in_order(
     return tuple(dict.fromkeys((*split_k, *general, fallback)))
 
 
+def _may_be_wrong(name: str, problem: Problem, direction: str) -> bool:
+    """Whether large scores could spoil the gradients, with no remedy; see backends/_coarse_lse.py.
+
+    Such an op runs only when forced. With dropout, the forward decides which backward can follow.
+    """
+    return (name in _WRAPPED and problem.p > 0) or (name, direction) == ("ck", "backward")
+
+
 def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
     """The backends that go after the others for this call."""
     names: set[str] = set()
-    # Their backwards take the weights from the float32 LSE alone, which fails at large scores.
-    # With dropout, the forward decides which backward can follow.
-    if direction == "backward" or problem.p or problem.out_dtype != problem.q.dtype:
+    # Their backwards make the host wait, to learn whether the scores were too large for them.
+    if direction == "backward" or problem.out_dtype != problem.q.dtype:
         names.update(_WRAPPED)
     if target.vendor == "amd" and not has_dedicated_instance(problem):
         names.add("ck")
