@@ -110,6 +110,15 @@ def test_quantized_calls_run_anywhere(op, heads):
     oracle.assert_accurate({"out": out}, q, fmha.dequantize_int4(k), fmha.dequantize_int4(v))
 
 
+def test_negated_views_dequantize_as_their_values():
+    x = randn(3, 32)
+    for stored, read in (
+        (fmha.quantize_fp8(x), fmha.dequantize_fp8),
+        ([fmha.quantize_int4(x)], fmha.dequantize_int4),
+    ):
+        assert torch.equal(read(*(torch._neg_view(-words) for words in stored)), read(*stored))
+
+
 def test_fp8_under_compile():
     (q, k, v), words, exact = fp8_call()
     attend = torch.compile(fmha.memory_efficient_attention, fullgraph=True, backend="aot_eager")

@@ -32,17 +32,20 @@ def fp8_dtype() -> torch.dtype:
     return torch.float8_e4m3fnuz if torch.version.hip else torch.float8_e4m3fn
 
 
+def _unpacked(words: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The bits of `words` as one axis of `dtype`."""
+    return words.resolve_neg().contiguous().view(-1).view(dtype)
+
+
 def _apply(codes: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
     """Floating-point `codes` ``[..., n]``, in place, with one of `words` for each ``n``."""
-    scale, shift = (
-        words.contiguous().view(-1).view(torch.float16).view(*words.shape, 2).split(1, -1)
-    )
+    scale, shift = _unpacked(words, torch.float16).view(*words.shape, 2).split(1, -1)
     return codes.mul_(scale).add_(shift)
 
 
 def fp8_values(codes: torch.Tensor, words: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """``[..., K]`` in float32 or float64, from ``[..., K/4]`` and ``[...]``."""
-    elements = codes.contiguous().view(-1).view(fp8_dtype()).view(*words.shape, 4 * codes.shape[-1])
+    elements = _unpacked(codes, fp8_dtype()).view(*words.shape, 4 * codes.shape[-1])
     return _apply(elements.to(dtype), words)
 
 
