@@ -12,6 +12,7 @@ import torch
 from benchmarks.suite import FORWARD, TRAINING
 
 _REFERENCE_SCORES = 2**26  # At a time, to bound the memory of the check.
+_CHANCE_DEVIATIONS = 4  # Of a mean over rows under dropout.
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Workload:
         """The worst relative error among the output and, if given, dq, dk and dv.
 
         Dropout masks differ between libraries, so there only the component along the result
-        without dropout counts, which is 1 on average.
+        without dropout counts, which is 1 on average. Few rows may stray as far as chance allows.
         """
         errors = []
         for result, expected in zip(results, self._reference, strict=False):
@@ -127,6 +128,8 @@ class Workload:
                 # Rows count about equally, or the noise of the few with fewest keys would rule.
                 squares = expected.square().sum(-1, keepdim=True)
                 direction = expected / (squares + squares.median())
-                error = ((difference * direction).sum() / (expected * direction).sum()).abs()
+                shares = (difference * direction).sum(-1) / (expected * direction).sum()
+                chance = _CHANCE_DEVIATIONS * shares.norm()
+                error = shares.sum().abs() / (chance / self.tolerance).clamp(min=1)
             errors.append(error.where(result.isfinite().all(), math.inf))
         return torch.stack(errors).max().item()

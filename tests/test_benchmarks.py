@@ -59,6 +59,13 @@ def test_dropout_passes_the_check_unless_it_is_biased():
     assert workload.error([0.9 * x for x in results]) > workload.tolerance
 
 
+def test_dropout_over_few_rows_is_not_called_wrong():
+    workload = Workload(Shape(1, 16, 2, 8, dropout=0.5, dtype=torch.float32), "cpu")
+    calls = contenders.prepare("SDPA", workload)
+    for _ in range(20):
+        assert workload.error([*map(calls.to_bmhk, calls.training())]) < workload.tolerance
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_flops_count_the_visible_scores(shape):
     visible = Workload(shape, "cpu").visible(
