@@ -11,31 +11,9 @@
 #pragma once
 
 #include "cuda/common/fragment.cuh"
-#include "cuda/common/sequence.cuh"
+#include "cuda/common/row_totals.cuh"
 
 namespace fmha {
-
-// What a lane needs to finish its two rows.
-struct RowTotals {
-  float normalizer[2];
-  float lse[2];
-
-  // Adds the head's sink, one more score whose value is zero, and marks a broken sequence.
-  FMHA_DEVICE void complete(Sequences call, const Site& site) {
-    const float* const sinks = call.buffers.sinks;
-    const float sink = sinks == nullptr ? -kInfinity : sinks[site.flat_head(call.problem)];
-    if (sink != -kInfinity) {
-      FMHA_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        const float peak = fmaxf(lse[row], sink), own = __expf(lse[row] - peak);
-        const float total = own + __expf(sink - peak);
-        normalizer[row] *= __fdividef(own, total);
-        lse[row] = peak + __logf(total);
-      }
-    }
-    if (site.sequence.broken) normalizer[0] = normalizer[1] = lse[0] = lse[1] = kNaN;
-  }
-};
 
 // The running state of a lane's two rows. Scores are raw products; `log2_scale` is the attention
 // scale times log2(e), and positive, so that it commutes with the maximum. With kNatural, scores
@@ -78,12 +56,12 @@ class OnlineSoftmax {
     reset(rows);
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) peak_[row] = row_max(scores, row);
-    add_under_peaks(scores, log2_scale, probabilities);
+    add(scores, log2_scale, probabilities);
   }
 
   FMHA_DEVICE bool coasts() const { return coasts_; }
 
-  // For a warp that coasts. Returns false, in all lanes, if the tile must go to `add` instead.
+  // For a warp that coasts. Returns false, in all lanes, if the tile must be searched instead.
   FMHA_DEVICE bool try_add(Scores& scores, float log2_scale, Probabilities& probabilities) {
     float sums[2];
     FMHA_UNROLL
@@ -97,15 +75,14 @@ class OnlineSoftmax {
     return fits;
   }
 
-  // Adds any tile. Returns what the output accumulated so far must be multiplied by.
-  FMHA_DEVICE Factors add(Scores& scores, float log2_scale, Probabilities& probabilities) {
-    return add(scores, log2_scale, probabilities, [&](int row) { return row_max(scores, row); });
+  // Raises the peaks to a tile's. Returns what the output so far must be multiplied by.
+  FMHA_DEVICE Factors search(Scores& scores, float log2_scale) {
+    return raise_peaks(log2_scale, [&](int row) { return row_max(scores, row); });
   }
 
   // Warps that share rows must agree on `peak(row)`, and pool their `sum(row)` before `finish`.
   template <class Peak>
-  FMHA_DEVICE Factors add(Scores& scores, float log2_scale, Probabilities& probabilities,
-                          Peak peak) {
+  FMHA_DEVICE Factors raise_peaks(float log2_scale, Peak peak) {
     Factors factors;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -114,8 +91,32 @@ class OnlineSoftmax {
       factors.rows[row] = fast_exp2((previous - finite_peak(row)) * to_base_two(log2_scale));
       sum_[row] *= factors.rows[row];
     }
-    add_under_peaks(scores, log2_scale, probabilities);
     return factors;
+  }
+
+  // Adds a tile that has been searched. Large peaks are dealt with afterwards, since a branch
+  // before the exponentials would keep them from overlapping the search.
+  FMHA_DEVICE void add(Scores& scores, float log2_scale, Probabilities& probabilities) {
+    float sums[2];
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      sums[row] = exponentiate(scores, row, log2_scale, finite_peak(row), probabilities);
+    }
+    const float largest = fmaxf(fabsf(finite_peak(0)), fabsf(finite_peak(1)));
+    const bool small =
+        !kPacks || __all_sync(kAllLanes, largest * to_base_two(log2_scale) < kSmallScore);
+    if (FMHA_RARELY(!small)) {
+      scores.subtract([&](int i) { return finite_peak(i / 2 % 2); });
+      FMHA_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        sums[row] = exponentiate(scores, row, log2_scale, 0.f, probabilities);
+      }
+    }
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) sum_[row] += sums[row];
+    keys_ += kColumns;
+    const bool has_peaks = __all_sync(kAllLanes, fminf(peak_[0], peak_[1]) > -kInfinity);
+    coasts_ = small & has_peaks & may_coast(sums);
   }
 
   // A row that saw no key gets output 0 and LSE -inf. A NaN stays one.
@@ -137,20 +138,6 @@ class OnlineSoftmax {
 
   FMHA_DEVICE float finite_peak(int row) const {
     return peak_[row] == -kInfinity ? 0.f : peak_[row];
-  }
-
-  FMHA_DEVICE void add_under_peaks(Scores& scores, float log2_scale, Probabilities& probabilities) {
-    const float largest = fmaxf(fabsf(peak_[0]), fabsf(peak_[1])) * to_base_two(log2_scale);
-    const bool small = __all_sync(kAllLanes, largest < (kPacks ? kSmallScore : kInfinity));
-    if (FMHA_RARELY(!small)) scores.subtract([&](int i) { return finite_peak(i / 2 % 2); });
-    float sums[2];
-    FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      sums[row] = exponentiate(scores, row, log2_scale, small ? peak_[row] : 0.f, probabilities);
-      sum_[row] += sums[row];
-    }
-    keys_ += kColumns;
-    coasts_ = small & may_coast(sums);
   }
 
   // Sets the limits. A lane's sums stand for those of its quad, since most of the warp decides.

@@ -2,6 +2,7 @@
 // some of its rows, so probabilities go from one product to the next without leaving registers.
 #pragma once
 
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm80/results.cuh"
 #include "cuda/sm80/schedule.cuh"
 
@@ -89,7 +90,8 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       for (int f = 0; f < kFragments; ++f) {
         auto& own = probabilities.fragments[f];
         if (FMHA_RARELY(!softmax[f].coasts() || !softmax[f].try_add(scores[f], log2_scale, own))) {
-          output[f].scale_rows(softmax[f].add(scores[f], log2_scale, own).rows);
+          output[f].scale_rows(softmax[f].search(scores[f], log2_scale).rows);
+          softmax[f].add(scores[f], log2_scale, own);
         }
         scores.drop(dropout, f, own);
       }

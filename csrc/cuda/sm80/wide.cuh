@@ -4,6 +4,7 @@
 // backward needs no scratch for dQ, dK or dV, and without splits it adds in a fixed order.
 #pragma once
 
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm80/row_passes.cuh"
 #include "cuda/sm80/stream.cuh"
 
@@ -40,9 +41,10 @@ class SharedSoftmax {
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
       Weights<typename C::Element, Grid::kWidth> weights;
-      const auto factors = rows_[f].add(scores[f], log2_scale, weights, [&](int r) {
+      const auto factors = rows_[f].raise_peaks(log2_scale, [&](int r) {
         return gather(f, r, [](float a, float b) { return fmaxf(a, b); });
       });
+      rows_[f].add(scores[f], log2_scale, weights);
       if (!__all_sync(kAllLanes, factors.rows[0] == 1.f && factors.rows[1] == 1.f)) {
         output[f].scale_rows(factors.rows);
       }
