@@ -52,14 +52,8 @@ class Consumer {
     if (!receive_work()) return;
     first_step();
     while (true) {
-      // With a loop of its own, each kind of step is scheduled as one straight piece.
       FMHA_NO_UNROLL
-      while (!step_.last()) {
-        FMHA_NO_UNROLL
-        while (!step_.last() && !softmax_.coasts()) step</*kCoasts=*/false>();
-        FMHA_NO_UNROLL
-        while (!step_.last() && softmax_.coasts()) step</*kCoasts=*/true>();
-      }
+      while (!step_.last()) step();
       const Work& finished = work();
       query_at_.advance();
       work_at_.advance();
@@ -69,7 +63,6 @@ class Consumer {
   }
 
  private:
-  template <bool kCoasts>
   FMHA_DEVICE void step() {
     Scores scores;
     start_scores(scores);
@@ -78,7 +71,8 @@ class Consumer {
 
     await_scores</*kPending=*/1>(scores);
     await_output();
-    if (!kCoasts || FMHA_RARELY(!softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
+    if (FMHA_RARELY(!softmax_.coasts() ||
+                    !softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
       output_.scale_rows(softmax_.search(scores, params_.log2_scale).rows);
       softmax_.add(scores, params_.log2_scale, probabilities_);
     }
