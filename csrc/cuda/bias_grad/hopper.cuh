@@ -123,7 +123,7 @@ class Producer {
         [&](int stage, uint64_t* barrier) {
           if (rows == 0) return;
           const TilePosition queries{step.query, site.head, site.group, site.sequence.batch};
-          const TilePosition keys{step.key, 0, site.group, site.sequence.batch};
+          const TilePosition keys = TilePosition::of_keys(call(), site).down(step.key);
           params_.q.load(shared_.q[stage], queries, barrier);
           params_.k.load(shared_.k[stage], keys, barrier);
           params_.grad_out.load(shared_.grad_out[stage], queries, barrier);

@@ -72,10 +72,11 @@ struct TilePosition {
     return {kRaggedRows - span.length, site.head, site.group, span.start + span.length};
   }
 
-  // Of a sequence from `without_leading_keys`.
+  // The first key, which lies before the map if that skips rows. A ragged sequence must come from
+  // `without_leading_keys`, so that it has none to skip.
   FMHA_DEVICE static TilePosition of_keys(Sequences call, const Site& site) {
-    const int end = keys_in_band(call.problem, site.sequence).end;
-    return of(call, site, {site.sequence.keys.start, end});
+    const Range seen = keys_in_band(call.problem, site.sequence);
+    return of(call, site, {site.sequence.keys.start, seen.end}).down(-seen.begin);
   }
 
   FMHA_DEVICE static TilePosition of_bias(const Site& site, int query, int key) {
@@ -106,7 +107,6 @@ struct TensorMap {
   // Groups and heads share an axis. A step is 0 where the tensor is broadcast.
   int head_step, group_step, batch_step;
   int rewind;  // The position on the last axis.
-  int skipped;
 
   Error encode(const TensorView& view) {
     constexpr int64_t kElementBytes = 2;
@@ -122,11 +122,10 @@ struct TensorMap {
     group_step = group_stride / unit;
     batch_step = view.ragged || s.batch != 0;
     rewind = view.ragged ? kRaggedRows : 0;
-    skipped = view.skipped;
 
     const cuuint64_t row_bytes = s.row * kElementBytes;
     const cuuint64_t sizes[] = {cuuint64_t(view.dim),
-                                cuuint64_t(view.ragged ? kRaggedRows : view.rows - skipped),
+                                cuuint64_t(view.ragged ? kRaggedRows : view.rows - view.skipped),
                                 cuuint64_t(units),
                                 cuuint64_t(view.ragged  ? view.rows + 1
                                            : batch_step ? view.batch
@@ -141,7 +140,7 @@ struct TensorMap {
                                             : Tile::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                                     : CU_TENSOR_MAP_SWIZZLE_32B;
     if (tensor_map_encoder() == nullptr) return fail("%s", "the CUDA driver has no tensor maps");
-    char* const first = static_cast<char*>(const_cast<void*>(view.data)) + skipped * row_bytes;
+    char* const first = static_cast<char*>(const_cast<void*>(view.data)) + view.skipped * row_bytes;
     const CUresult status =
         tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, first, sizes, strides, box,
                              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
@@ -158,8 +157,8 @@ struct TensorMap {
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_5D::copy(&map, barrier, static_cast<uint64_t>(hint),
                                    tile.bytes + panel * Tile::kPanelBytes,
-                                   at.column + panel * Tile::kPanelColumns, at.row - skipped,
-                                   head_of(at), at.batch * batch_step, rewind);
+                                   at.column + panel * Tile::kPanelColumns, at.row, head_of(at),
+                                   at.batch * batch_step, rewind);
     }
   }
 
@@ -167,9 +166,8 @@ struct TensorMap {
   FMHA_DEVICE void prefetch(TilePosition at) const {
     FMHA_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.column + panel * Tile::kPanelColumns,
-                                             at.row - skipped, head_of(at), at.batch * batch_step,
-                                             rewind);
+      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.column + panel * Tile::kPanelColumns, at.row,
+                                             head_of(at), at.batch * batch_step, rewind);
     }
   }
 

@@ -10,7 +10,9 @@
 namespace fmha::sm90::backward {
 
 constexpr int kRowPassThreads = kWarpgroups * kWarpgroupThreads;
-constexpr int kRowPassResidentBlocks = 4;  // Keeps the rare recount from taking more registers.
+// Keeps the rare recount from taking more registers than reading the output does.
+template <class Output>
+constexpr int kRowPassResidentBlocks = std::is_same_v<Output, float> ? 3 : 4;
 
 template <class C>
 struct RowPassParams {
@@ -68,7 +70,7 @@ FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<
 }
 
 template <class C, class Output>
-__global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks)
+__global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<Output>)
     attention_row_statistics(const __grid_constant__ RowPassParams<C> params) {
   constexpr int kRowLanes = 8;
   constexpr int kRowsAtOnce = kRowPassThreads / kRowLanes;

@@ -22,8 +22,8 @@ class Producer {
 
   // Loads in the order of use: values trail keys by one tile, from one work into the next.
   FMHA_DEVICE void run() {
-    int drawn = blockIdx.x - gridDim.x;  // A block's first ticket is its index.
-    TilePosition values{-1};
+    int drawn = blockIdx.x - gridDim.x;   // A block's first ticket is its index.
+    TilePosition values{0, /*head=*/-1};  // None yet.
     while (true) {
       const Assignment assignment = scheduler_.assign(
           params_.schedule, drawn + gridDim.x,
@@ -40,11 +40,11 @@ class Producer {
         if (near_end && !has_drawn) drawn = Scheduler::draw(params_.schedule);
         has_drawn |= near_end;
         load_keys(work, step, next, keys.down(step.key()));
-        if (values.row >= 0) load_values(values);
+        if (values.head >= 0) load_values(values);
         values = keys.down(step.key());
       });
     }
-    if (values.row >= 0) load_values(values);
+    if (values.head >= 0) load_values(values);
     post(Work{{{-1}}});
     shared_.queries.produce(query_at_, 0, [](int, uint64_t*) {});
     Scheduler::retire(params_.schedule);
