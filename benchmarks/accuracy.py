@@ -17,7 +17,7 @@ from benchmarks.workload import Shape, Workload
 MODEL = "openai-community/gpt2"
 MOST_ERROR = 1.05  # Times FlashAttention-2's.
 _LAYERS = (0, 5, 11)
-_SPREADS = (1e-3, 1, 1.5, 3, 9, 30, 1e3)
+_SPREADS = (1e-3, 0.03, 0.3, 1, 1.15, 1.5, 3, 9, 30, 1e3)
 _DTYPES = (torch.bfloat16, torch.float16)
 _PEER = "FA2"
 _TRAINERS = ("cutlass", "cutlass_sm80", "triton")

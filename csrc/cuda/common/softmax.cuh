@@ -28,7 +28,10 @@ class OnlineSoftmax {
   // The peak's share of a row's squared error is at most keys / sum^2. A row is flat where
   // sum >= kFlatness * sqrt(keys) + kFlatMargin; the margin makes short rows search for longer.
   static constexpr float kFlatness = 1.25f, kFlatMargin = 4.f;
-  static constexpr float kOutlier = 96.f;         // Times the row's mean weight.
+  // Where the mean weight is above this, all fall among a few 16-bit values. Their roundings then
+  // do not cancel, and their bias depends on the reference.
+  static constexpr float kUniform = 0.9f;
+  static constexpr float kOutlier = 160.f;        // Times the row's mean weight.
   static constexpr float kNegligible = 1.f / 16;  // Of a lane's sum for one tile.
   static constexpr float kLargestFloatSum = 1 << 14;
 
@@ -151,7 +154,8 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       limit_[row] = fmaxf(sum_[row] * to_lane_mean * (Scores::kPerRow + kOutlier), 1.f);
     }
-    const bool flat = (2.f * (sum_[0] + sum_[1]) - kFlatMargin) * root >= kFlatness;
+    const float sum = 2.f * (sum_[0] + sum_[1]);
+    const bool flat = ((sum - kFlatMargin) * root >= kFlatness) & (sum <= kUniform * keys_);
     return (__popc(__ballot_sync(kAllLanes, flat)) >= kWarpSize / 2) |
            __all_sync(kAllLanes, tile_sums[0] + tile_sums[1] <= kNegligible);
   }
