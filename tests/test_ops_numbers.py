@@ -64,6 +64,17 @@ def test_weights_add_up_for_any_finite_scores(op, dtype, spread, bias):
 
 
 @every_guarded_op
+@pytest.mark.parametrize("queries", [1, 8])
+def test_weights_add_up_over_distant_ties(op, queries):
+    """So few queries make a kernel split the keys, and every part holds a copy of the best one."""
+    q, k, v = qkv(1, queries, sized(256, 16), (1,))
+    k, v = (x.repeat(1, 8, 1, 1) for x in (k, torch.ones_like(v)))
+    cases.require(op[:1], q, k, v)
+    out = fmha.memory_efficient_attention(q * 2000, k * 2000, v, op=op[0])
+    torch.testing.assert_close(out, torch.ones_like(out))
+
+
+@every_guarded_op
 @pytest.mark.parametrize("scale", [-1e4, 1e4])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_weights_add_up_in_any_layout_and_for_any_scale(op, layout, scale):
@@ -142,7 +153,7 @@ def _flash(q, k, v, bias, grad_out):
 @pytest.mark.gpu
 @every_guarded_op
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("spread", [1, 1.2, 1.5, 3, 9])
+@pytest.mark.parametrize("spread", [1e-3, 1, 1.2, 1.5, 3, 9])
 @pytest.mark.parametrize(("queries", "bias"), [(1024, CAUSAL), (1024, None), (3, None)], ids=str)
 def test_as_accurate_as_flash_attention_2(op, dtype, spread, queries, bias):
     if op[0] is fmha.efficient.FwOp:
@@ -156,7 +167,7 @@ def test_as_accurate_as_flash_attention_2(op, dtype, spread, queries, bias):
 
 
 @pytest.mark.skipif(cases.ON_GPU, reason="the real kernels run")
-@pytest.mark.parametrize("spread", [1, 1.5, 3, 9])
+@pytest.mark.parametrize("spread", [0.01, 1, 1.5, 3, 9])
 @pytest.mark.parametrize("bias", [CAUSAL, None], ids=["causal", "dense"])
 def test_simulated_forward_is_as_accurate_as_an_exact_maximum(spread, bias):
     """The peer rounds as FlashAttention-2 does: weights under the peak so far, and the output."""

@@ -162,6 +162,15 @@ SELF_ATTENTION = {
 ALL_MASKS = MASKS | SELF_ATTENTION
 
 
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("splits", [False, True])
+def test_flash_gives_one_result_whether_or_not_it_would_split(
+    kernels, monkeypatch, queries, splits
+):
+    monkeypatch.setattr(flash_ops, "_may_split_keys", lambda _: splits)
+    check(FLASH, *qkv(3, queries, 90, (2, 2), **HALF), BOTTOM_RIGHT)
+
+
 @pytest.mark.parametrize("name", _claimed(fmha.flash.FwOp, ALL_MASKS))
 def test_flash_on_every_mask_that_it_claims(kernels, name):
     inputs = ALL_MASKS[name]().inputs(heads=(2, 2), **HALF)

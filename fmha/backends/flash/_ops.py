@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from fmha._core.mask import MaskPart
 from fmha._core.problem import Problem
-from fmha._core.target import Target
+from fmha._core.target import Target, target_of
 from fmha.backends._confined import Confined
 from fmha.backends._seen_keys import effective_band
 from fmha.backends._wrapped import (
@@ -30,6 +30,7 @@ _DROPOUT_LEVELS = 256  # The kernels draw one byte for a score.
 # The backward of wide heads needs the shared memory of a data-centre card.
 _ROOMY_SHARED_MEMORY = 144 * 1024
 _WIDEST_WITHOUT_IT = 192
+_TILE_QUERIES = 64
 
 
 def _arguments(problem: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -75,6 +76,27 @@ def _may_have_empty_rows(problem: Problem) -> bool:
     return not _attends_to_itself(problem)
 
 
+def _may_split_keys(problem: Problem) -> bool:
+    """Whether the batched forward has too few tiles to fill the card."""
+    batch, queries, groups, heads, _ = problem.q.shape
+    tiles = batch * groups * -(-queries * heads // _TILE_QUERIES)
+    return not problem.p and tiles < 2 * target_of(problem.q.device).multiprocessors
+
+
+def _forward_as_packed(problem: Problem, operands: Operands) -> Triple:
+    """A batch through the kernel for packed sequences, which never splits keys.
+
+    The parts of a split are weighed by their float32 LSEs, so large scores would not add up to 1.
+    """
+    (batch, queries), keys = problem.q.shape[:2], problem.k.shape[1]
+    (_, *arguments), options = _arguments(problem)
+    entries = torch.arange(batch + 1, dtype=torch.int32, device=problem.q.device)
+    tensors = (*(x.flatten(0, 1) for x in operands), entries * queries, entries * keys)
+    # With a maximum of one query, it would split again.
+    out, lse, state, _, _ = _FORWARD(*tensors, max(queries, 2), *arguments, False, **options)
+    return out.unflatten(0, (batch, -1)), lse.unflatten(1, (batch, -1)).transpose(0, 1), state
+
+
 class _FlashOp(WrappedOp):
     VERSION = "2"
     SUPPORTS_DROPOUT = True
@@ -118,7 +140,9 @@ class FwOp(_FlashOp, WrappedFwOp):
     def _forward(cls, problem: Problem, operands: Operands) -> Triple:
         layout, (arguments, options) = problem.mask.layout, _arguments(problem)
         confined = None if layout is None else Confined.of(problem, layout)
-        if confined is None:
+        if confined is None and _may_split_keys(problem):
+            out, lse, state = _forward_as_packed(problem, operands)
+        elif confined is None:
             out, lse, state, _, _ = _FORWARD(*operands, None, None, *arguments, False, **options)
         else:
             if (k_start := confined.packed_k_start) is None:
