@@ -114,6 +114,14 @@ def test_off_the_cpu_a_broken_sequence_is_nan_and_harms_no_other(backend, fault,
     assert_only_last_is_nan(results(backend, broken(problem, *change)), backend, problem)
 
 
+@pytest.mark.parametrize("outside", [-1, 2**31 - 1])
+def test_a_query_boundary_outside_the_tensor_breaks_only_its_neighbours(backend, outside, device):
+    problem = problem_of(*build("padded", device))
+    found = results(backend, broken(problem, "q_start", 1, outside))["out"]
+    assert found[:, :7].isnan().all()
+    torch.testing.assert_close(found[:, 7:], results(backend, problem)["out"][:, 7:])
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("ops", [fmha.portable, fmha.reference], ids=["portable", "reference"])
 def test_on_the_cpu_a_broken_sequence_is_an_error(ops, fault):

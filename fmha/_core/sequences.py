@@ -29,6 +29,19 @@ def key_spans(layout: Layout) -> tuple[Tensor, Tensor]:
     return begin, stored if layout.kind is MaskPart.PAGED else begin + stored
 
 
+def query_boundaries(layout: Layout, rows: int) -> Tensor:
+    """Int64 ``[S + 1]``, within the tensor.
+
+    One that lies outside breaks the sequences on both sides. It takes the value of the one before
+    it, or `rows` if it is the last, so that those two claim nobody else's rows.
+    """
+    starts = layout.q_start.long()
+    is_inside = (starts >= 0) & (starts <= rows)
+    source = (torch.arange(len(starts), device=starts.device) * is_inside).cummax(0).values
+    moved = (starts * is_inside)[source]
+    return torch.cat([moved[:-1], starts[-1:].masked_fill(~is_inside[-1:], rows)])
+
+
 def broken_sequences(layout: Layout, query_rows: int, key_rows: int) -> Tensor:
     """Bool ``[S]``, on the layout's device and without waiting for it."""
     broken = _bad_queries(layout, query_rows) | _bad_keys(layout, key_rows)

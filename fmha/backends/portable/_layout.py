@@ -12,7 +12,7 @@ import torch
 from fmha._core.mask import Band, Layout, MaskPart
 from fmha._core.problem import Problem
 from fmha._core.quantization import value_size
-from fmha._core.sequences import broken_sequences, check_sequences, key_spans
+from fmha._core.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
 from fmha.backends.portable._batch import reach, size, spans
 from fmha.backends.portable._run import Rows, Run
 
@@ -67,7 +67,7 @@ def divide(problem: Problem, layout: Layout) -> Division:
         runs = _padded_runs(problem, layout, extents.masked_fill(broken, 0), bounds)
     else:
         runs = _runs_in_few_launches(problem, layout, extents.masked_fill(broken, 0))
-    return Division(runs, _rows_of(broken, q_start, rows[0]))
+    return Division(runs, _rows_of(broken, query_boundaries(layout, rows[0]), rows[0]))
 
 
 def _is_on_host(problem: Problem) -> bool:
@@ -102,7 +102,7 @@ def _is_small(layout: Layout, bounds: _Bounds) -> bool:
 
 def _rows_of(chosen: Tensor, q_start: Tensor, rows: int) -> Tensor:
     """Bool ``[rows]``: whether one of the `chosen` sequences claims the row."""
-    begin, end = q_start[:-1].clamp(0, rows), q_start[1:].clamp(0, rows)
+    begin, end = q_start[:-1], q_start[1:]
     claims = (chosen & (begin < end)).long()
     steps = q_start.new_zeros(rows + 1).index_add_(0, begin, claims).index_add_(0, end, -claims)
     return steps[:-1].cumsum(0) > 0

@@ -12,7 +12,7 @@ from fmha._core import dropout, quantization
 from fmha._core.mask import MaskPart
 from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
-from fmha._core.sequences import broken_sequences, check_sequences, key_spans
+from fmha._core.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
 from fmha._core.target import Target
 
 _LIVE_SCORE_MATRICES = 4
@@ -215,7 +215,7 @@ def _broken_rows(problem: Problem) -> list[slice]:
     """The queries of each broken sequence."""
     if (layout := problem.mask.layout) is None:
         return []
-    q_start = layout.q_start.clamp(min=0).tolist()
+    q_start = query_boundaries(layout, problem.q.shape[1]).tolist()
     broken = broken_sequences(layout, problem.q.shape[1], problem.k.shape[1]).tolist()
     return [slice(q_start[s], q_start[s + 1]) for s, is_broken in enumerate(broken) if is_broken]
 
