@@ -108,6 +108,7 @@ def test_ck_claims_no_nvidia_device():
 )
 def test_the_override(monkeypatch, version, reported, problem):
     monkeypatch.setenv(GFX_OVERRIDE, version)
+    monkeypatch.setattr(info, "_devices", list)  # This machine's own card is not the reported one.
     facts = info.gather(report_card(monkeypatch, reported))
     assert facts["target"] == reported and facts["environment"][GFX_OVERRIDE] == version
     assert [problem in text for text in facts["problems"]] == [True] * bool(problem)

@@ -28,7 +28,7 @@ def guarded(kernel: Backward, problem: Problem, saved: BackwardInputs) -> Proble
     """
     lse = saved.lse
     sizes = lse.nan_to_num(posinf=0.0, neginf=0.0).abs_()
-    if problem.p or (lse.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if problem.p or lse.is_meta or (lse.is_cuda and torch.cuda.is_current_stream_capturing()):
         return kernel(problem, saved._replace(lse=lse.masked_fill(sizes >= _USELESS, torch.nan)))
     largest = sizes.max().to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(lse.device).record_event() if lse.is_cuda else None
