@@ -50,10 +50,10 @@ FORWARD: dict[tuple[int, int], tuple[ForwardTuning, ...]] = {
         )
     ),
     (96, 96): (ForwardTuning(3, 96),),
-    (128, 128): (ForwardTuning(2, 128), ForwardTuning(3, 64, cost=0.97)),
+    (128, 128): (ForwardTuning(2, 128), ForwardTuning(3, 80, cost=0.99)),
     (192, 128): (ForwardTuning(2, 128, query_stages=1, stages_output=False),),
     (192, 192): (ForwardTuning(2, 96, query_stages=1, stages_output=False),),
-    (256, 256): (ForwardTuning(2, 64, query_stages=1, stages_output=False),),
+    (256, 256): (ForwardTuning(2, 80, query_stages=1, stages_output=False),),
 }
 
 # Dropout, sparse masks and score modifiers. Tiles are whole cells of a sparse mask.
