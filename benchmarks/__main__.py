@@ -15,12 +15,14 @@ from tqdm import tqdm
 
 from benchmarks import (
     contenders,
+    cpu_calls,
     decoding,
     density,
     host,
     markdown,
     masks,
     merge,
+    models,
     peaked,
     plain,
     plot,
@@ -40,6 +42,8 @@ SUITES = (
     merge.SUITE,
     ring.SUITE,
     host.SUITE,
+    models.SUITE,
+    cpu_calls.SUITE,
 )
 _DEFAULT_PEERS = ("cuDNN", "FA2", "FA3")
 _DEFAULT_BACKENDS = ("ck" if torch.version.hip else "cutlass", "triton")
@@ -93,12 +97,16 @@ def _measure(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Result
     rows, names = select_rows(arguments.rows), _select_contenders(arguments.contenders)
     if arguments.repeats < 1:
         sys.exit(f"--repeats is {arguments.repeats}; it must be at least 1.")
-    if not torch.cuda.is_available():
-        sys.exit("These benchmarks need a GPU. For a CPU, run: python -m benchmarks.cpu")
+    device = torch.device("cuda" if any(suite.needs_gpu for suite, _ in rows) else "cpu")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        sys.exit(
+            "These benchmarks need a GPU. For a CPU, pass --rows cpu-calls, or run: "
+            "python -m benchmarks.cpu"
+        )
     passes = [FORWARD] if arguments.forward_only else [FORWARD, TRAINING]
     yardsticks = arguments.contenders is None
     options = Options(names, passes, arguments.repeats, arguments.deterministic, yardsticks)
-    return measure_rows(rows, options, arguments.json, torch.device("cuda"))
+    return measure_rows(rows, options, arguments.json, device)
 
 
 def measure_rows(

@@ -90,6 +90,7 @@ class Suite:
     name: str
     rows: Sequence[str]
     measure: Callable[[str, Options], Result]
+    needs_gpu: bool = True
 
 
 def describe_failure(error: Exception) -> str:

@@ -71,6 +71,11 @@ def host_us(steps: Mapping[_Key, Step], repeats: int) -> dict[_Key, float]:
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
+def host_calls(repeats: int) -> int:
+    """How many times `host_us` calls each step."""
+    return repeats * _HOST_SAMPLES_PER_REPEAT * _CALLS_PER_SAMPLE
+
+
 def wall_ms(steps: Mapping[_Key, Step], repeats: int, device: str = "cpu") -> dict[_Key, float]:
     """Median wall-clock time until `device` has finished a step."""
     samples: dict[_Key, list[float]] = {key: [] for key in steps}

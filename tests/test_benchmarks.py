@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from benchmarks import contenders, markdown, masked, masks, report
-from benchmarks.__main__ import _select_contenders
+import fmha
+from benchmarks import contenders, cpu_calls, host, markdown, masked, masks, models, report, versus
+from benchmarks.__main__ import _select_contenders, main
 from benchmarks.contest import run_contest
 from benchmarks.suite import FORWARD, TRAINING, Bar, Figures, Options, Result
 from benchmarks.workload import Shape, Workload
@@ -112,3 +113,85 @@ def test_saved_results_are_judged_against_the_best_peer(tmp_path):
     assert "0.50x fast / 1.50x fast, bar 1.00x: MISSED" in list(report.row_lines(result))[1]
     *_, line = markdown.table_lines([result], ["ours", "fast", "absent"])
     assert line == "| `row` |  | 2.000 / 4.00 | 1.000 / 6.00 | - | 0.50x / 1.50x |"
+
+
+ONCE = Options(["SDPA"], [FORWARD, TRAINING], 1, False)
+TINY = models.Setting("cpu", torch.float32, 1, 1, 256, 97, "eager", 1, 64, 32)
+
+
+def assert_judged(result):
+    lines = list(report.row_lines(result))
+    assert lines[1].split()[0] == "fmha" and lines[1].endswith((": met", ": MISSED")), lines
+
+
+@pytest.fixture
+def host_clock(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr("benchmarks.timing._CALLS_PER_SAMPLE", 2)
+
+
+@pytest.mark.parametrize("row", host.SUITE.rows)
+def test_host_rows_run(host_clock, row):
+    result = host.measure(row, ONCE, "cpu")
+    assert result.row == row
+    assert_judged(result)
+
+
+def test_no_contender_sees_a_length_of_the_growing_cache_twice(host_clock, monkeypatch):
+    lengths = {name: [] for name in versus.FUNCTIONS}
+    for name, attend in versus.FUNCTIONS.items():
+
+        def spy(q, k, v, name=name, attend=attend, **options):
+            lengths[name].append(k.shape[2])
+            return attend(q, k, v, **options)
+
+        monkeypatch.setitem(versus.FUNCTIONS, name, spy)
+    host.measure("host-growing", ONCE, "cpu")
+    assert lengths["fmha"] == lengths["SDPA"] == list(range(1024, 1031))
+
+
+@pytest.mark.parametrize("row", models.SUITE.rows)
+def test_model_rows_run(monkeypatch, row):
+    pytest.importorskip("transformers")
+    ran = {}
+
+    def clock(steps, repeats, device):
+        for (name, _), step in steps.items():
+            with fmha.record() as record:
+                step()
+            ran[name] = record.calls > 0
+        return dict.fromkeys(steps, 1.0)
+
+    monkeypatch.setattr("benchmarks.timing.wall_ms", clock)
+    assert_judged(models.measure(row, ONCE, TINY))
+    assert ran == {"fmha": True, "SDPA": False}
+
+
+@pytest.mark.parametrize("row", ["generate-8", "train-padded"])
+def test_a_model_that_attends_to_its_padding_is_not_timed(monkeypatch, row):
+    transformers = pytest.importorskip("transformers")
+    fmha.integrations.transformers.install()
+    monkeypatch.setattr(fmha.integrations.transformers, "install", lambda: None)
+
+    def unmasked(module, q, k, v, mask, **options):
+        return versus.FUNCTIONS["SDPA"](q, k, v, enable_gqa=True).transpose(1, 2), None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "fmha", unmasked)
+    figures = models.measure(row, ONCE, TINY).figures["fmha"]
+    assert figures.wrong and not figures.times
+
+
+@pytest.mark.parametrize("factor", [1.1, float("nan")])
+def test_a_result_unlike_sdpas_is_not_timed(host_clock, monkeypatch, factor):
+    attend = versus.FUNCTIONS["fmha"]
+    monkeypatch.setitem(versus.FUNCTIONS, "fmha", lambda *arguments: attend(*arguments) * factor)
+    figures = host.measure("host-padding", ONCE, "cpu").figures["fmha"]
+    assert figures.wrong and not figures.times
+
+
+def test_cpu_rows_need_no_gpu(tmp_path):
+    assert main(["--rows", "cpu-calls", "--repeats", "1", "--json", str(tmp_path / "a.json")]) == 0
+    _, results = report.load(tmp_path / "a.json")
+    assert [result.row for result in results] == cpu_calls.SUITE.rows
+    for result in results:
+        assert_judged(result)
