@@ -77,9 +77,9 @@ FAULTS = {
         "test_ops.py -k 'tritonF and TileMask'",
     ),
     "triton: the last key of a band is not visited": Fault(
-        f"{TRITON}/walk.py",
-        "lane.q_len) + lane.highest, lane.k_len)",
-        "lane.q_len) + lane.highest - 1, lane.k_len)",
+        "fmha/backends/_triton_keys.py",
+        "end + seq.highest, seq.k_len)",
+        "end + seq.highest - 1, seq.k_len)",
         "test_ops.py test_ops_field_cases.py test_ops_properties.py -k tritonF",
     ),
     "triton: the gradient of the LSE is dropped": Fault(

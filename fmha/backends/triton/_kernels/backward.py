@@ -7,9 +7,10 @@ row has a single writer, so there is no float32 copy of dQ and the result repeat
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence, nan_if, seen_keys
 from fmha.backends.triton._arguments import Call, Rows, Schedule, Scores, Statistics
 from fmha.backends.triton._kernels.dropout import keep_tile
-from fmha.backends.triton._kernels.masks import INFINITY, apply_masks, not_a_number
+from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import (
     Span,
     head_index,
@@ -23,7 +24,7 @@ from fmha.backends.triton._kernels.memory import (
     store_rows,
 )
 from fmha.backends.triton._kernels.normalise import has_coarse_row, is_whole, split_lse, weights
-from fmha.backends.triton._kernels.schedule import Lane, own_keys, own_queries, seen_keys
+from fmha.backends.triton._kernels.schedule import own_keys, own_queries
 from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores, row_products
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, seeing_queries, visible_keys
 
@@ -32,14 +33,14 @@ from fmha.backends.triton._kernels.walk import next_tile, plan_walk, seeing_quer
 def _statistic_offsets(
     statistics: Statistics,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     config: tl.constexpr,
 ) -> tl.tensor:
-    tile = head_index(call, lane, head) * statistics.tiles
+    tile = head_index(call, seq, head) * statistics.tiles
     if config.has_layout:
-        tile += lane.q_begin // statistics.tile + lane.sequence
+        tile += seq.q_begin // statistics.tile + seq.number
     return tl.multiple_of(tile * statistics.tile + queries.position, 16) + queries.offsets
 
 
@@ -48,7 +49,7 @@ def _query_gradient(
     tiles: tl.tuple,
     saved: tl.tuple,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     k_tiles: tl.tensor,
@@ -65,37 +66,37 @@ def _query_gradient(
     rest = tl.full((config.block_q,), 0.0, tl.float32)
     if config.natural:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if is_coarse:
-            peak, rest = split_lse(q, lse, call, lane, head, queries, k_tiles, config)
+            peak, rest = split_lse(q, lse, call, seq, head, queries, k_tiles, config)
     shift = peak * LOG2_E
-    slots = _statistic_offsets(statistics, call, lane, head, queries, config)
+    slots = _statistic_offsets(statistics, call, seq, head, queries, config)
     tl.store(statistics.peak + slots, peak)
     tl.store(statistics.rest + slots, rest)
     tl.store(statistics.delta + slots, delta)
     if statistics.shift is not None:
-        tl.store(statistics.shift + slots, not_a_number() if config.natural else shift)
+        tl.store(statistics.shift + slots, nan_if(True) if config.natural else shift)
 
     total = tl.full((config.block_q,), 0.0, tl.float32)
     ds_total = tl.full((config.block_q,), 0.0, tl.float32)
     dq = tl.full((config.block_q, config.qk_width), 0.0, tl.float32)
-    extent = visible_keys(call, lane, head, q0, config)
+    extent = visible_keys(call, seq, head, q0, config)
     for stretch in range(extent.stretches):
-        walk = plan_walk(call, lane, head, q0, extent, stretch, config)
+        walk = plan_walk(call, seq, head, q0, extent, stretch, config)
         pending = walk.live
         for step in tl.range(walk.count, num_stages=config.stages):
             k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
-            keys = key_span(call, lane, k0, config)
-            k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
-            v = load_rows(call.v, v_tiles, lane, 0, keys, call.v_size, config.v_width, config)
+            keys = key_span(call, seq, k0, config)
+            k = load_rows(call.k, k_tiles, seq, 0, keys, call.qk_size, config.qk_width, config)
+            v = load_rows(call.v, v_tiles, seq, 0, keys, call.v_size, config.v_width, config)
             products = row_products(q, k, config)
             dp = tl.dot(do, tl.trans(v), input_precision=config.precision)
-            scores, cap_slope = modified_scores(products, call, lane, head, queries, keys, config)
-            scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
+            scores, cap_slope = modified_scores(products, call, seq, head, queries, keys, config)
+            scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config)
             if config.natural:
                 p = weights(scores, peak[:, None], rest[:, None], config)
             else:
                 p = exponential(scores, shift[:, None], call, config)
             if config.has_dropout:
-                keep = keep_tile(call, lane, head, q0, k0, config)
+                keep = keep_tile(call, seq, head, q0, k0, config)
                 dp = tl.where(keep, dp * call.dropout.keep_scale, 0.0)
             ds = p * (dp - delta[:, None])
             total += tl.sum(p, 1)  # The compiler drops these sums where nothing reads them.
@@ -113,8 +114,8 @@ def _query_gradient(
     if row_sums is not None:
         # Over all of a row's keys the terms cancel, but for that of the LSE and for noise.
         sums = tl.where(has_every_key, grad_lse, ds_total)
-        tl.store(row_sums + lse_offsets(call, lane, head, queries), sums, mask=queries.valid)
-    store_rows(grad_q, lane, head, queries, call.qk_size, dq * call.scale, config)
+        tl.store(row_sums + lse_offsets(call, seq, head, queries), sums, mask=queries.valid)
+    store_rows(grad_q, seq, head, queries, call.qk_size, dq * call.scale, config)
 
 
 @triton.jit
@@ -135,16 +136,16 @@ def attention_backward_queries(
     fallback: tl.constexpr,
 ) -> None:
     """`row_sums`, shaped as the LSE, takes the gradient of a bias that is constant along keys."""
-    lane, head, q0 = own_queries(call, schedule, config)
-    if (q0 < 0) | (q0 >= lane.q_len):
+    seq, head, q0 = own_queries(call, schedule, config)
+    if (q0 < 0) | (q0 >= seq.q_len):
         return
-    queries = query_span(lane, q0, config)
-    rows = lse_offsets(call, lane, head, queries)
+    queries = query_span(seq, q0, config)
+    rows = lse_offsets(call, seq, head, queries)
     row_lse = tl.load(lse + rows, mask=queries.valid, other=-INFINITY)
     row_grad_lse = tl.load(grad_lse + rows, mask=queries.valid & (has_grad_lse != 0), other=0.0)
-    q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
-    do = load_rows(grad_out, None, lane, head, queries, call.v_size, config.v_width, config)
-    o = load_rows(out, None, lane, head, queries, call.v_size, config.v_width, config)
+    q = load_rows(call.q, None, seq, head, queries, call.qk_size, config.qk_width, config)
+    do = load_rows(grad_out, None, seq, head, queries, call.v_size, config.v_width, config)
+    o = load_rows(out, None, seq, head, queries, call.v_size, config.v_width, config)
     delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1) - row_grad_lse
     delta = tl.where(row_lse == -INFINITY, 0.0, delta)
     is_coarse = has_coarse_row(row_lse)
@@ -154,12 +155,12 @@ def attention_backward_queries(
     if fallback is not None:  # noqa: SIM102 (as above)
         if is_coarse:
             _query_gradient(
-                tiles, saved, call, lane, head, queries, k_tiles, v_tiles,
+                tiles, saved, call, seq, head, queries, k_tiles, v_tiles,
                 statistics, grad_q, row_sums, fallback,
             )
             return
     _query_gradient(
-        tiles, saved, call, lane, head, queries, k_tiles, v_tiles,
+        tiles, saved, call, seq, head, queries, k_tiles, v_tiles,
         statistics, grad_q, row_sums, config,
     )
     # fmt: on
@@ -168,7 +169,7 @@ def attention_backward_queries(
 @triton.jit
 def _write_bias_gradient(
     grad_bias: Scores,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     keys: Span,
@@ -176,7 +177,7 @@ def _write_bias_gradient(
     results: tl.constexpr,
 ) -> None:
     """`ds` is ``[keys, queries]``."""
-    pointers, valid = score_pointers(grad_bias, lane, head, queries, keys, True)
+    pointers, valid = score_pointers(grad_bias, seq, head, queries, keys, True)
     if results.bias_mode == "add":
         tl.atomic_add(pointers, ds, mask=valid, sem="relaxed")
     else:
@@ -189,7 +190,7 @@ def _transposed_gradients(
     v: tl.tensor,
     do: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     keys: Span,
@@ -198,9 +199,9 @@ def _transposed_gradients(
     config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """As ``[keys, queries]``: what dropout keeps of P, dS, and the cap's derivative."""
-    rows = _statistic_offsets(statistics, call, lane, head, queries, config)
-    scores, cap_slope = modified_scores(products, call, lane, head, queries, keys, config, True)
-    scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config, True)
+    rows = _statistic_offsets(statistics, call, seq, head, queries, config)
+    scores, cap_slope = modified_scores(products, call, seq, head, queries, keys, config, True)
+    scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config, True)
     if config.natural:
         peak, rest = tl.load(statistics.peak + rows), tl.load(statistics.rest + rows)
         p = weights(scores, peak[None, :], rest[None, :], config)
@@ -209,7 +210,7 @@ def _transposed_gradients(
     dp = tl.dot(v, tl.trans(do), input_precision=config.precision)
     kept = p
     if config.has_dropout:
-        keep = tl.trans(keep_tile(call, lane, head, queries.position, keys.position, config))
+        keep = tl.trans(keep_tile(call, seq, head, queries.position, keys.position, config))
         kept = tl.where(keep, p, 0.0)
         dp = tl.where(keep, dp * call.dropout.keep_scale, 0.0)
     return kept, p * (dp - tl.load(statistics.delta + rows)[None, :]), cap_slope
@@ -218,7 +219,7 @@ def _transposed_gradients(
 @triton.jit
 def _key_gradients(
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     k0: tl.tensor,
     q_tiles: tl.tensor,
     do_tiles: tl.tensor,
@@ -234,31 +235,31 @@ def _key_gradients(
 
     Returns whether it stored them. A coarse row leaves NaN in folded ones, which are then dropped.
     """
-    begin, end = seen_keys(lane)
-    keys = keys_between(call, lane, k0, begin, end, config)
-    k = load_rows(call.k, None, lane, 0, keys, call.qk_size, config.qk_width, config)
-    v = load_rows(call.v, None, lane, 0, keys, call.v_size, config.v_width, config)
+    begin, end = seen_keys(seq, 0, seq.q_len)
+    keys = keys_between(call, seq, k0, begin, end, config)
+    k = load_rows(call.k, None, seq, 0, keys, call.qk_size, config.qk_width, config)
+    v = load_rows(call.v, None, seq, 0, keys, call.v_size, config.v_width, config)
 
     dk = tl.full((config.block_k, config.qk_width), 0.0, tl.float32)
     dv = tl.full((config.block_k, config.v_width), 0.0, tl.float32)
     for head in range(call.heads):
         key_totals = tl.full((config.block_k,), 0.0, tl.float32)
-        extent = seeing_queries(call, lane, head, k0, config)
+        extent = seeing_queries(call, seq, head, k0, config)
         for stretch in range(extent.stretches):
-            walk = plan_walk(call, lane, head, k0, extent, stretch, config, True)
+            walk = plan_walk(call, seq, head, k0, extent, stretch, config, True)
             pending = walk.live
             for step in tl.range(walk.count, num_stages=config.stages):
                 q0, mixed, pending = next_tile(walk, step, pending, config.block_q, config)
-                queries = query_span(lane, q0, config)
+                queries = query_span(seq, q0, config)
                 q = load_rows(
-                    call.q, q_tiles, lane, head, queries, call.qk_size, config.qk_width, config
+                    call.q, q_tiles, seq, head, queries, call.qk_size, config.qk_width, config
                 )
                 do = load_rows(
-                    grad_out, do_tiles, lane, head, queries, call.v_size, config.v_width, config
+                    grad_out, do_tiles, seq, head, queries, call.v_size, config.v_width, config
                 )
                 products = row_products(k, q, config)
                 p, ds, cap_slope = _transposed_gradients(
-                    products, v, do, call, lane, head, queries, keys, mixed, statistics, config
+                    products, v, do, call, seq, head, queries, keys, mixed, statistics, config
                 )
                 if results.grad_v:
                     dv = tl.dot(p.to(do.dtype), do, dv, input_precision=config.precision)
@@ -268,12 +269,12 @@ def _key_gradients(
                 if results.bias_mode == "add_per_key":
                     key_totals += tl.sum(ds, 1)
                 elif results.bias_mode is not None:
-                    _write_bias_gradient(grad_bias, lane, head, queries, keys, ds, results)
+                    _write_bias_gradient(grad_bias, seq, head, queries, keys, ds, results)
         if results.bias_mode == "add_per_key":
-            pointers, valid = key_pointers(grad_bias, lane, head, keys)
+            pointers, valid = key_pointers(grad_bias, seq, head, keys)
             tl.atomic_add(pointers, key_totals, mask=valid, sem="relaxed")
 
-    keys = keys_between(call, lane, k0, None, lane.k_len, config)  # Hidden keys are owed zeros.
+    keys = keys_between(call, seq, k0, None, seq.k_len, config)  # Hidden keys are owed zeros.
     is_usable = tl.full((), 1, tl.int1)
     if not config.natural:
         totals = tl.sum(dv if results.grad_v else dk, 1)
@@ -282,9 +283,9 @@ def _key_gradients(
         if config.has_dropout:
             dv *= call.dropout.keep_scale
         if results.grad_k:
-            store_rows(grad_k, lane, 0, keys, call.qk_size, dk * call.scale, config, results.shared)
+            store_rows(grad_k, seq, 0, keys, call.qk_size, dk * call.scale, config, results.shared)
         if results.grad_v:
-            store_rows(grad_v, lane, 0, keys, call.v_size, dv, config, results.shared)
+            store_rows(grad_v, seq, 0, keys, call.v_size, dv, config, results.shared)
     return is_usable
 
 
@@ -303,22 +304,22 @@ def attention_backward_keys(
     config: tl.constexpr,
     fallback: tl.constexpr,
 ) -> None:
-    lane, k0 = own_keys(call, schedule, results.packed, config)
-    if (k0 < 0) | (k0 >= lane.k_len):
+    seq, k0 = own_keys(call, schedule, results.packed, config)
+    if (k0 < 0) | (k0 >= seq.k_len):
         return
     # Sequences that may share keys have no slot, so may outgrow the bound that sized the grid.
     stride = schedule.tiles * config.block_k
-    turns = tl.cdiv(lane.k_len - k0, stride) if results.shared else 1
+    turns = tl.cdiv(seq.k_len - k0, stride) if results.shared else 1
     for turn in range(turns):
         # fmt: off
         is_stored = _key_gradients(
-            call, lane, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
+            call, seq, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
             grad_k, grad_v, grad_bias, results, config,
         )
         if fallback is not None:  # noqa: SIM102 (as above)
             if not is_stored:
                 _key_gradients(
-                    call, lane, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
+                    call, seq, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
                     grad_k, grad_v, grad_bias, results, fallback,
                 )
         # fmt: on

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from fmha._core.dropout import PHILOX_ROUNDS
+from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton._arguments import Call
-from fmha.backends.triton._kernels.schedule import Lane
 
 _ROUNDS = tl.constexpr(PHILOX_ROUNDS)
 
@@ -25,7 +25,7 @@ def _interleave(
 
 @triton.jit
 def keep_tile(
-    call: Call, lane: Lane, head: tl.tensor, q0: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: Call, seq: Sequence, head: tl.tensor, q0: tl.tensor, k0: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
     """``[queries, keys]``: True where a probability survives."""
     zeros = tl.full((config.block_k // 4, config.block_q // 4), 0, tl.int32)
@@ -33,8 +33,8 @@ def keep_tile(
         tl.load(call.dropout.seed),
         zeros + (k0 // 4 + tl.arange(0, config.block_k // 4))[:, None],
         zeros + (q0 // 4 + tl.arange(0, config.block_q // 4))[None, :],
-        zeros + (lane.group * call.heads + head),
-        zeros + lane.sequence,
+        zeros + (seq.group * call.heads + head),
+        zeros + seq.number,
         _ROUNDS,
     )
     words = tl.trans(_interleave(word0, word1, word2, word3)).to(tl.int32, bitcast=True)

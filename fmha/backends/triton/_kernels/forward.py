@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton._arguments import Call, Rows, Schedule
 from fmha.backends.triton._kernels.dropout import keep_tile
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
@@ -14,7 +15,7 @@ from fmha.backends.triton._kernels.memory import (
     query_span,
     store_rows,
 )
-from fmha.backends.triton._kernels.schedule import Lane, own_queries
+from fmha.backends.triton._kernels.schedule import own_queries
 from fmha.backends.triton._kernels.scores import (
     COARSE,
     LOG2_E,
@@ -29,7 +30,7 @@ from fmha.backends.triton._kernels.walk import next_tile, plan_walk, visible_key
 def _attend(
     q: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     k_tiles: tl.tensor,
@@ -44,20 +45,20 @@ def _attend(
     peak = tl.full((config.block_q,), -INFINITY, tl.float32)
     total = tl.full((config.block_q,), 0.0, tl.float32)
     if sinks is not None:  # A first key, whose value is zero.
-        peak = total + tl.load(sinks + lane.group * call.heads + head) * (LOG2_E / to_base2)
+        peak = total + tl.load(sinks + seq.group * call.heads + head) * (LOG2_E / to_base2)
         total += 1.0
     weighted = tl.full((config.block_q, config.v_width), 0.0, tl.float32)
-    extent = visible_keys(call, lane, head, q0, config)
+    extent = visible_keys(call, seq, head, q0, config)
     for stretch in range(extent.stretches):
-        walk = plan_walk(call, lane, head, q0, extent, stretch, config)
+        walk = plan_walk(call, seq, head, q0, extent, stretch, config)
         pending = walk.live
         for step in tl.range(walk.count, num_stages=config.stages):
             k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
-            keys = key_span(call, lane, k0, config)
-            k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
+            keys = key_span(call, seq, k0, config)
+            k = load_rows(call.k, k_tiles, seq, 0, keys, call.qk_size, config.qk_width, config)
             products = row_products(q, k, config)
-            scores, _ = modified_scores(products, call, lane, head, queries, keys, config)
-            scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
+            scores, _ = modified_scores(products, call, seq, head, queries, keys, config)
+            scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config)
 
             new_peak = tl.maximum(peak, tl.max(scores, 1) * to_shift)
             shift = tl.where(new_peak == -INFINITY, 0.0, new_peak)
@@ -67,8 +68,8 @@ def _attend(
             peak = new_peak
 
             if config.has_dropout:
-                p = tl.where(keep_tile(call, lane, head, q0, k0, config), p, 0.0)
-            v = load_rows(call.v, v_tiles, lane, 0, keys, call.v_size, config.v_width, config)
+                p = tl.where(keep_tile(call, seq, head, q0, k0, config), p, 0.0)
+            v = load_rows(call.v, v_tiles, seq, 0, keys, call.v_size, config.v_width, config)
             weighted *= decay[:, None]
             weighted = tl.dot(p.to(v.dtype), v, weighted, input_precision=config.precision)
 
@@ -93,14 +94,14 @@ def attention_forward(
     config: tl.constexpr,
     fallback: tl.constexpr,
 ) -> None:
-    lane, head, q0 = own_queries(call, schedule, config)
-    if (q0 < 0) | (q0 >= lane.q_len):
+    seq, head, q0 = own_queries(call, schedule, config)
+    if (q0 < 0) | (q0 >= seq.q_len):
         return
-    queries = query_span(lane, q0, config)
-    q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
-    rows, row_lse = _attend(q, call, lane, head, queries, k_tiles, v_tiles, sinks, config)
-    store_rows(out, lane, head, queries, call.v_size, rows, config)
-    tl.store(lse + lse_offsets(call, lane, head, queries), row_lse, mask=queries.valid)
+    queries = query_span(seq, q0, config)
+    q = load_rows(call.q, None, seq, head, queries, call.qk_size, config.qk_width, config)
+    rows, row_lse = _attend(q, call, seq, head, queries, k_tiles, v_tiles, sinks, config)
+    store_rows(out, seq, head, queries, call.v_size, rows, config)
+    tl.store(lse + lse_offsets(call, seq, head, queries), row_lse, mask=queries.valid)
 
     # A folded exponent is one fused multiply-add, so the largest weight is not 1 but 2 to the
     # rounding error of the maximum. Where that was coarse, at the end or so much so on the way that
@@ -109,8 +110,8 @@ def attention_forward(
         is_fine = (tl.abs(row_lse) < COARSE) | (row_lse == -INFINITY)
         is_fine &= tl.abs(tl.sum(rows, 1)) < INFINITY
         if tl.min(is_fine.to(tl.int32)) == 0:
-            q = load_rows(call.q, None, lane, head, queries, call.qk_size, config.qk_width, config)
-            rows, row_lse = _attend(q, call, lane, head, queries, k_tiles, v_tiles, sinks, fallback)
+            q = load_rows(call.q, None, seq, head, queries, call.qk_size, config.qk_width, config)
+            rows, row_lse = _attend(q, call, seq, head, queries, k_tiles, v_tiles, sinks, fallback)
             tl.debug_barrier()
-            store_rows(out, lane, head, queries, call.v_size, rows, config)
-            tl.store(lse + lse_offsets(call, lane, head, queries), row_lse, mask=queries.valid)
+            store_rows(out, seq, head, queries, call.v_size, rows, config)
+            tl.store(lse + lse_offsets(call, seq, head, queries), row_lse, mask=queries.valid)

@@ -5,27 +5,20 @@ import math
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton._arguments import Call, Table
 from fmha.backends.triton._kernels.memory import Span, along_keys, along_queries, table_rows
-from fmha.backends.triton._kernels.schedule import Lane
 
 INFINITY = tl.constexpr(math.inf)
 _WORD = tl.constexpr(32)
-_NAN_BITS = tl.constexpr(0x7FC00000)
-
-
-@triton.jit
-def not_a_number() -> tl.tensor:
-    """No constant: Triton compares those with their earlier values, which a NaN never equals."""
-    return tl.full((), _NAN_BITS, tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _load_words(
-    bits: Table, lane: Lane, head: tl.tensor, rows: Span, index: tl.tensor, wanted: tl.tensor
+    bits: Table, seq: Sequence, head: tl.tensor, rows: Span, index: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """``[rows, index]``. Clamping also serves a mask that has one word for all columns."""
-    pointers = table_rows(bits, lane, head, rows.first + rows.offsets)[:, None]
+    pointers = table_rows(bits, seq, head, rows.first + rows.offsets)[:, None]
     pointers += tl.minimum(index, bits.columns - 1)[None, :]
     return tl.load(pointers, mask=rows.valid[:, None] & wanted, other=0).to(tl.uint32, bitcast=True)
 
@@ -33,7 +26,7 @@ def _load_words(
 @triton.jit
 def _tile_words(
     bits: Table,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     rows: Span,
     columns: Span,
@@ -44,9 +37,9 @@ def _tile_words(
     width: tl.constexpr = columns.offsets.shape[0]
     first = columns.first.to(tl.int32)
     index = first // _WORD + tl.arange(0, (width + _WORD - 1) // _WORD)
-    words = _load_words(bits, lane, head, rows, index, mixed)
+    words = _load_words(bits, seq, head, rows, index, mixed)
     if config.has_layout or width < _WORD:
-        following = _load_words(bits, lane, head, rows, index + 1, mixed)
+        following = _load_words(bits, seq, head, rows, index + 1, mixed)
         pairs = following.to(tl.uint64) << _WORD | words.to(tl.uint64)
         words = (pairs >> (first % _WORD).to(tl.uint64)).to(tl.uint32)
     return words
@@ -56,7 +49,7 @@ def _tile_words(
 def _mask_by_bits(
     scores: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     keys: Span,
@@ -65,11 +58,11 @@ def _mask_by_bits(
     transposed: tl.constexpr,
 ) -> tl.tensor:
     if transposed:
-        words = _tile_words(call.bits.by_key, lane, head, keys, queries, mixed, config)
+        words = _tile_words(call.bits.by_key, seq, head, keys, queries, mixed, config)
     elif config.skips_tiles:
-        words = _tile_words(call.bits.by_query, lane, head, queries, keys, mixed, config)
+        words = _tile_words(call.bits.by_query, seq, head, queries, keys, mixed, config)
     else:  # Paged keys are not adjacent, so each is given a word of its own.
-        words = _load_words(call.bits.by_query, lane, head, queries, keys.offsets // _WORD, mixed)
+        words = _load_words(call.bits.by_query, seq, head, queries, keys.offsets // _WORD, mixed)
         words >>= (keys.offsets % _WORD).to(tl.uint32)[None, :]
     if mixed:  # The loads stay outside, where the compiler can issue them ahead.
         selectors = (1 << tl.arange(0, scores.shape[1] // words.shape[1])).to(tl.uint32)
@@ -82,15 +75,15 @@ def _mask_by_bits(
 def _mask_by_ranges(
     scores: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     keys: Span,
     config: tl.constexpr,
     transposed: tl.constexpr,
 ) -> tl.tensor:
-    starts = table_rows(call.ranges.start, lane, head, queries.first + queries.offsets)
-    ends = table_rows(call.ranges.end, lane, head, queries.first + queries.offsets)
+    starts = table_rows(call.ranges.start, seq, head, queries.first + queries.offsets)
+    ends = table_rows(call.ranges.end, seq, head, queries.first + queries.offsets)
     key = along_keys(keys.first.to(tl.int32) + keys.offsets, transposed)
     visible = tl.full(scores.shape, 0, tl.int1)
     for r in tl.static_range(tl.constexpr(config.ranges)):
@@ -103,7 +96,7 @@ def _mask_by_ranges(
 @triton.jit
 def _mask_edges(
     scores: tl.tensor,
-    lane: Lane,
+    seq: Sequence,
     q0: tl.tensor,
     k0: tl.tensor,
     config: tl.constexpr,
@@ -113,19 +106,19 @@ def _mask_edges(
 
     Bounds are worked out for each row, since a thread holds two rows but many columns.
     """
-    on_edge = (k0 < q0 + config.block_q - 1 + lane.lowest) | (
-        k0 + config.block_k - 1 > q0 + lane.highest
+    on_edge = (k0 < q0 + config.block_q - 1 + seq.lowest) | (
+        k0 + config.block_k - 1 > q0 + seq.highest
     )
     if not transposed:  # There, a key past the end has a row to itself, which is never stored.
-        on_edge |= k0 + config.block_k > lane.k_len
+        on_edge |= k0 + config.block_k > seq.k_len
     if on_edge:
         rows = tl.arange(0, scores.shape[0])[:, None]
         columns = tl.arange(0, scores.shape[1])[None, :]
         if transposed:
-            first, last = rows + (k0 - q0 - lane.highest), rows + (k0 - q0 - lane.lowest)
+            first, last = rows + (k0 - q0 - seq.highest), rows + (k0 - q0 - seq.lowest)
         else:
-            first, last = rows + (q0 - k0 + lane.lowest), rows + (q0 - k0 + lane.highest)
-            last = tl.minimum(last, lane.k_len - 1 - k0)
+            first, last = rows + (q0 - k0 + seq.lowest), rows + (q0 - k0 + seq.highest)
+            last = tl.minimum(last, seq.k_len - 1 - k0)
         scores = tl.where((columns >= first) & (columns <= last), scores, -INFINITY)
     return scores
 
@@ -134,7 +127,7 @@ def _mask_edges(
 def apply_masks(
     scores: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     keys: Span,
@@ -144,8 +137,8 @@ def apply_masks(
 ) -> tl.tensor:
     """The scores with -inf where hidden. `mixed` comes from `next_tile`."""
     if config.has_bits:
-        scores = _mask_by_bits(scores, call, lane, head, queries, keys, mixed, config, transposed)
+        scores = _mask_by_bits(scores, call, seq, head, queries, keys, mixed, config, transposed)
     if config.ranges:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if mixed:
-            scores = _mask_by_ranges(scores, call, lane, head, queries, keys, config, transposed)
-    return _mask_edges(scores, lane, queries.position, keys.position, config, transposed)
+            scores = _mask_by_ranges(scores, call, seq, head, queries, keys, config, transposed)
+    return _mask_edges(scores, seq, queries.position, keys.position, config, transposed)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import KeySource, Sequence, key_rows, seen_keys
 from fmha.backends.triton._arguments import ALIGNMENT, Call, Rows, Scores, Table
-from fmha.backends.triton._kernels.schedule import Lane, seen_keys
 
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
 
@@ -22,38 +22,37 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def query_span(lane: Lane, q0: tl.tensor, config: tl.constexpr) -> Span:
+def query_span(seq: Sequence, q0: tl.tensor, config: tl.constexpr) -> Span:
     offsets = tl.arange(0, config.block_q)
-    return Span(q0, (lane.q_begin + q0).to(tl.int64), offsets, offsets < lane.q_len - q0, q0)
+    return Span(q0, (seq.q_begin + q0).to(tl.int64), offsets, offsets < seq.q_len - q0, q0)
 
 
 @triton.jit
 def keys_between(
-    call: Call, lane: Lane, k0: tl.tensor, begin: tl.tensor, end: tl.tensor, config: tl.constexpr
+    call: Call, seq: Sequence, k0: tl.tensor, begin: tl.tensor, end: tl.tensor, config: tl.constexpr
 ) -> Span:
     """The tile at `k0`, valid from `begin`, which may be `None`, to `end`."""
     offsets = tl.arange(0, config.block_k)
     valid = offsets < end - k0
     if begin is not None:
         valid &= offsets >= begin - k0
-    first = lane.k_begin + k0
+    first = seq.k_begin + k0
     if config.has_layout and call.layout.pages is not None:
-        size = call.layout.page_size
-        table = call.layout.pages + lane.sequence.to(tl.int64) * call.layout.pages_per_sequence
-        pages = tl.load(table + (first + offsets) // size, mask=valid, other=0)
-        offsets = pages * size + (first + offsets) % size
+        layout = call.layout
+        source = KeySource(layout.pages, layout.pages_per_sequence, layout.page_size, call.k_rows)
+        offsets = key_rows(source, seq, first + offsets, valid, checked=True)  # By the survey.
         first = tl.full((), 0, tl.int32)
-    return Span(k0, first.to(tl.int64), offsets, valid, k0 - seen_keys(lane)[0])
+    return Span(k0, first.to(tl.int64), offsets, valid, k0 - seen_keys(seq, 0, seq.q_len)[0])
 
 
 @triton.jit
-def key_span(call: Call, lane: Lane, k0: tl.tensor, config: tl.constexpr) -> Span:
-    """A tile of a walk over keys."""
-    begin, end = seen_keys(lane)
+def key_span(call: Call, seq: Sequence, k0: tl.tensor, config: tl.constexpr) -> Span:
+    """A tile of a walk over keys. Keys that no query sees may hold NaN, so are not valid."""
+    begin, end = seen_keys(seq, 0, seq.q_len)
     if config.anchored:
-        keys = keys_between(call, lane, k0, None, end, config)
+        keys = keys_between(call, seq, k0, None, end, config)
     else:
-        keys = keys_between(call, lane, k0, begin, end, config)
+        keys = keys_between(call, seq, k0, begin, end, config)
     return keys
 
 
@@ -68,22 +67,22 @@ def along_keys(vector: tl.tensor, transposed: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _head_base(tensor: tl.tensor, lane: Lane, head: tl.tensor) -> tl.tensor:
-    offset = lane.batch.to(tl.int64) * tensor.batch_stride
-    offset += lane.group.to(tl.int64) * tensor.group_stride
+def _head_base(tensor: tl.tensor, seq: Sequence, head: tl.tensor) -> tl.tensor:
+    offset = seq.batch.to(tl.int64) * tensor.batch_stride
+    offset += seq.group.to(tl.int64) * tensor.group_stride
     return tensor.ptr + (offset + tl.cast(head, tl.int64) * tensor.head_stride)
 
 
 @triton.jit
-def table_rows(table: Table, lane: Lane, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def table_rows(table: Table, seq: Sequence, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Pointers to the first column."""
-    return _head_base(table, lane, head) + rows.to(tl.int64) * table.row_stride
+    return _head_base(table, seq, head) + rows.to(tl.int64) * table.row_stride
 
 
 @triton.jit
 def row_pointers(
     rows: Rows,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     span: Span,
     size: tl.tensor,
@@ -92,7 +91,7 @@ def row_pointers(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers ``[rows of the span, width]``, and which of them may be used."""
     columns = tl.arange(0, width)[None, :]
-    base = _head_base(rows, lane, head) + span.first * rows.row_stride
+    base = _head_base(rows, seq, head) + span.first * rows.row_stride
     valid = span.valid[:, None]
     if config.padded_width:
         valid &= columns < size // _ALIGNMENT * _ALIGNMENT
@@ -103,7 +102,7 @@ def row_pointers(
 def load_rows(
     rows: Rows,
     descriptor: tl.tensor,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     span: Span,
     size: tl.tensor,
@@ -112,10 +111,10 @@ def load_rows(
 ) -> tl.tensor:
     """A tile padded with zeros; through the tensor's TMA descriptor, if it has one."""
     if descriptor is None:
-        pointers, valid = row_pointers(rows, lane, head, span, size, width, config)
+        pointers, valid = row_pointers(rows, seq, head, span, size, width, config)
         tile = tl.load(pointers, mask=valid, other=0.0)
     else:
-        tile = descriptor.load([lane.batch, lane.group, head, span.streamed, 0])
+        tile = descriptor.load([seq.batch, seq.group, head, span.streamed, 0])
         tile = tile.reshape(span.offsets.shape[0], width)
     return tile
 
@@ -123,7 +122,7 @@ def load_rows(
 @triton.jit
 def store_rows(
     rows: Rows,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     span: Span,
     size: tl.tensor,
@@ -131,7 +130,7 @@ def store_rows(
     config: tl.constexpr,
     add: tl.constexpr = False,
 ) -> None:
-    pointers, valid = row_pointers(rows, lane, head, span, size, tile.shape[1], config)
+    pointers, valid = row_pointers(rows, seq, head, span, size, tile.shape[1], config)
     if add:
         tl.atomic_add(pointers, tile, mask=valid, sem="relaxed")
     else:
@@ -139,27 +138,27 @@ def store_rows(
 
 
 @triton.jit
-def head_index(call: Call, lane: Lane, head: tl.tensor) -> tl.tensor:
+def head_index(call: Call, seq: Sequence, head: tl.tensor) -> tl.tensor:
     """The index in a contiguous ``[B, G, H]``."""
-    return (lane.batch.to(tl.int64) * call.groups + lane.group) * call.heads + head
+    return (seq.batch.to(tl.int64) * call.groups + seq.group) * call.heads + head
 
 
 @triton.jit
-def lse_offsets(call: Call, lane: Lane, head: tl.tensor, queries: Span) -> tl.tensor:
+def lse_offsets(call: Call, seq: Sequence, head: tl.tensor, queries: Span) -> tl.tensor:
     """Offsets of the queries in a contiguous ``[B, G, H, M]``."""
-    return head_index(call, lane, head) * call.q_rows + queries.first + queries.offsets
+    return head_index(call, seq, head) * call.q_rows + queries.first + queries.offsets
 
 
 @triton.jit
 def key_pointers(
-    scores: Scores, lane: Lane, head: tl.tensor, keys: Span
+    scores: Scores, seq: Sequence, head: tl.tensor, keys: Span
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the keys in the first row of `scores`, and which of them may be used."""
-    base = _head_base(scores, lane, head)
+    base = _head_base(scores, seq, head)
     if scores.key_stride is None:
         # Rounding changes no value here. It shows the compiler that whole vectors are valid.
         pointers = base + keys.position // _ALIGNMENT * _ALIGNMENT + keys.offsets
-        valid = keys.offsets < (lane.k_len - keys.position) // _ALIGNMENT * _ALIGNMENT
+        valid = keys.offsets < (seq.k_len - keys.position) // _ALIGNMENT * _ALIGNMENT
     else:
         pointers = base + (keys.first + keys.offsets) * scores.key_stride
         valid = keys.valid
@@ -168,10 +167,15 @@ def key_pointers(
 
 @triton.jit
 def score_pointers(
-    scores: Scores, lane: Lane, head: tl.tensor, queries: Span, keys: Span, transposed: tl.constexpr
+    scores: Scores,
+    seq: Sequence,
+    head: tl.tensor,
+    queries: Span,
+    keys: Span,
+    transposed: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers ``[queries, keys]`` or their transpose, and which of them may be used."""
-    pointers, valid = key_pointers(scores, lane, head, keys)
+    pointers, valid = key_pointers(scores, seq, head, keys)
     rows = (queries.first + queries.offsets) * scores.query_stride
     pointers = along_keys(pointers, transposed) + along_queries(rows, transposed)
     return pointers, along_keys(valid, transposed) & along_queries(queries.valid, transposed)

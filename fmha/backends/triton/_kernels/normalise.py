@@ -7,10 +7,10 @@ row's sum. A tile with such a row finds its largest scores and its sums again, a
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton._arguments import Call
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import Span, key_span, load_rows
-from fmha.backends.triton._kernels.schedule import Lane
 from fmha.backends.triton._kernels.scores import COARSE, LOG2_E, modified_scores, row_products
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, visible_keys
 
@@ -51,7 +51,7 @@ def split_lse(
     q: tl.tensor,
     lse: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     k_tiles: tl.tensor,
@@ -61,17 +61,17 @@ def split_lse(
     q0 = queries.position
     peak = tl.full((config.block_q,), -INFINITY, tl.float32)
     total = tl.full((config.block_q,), 0.0, tl.float32)
-    extent = visible_keys(call, lane, head, q0, config)
+    extent = visible_keys(call, seq, head, q0, config)
     for stretch in range(extent.stretches):
-        walk = plan_walk(call, lane, head, q0, extent, stretch, config)
+        walk = plan_walk(call, seq, head, q0, extent, stretch, config)
         pending = walk.live
         for step in tl.range(walk.count, num_stages=1):
             k0, mixed, pending = next_tile(walk, step, pending, config.block_k, config)
-            keys = key_span(call, lane, k0, config)
-            k = load_rows(call.k, k_tiles, lane, 0, keys, call.qk_size, config.qk_width, config)
+            keys = key_span(call, seq, k0, config)
+            k = load_rows(call.k, k_tiles, seq, 0, keys, call.qk_size, config.qk_width, config)
             products = row_products(q, k, config)
-            scores, _ = modified_scores(products, call, lane, head, queries, keys, config)
-            scores = apply_masks(scores, call, lane, head, queries, keys, mixed, config)
+            scores, _ = modified_scores(products, call, seq, head, queries, keys, config)
+            scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             base = tl.where(new_peak == -INFINITY, 0.0, new_peak)
             total *= weights(peak, base, 0.0, config)

@@ -8,6 +8,7 @@ import math
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton._arguments import Call, Scores
 from fmha.backends.triton._kernels.memory import (
     Span,
@@ -16,7 +17,6 @@ from fmha.backends.triton._kernels.memory import (
     key_pointers,
     score_pointers,
 )
-from fmha.backends.triton._kernels.schedule import Lane
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # From this magnitude on, a float32 LSE or maximum is coarse: its rounding would show in a weight
@@ -46,13 +46,18 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_bias(
-    bias: Scores, lane: Lane, head: tl.tensor, queries: Span, keys: Span, transposed: tl.constexpr
+    bias: Scores,
+    seq: Sequence,
+    head: tl.tensor,
+    queries: Span,
+    keys: Span,
+    transposed: tl.constexpr,
 ) -> tl.tensor:
     if bias.query_stride is None:
-        pointers, valid = key_pointers(bias, lane, head, keys)
+        pointers, valid = key_pointers(bias, seq, head, keys)
         tile = along_keys(tl.load(pointers, mask=valid, other=0), transposed)
     else:
-        pointers, valid = score_pointers(bias, lane, head, queries, keys, transposed)
+        pointers, valid = score_pointers(bias, seq, head, queries, keys, transposed)
         tile = tl.load(pointers, mask=valid, other=0)
     return tile.to(tl.float32)
 
@@ -60,16 +65,16 @@ def _load_bias(
 @triton.jit
 def _alibi(
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     q0: tl.tensor,
     k0: tl.tensor,
     config: tl.constexpr,
     transposed: tl.constexpr,
 ) -> tl.tensor:
-    slopes = call.alibi.ptr + lane.sequence.to(tl.int64) * call.alibi.sequence_stride
-    slope = tl.load(slopes + lane.group * call.heads + head)
-    query = (q0 - k0 + lane.k_len - lane.q_len + tl.arange(0, config.block_q)).to(tl.float32)
+    slopes = call.alibi.ptr + seq.number.to(tl.int64) * call.alibi.sequence_stride
+    slope = tl.load(slopes + seq.group * call.heads + head)
+    query = (q0 - k0 + seq.k_len - seq.q_len + tl.arange(0, config.block_q)).to(tl.float32)
     key = tl.arange(0, config.block_k).to(tl.float32)
     return slope * tl.abs(along_queries(query, transposed) - along_keys(key, transposed))
 
@@ -78,7 +83,7 @@ def _alibi(
 def modified_scores(
     products: tl.tensor,
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     queries: Span,
     keys: Span,
@@ -93,9 +98,9 @@ def modified_scores(
         squashed = _tanh(scores * (1 / call.softcap))
         scores, cap_slope = call.softcap * squashed, 1 - squashed * squashed
     if config.has_bias:
-        scores += _load_bias(call.bias, lane, head, queries, keys, transposed)
+        scores += _load_bias(call.bias, seq, head, queries, keys, transposed)
     if config.has_alibi:
-        scores -= _alibi(call, lane, head, queries.position, keys.position, config, transposed)
+        scores -= _alibi(call, seq, head, queries.position, keys.position, config, transposed)
     return scores, cap_slope
 
 

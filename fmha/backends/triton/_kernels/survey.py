@@ -8,49 +8,29 @@ and in the backward, where a packed key has one writer, one that begins inside e
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import (
+    KeySource,
+    clamp,
+    has_bad_page,
+    is_impossible,
+    nan_if,
+    read_keys,
+    read_span,
+)
 from fmha.backends.triton._arguments import StatedLayout
-from fmha.backends.triton._kernels.masks import INFINITY, not_a_number
-from fmha.backends.triton._kernels.schedule import clamp
+from fmha.backends.triton._kernels.masks import INFINITY
 
 _FILL_ROWS = tl.constexpr(64)
 _FILL_COLUMNS = tl.constexpr(64)
 
 
 @triton.jit
-def _is_outside(begin: tl.tensor, end: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    return (begin < 0) | (end < begin) | (end > limit)
-
-
-@triton.jit
-def _keys(layout: StatedLayout, sequence: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The position of the first key, the number of keys, and whether those are impossible."""
-    begin = (sequence * 0 if layout.k_start is None else tl.load(layout.k_start + sequence)).to(
-        tl.int64
-    )
-    if layout.k_len is None:
-        end = tl.load(layout.k_start + sequence + 1).to(tl.int64)
-    else:
-        end = tl.load(layout.k_len + sequence).to(tl.int64)
-        if layout.pages is None:
-            end += begin
-    is_bad = _is_outside(begin, end, layout.key_positions) | (end - begin > layout.slot)
-    return begin.to(tl.int32), tl.where(is_bad, 0, end - begin).to(tl.int32), is_bad
-
-
-@triton.jit
 def check_pages(layout: StatedLayout, bad_pages: tl.tensor, width: tl.constexpr) -> None:
     """A program for each sequence notes whether a page that holds its keys is not in the cache."""
-    sequence = tl.program_id(0)
-    begin, count, _ = _keys(layout, sequence)
-    begin = tl.where(count > 0, begin, 0)
-    end = tl.cdiv(begin + count, layout.page_size)
-    table = layout.pages + sequence.to(tl.int64) * layout.pages_per_sequence
-    found = tl.full((width,), 0, tl.int32)
-    for first in range(begin // layout.page_size, end, width):
-        columns = first + tl.arange(0, width)
-        pages = tl.load(table + columns, mask=columns < end, other=0)
-        found |= ((pages < 0) | (pages >= layout.k_rows // layout.page_size)).to(tl.int32)
-    tl.store(bad_pages + sequence, tl.max(found))
+    number = tl.program_id(0)
+    source = KeySource(layout.pages, layout.pages_per_sequence, layout.page_size, layout.k_rows)
+    keys = read_keys(layout, number, layout.key_positions, layout.slot)
+    tl.store(bad_pages + number, has_bad_page(source, number, keys, (0, 1), width).to(tl.int32))
 
 
 @triton.jit
@@ -59,10 +39,10 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _taken(starts: tl.tensor, sequence: tl.tensor, rows: tl.tensor, before: tl.tensor) -> tl.tensor:
+def _taken(starts: tl.tensor, number: tl.tensor, rows: tl.tensor, before: tl.tensor) -> tl.tensor:
     """Where the rows of all earlier sequences end. `before` is that of the previous turn."""
-    begin, end = tl.load(starts + tl.maximum(sequence - 1, 0)), tl.load(starts + sequence)
-    end = tl.where(_is_outside(begin, end, rows), 0, end)
+    begin, end = tl.load(starts + tl.maximum(number - 1, 0)), tl.load(starts + number)
+    end = tl.where(is_impossible(begin, end, rows, None), 0, end)
     return tl.maximum(tl.associative_scan(end, 0, _larger), before)
 
 
@@ -100,7 +80,7 @@ def survey_sequences(
     size: tl.tensor,
     width: tl.constexpr,
 ) -> None:
-    """A program for each head fills the rows that no intact sequence owns; the first, `spans`.
+    """Writes `spans`, and the results of the rows that no intact sequence owns. One program a head.
 
     A broken span may cover rows of intact sequences. The attention kernel overwrites those.
     """
@@ -109,29 +89,28 @@ def survey_sequences(
     _fill(result, lse, size, rows, (tl.load(layout.q_start + count), rows), 0.0, -INFINITY)
     tl.debug_barrier()
 
-    nan = not_a_number()
+    nan = nan_if(True)
     queries_before, keys_before = zero, zero
     for first in range(0, count, width):
         index = first + tl.arange(0, width)
-        sequence = tl.minimum(index, count - 1)
-        q_begin, q_end = tl.load(layout.q_start + sequence), tl.load(layout.q_start + sequence + 1)
-        k_begin, k_len, broken = _keys(layout, sequence)
-        q_taken = _taken(layout.q_start, sequence, rows, queries_before)
+        number = tl.minimum(index, count - 1)
+        q_begin, q_len, bad_queries = read_span(layout.q_start, number, rows, None)
+        k_begin, k_len, bad_keys = read_keys(layout, number, layout.key_positions, layout.slot)
+        q_taken = _taken(layout.q_start, number, rows, queries_before)
         queries_before = tl.max(q_taken)
-        broken |= _is_outside(q_begin, q_end, rows) | (q_begin < q_taken)
+        broken = bad_queries | bad_keys | (q_begin < q_taken)
         if bad_pages is not None:
-            broken |= tl.load(bad_pages + sequence) != 0
-        k_taken = sequence * 0
+            broken |= tl.load(bad_pages + number) != 0
+        k_taken = number * 0
         if lse is None and layout.k_len is None:
-            k_taken = _taken(layout.k_start, sequence, layout.k_rows, keys_before)
+            k_taken = _taken(layout.k_start, number, layout.k_rows, keys_before)
             keys_before = tl.max(k_taken)
             broken |= (k_begin < k_taken) & (k_len > 0)
 
         is_written = (index < count) & (tl.program_id(0) == 0)
-        q_len = tl.where(broken, q_begin, q_end) - q_begin
         k_begin = tl.where(broken, k_taken, tl.maximum(k_begin, k_taken))
         tl.store(spans + index, tl.where(broken, q_taken, q_begin), mask=is_written)
-        tl.store(spans + count + index, q_len, mask=is_written)
+        tl.store(spans + count + index, tl.where(broken, 0, q_len), mask=is_written)
         tl.store(spans + 2 * count + index, k_begin, mask=is_written)
         tl.store(spans + 3 * count + index, tl.where(broken, 0, k_len), mask=is_written)
 

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from fmha._core.mask import CELL, SOME_HIDDEN, SOME_VISIBLE
+from fmha.backends._triton_keys import Sequence, clamp, seen_keys
 from fmha.backends.triton._arguments import Call
 from fmha.backends.triton._kernels.memory import table_rows
-from fmha.backends.triton._kernels.schedule import Lane, clamp, seen_keys
 
 _CELL = tl.constexpr(CELL)
 _SOME_VISIBLE = tl.constexpr(SOME_VISIBLE)
@@ -57,27 +57,27 @@ def _cells(
 
 @triton.jit
 def _classify(
-    call: Call, lane: Lane, head: tl.tensor, q0: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: Call, seq: Sequence, head: tl.tensor, q0: tl.tensor, k0: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Whether the tiles at `q0` and `k0`, one of them a vector, may show and may hide an entry."""
-    query_cells = _cells(lane.q_begin, lane.q_len, q0, config.block_q, config)
+    query_cells = _cells(seq.q_begin, seq.q_len, q0, config.block_q, config)
     nowhere = tl.full((_STRETCH,), 0, tl.int1)
     live, mixed = ~nowhere, nowhere
     if config.has_bits:
-        key_cells = _cells(lane.k_begin, lane.k_len, k0, config.block_k, config)
+        key_cells = _cells(seq.k_begin, seq.k_len, k0, config.block_k, config)
         flags = tl.full((_STRETCH,), 0, tl.uint8)
         for i in tl.static_range(len(query_cells)):
-            row = table_rows(call.bits.cells, lane, head, query_cells[i])
+            row = table_rows(call.bits.cells, seq, head, query_cells[i])
             for j in tl.static_range(len(key_cells)):
                 flags |= tl.load(row + key_cells[j])
         live, mixed = flags & _SOME_VISIBLE != 0, flags & _SOME_HIDDEN != 0
     if config.ranges:
-        first, end = lane.k_begin + k0, lane.k_begin + tl.minimum(k0 + config.block_k, lane.k_len)
+        first, end = seq.k_begin + k0, seq.k_begin + tl.minimum(k0 + config.block_k, seq.k_len)
         touched = nowhere
         for i in tl.static_range(len(query_cells)):
             covered = nowhere
             for r in tl.static_range(tl.constexpr(config.ranges)):
-                bounds = table_rows(call.ranges.bounds, lane, head, query_cells[i]) + 4 * r
+                bounds = table_rows(call.ranges.bounds, seq, head, query_cells[i]) + 4 * r
                 touched |= (tl.load(bounds) < end) & (tl.load(bounds + 1) > first)
                 covered |= (tl.load(bounds + 2) <= first) & (tl.load(bounds + 3) >= end)
             mixed |= ~covered
@@ -100,40 +100,40 @@ def _extent(
 
 @triton.jit
 def visible_keys(
-    call: Call, lane: Lane, head: tl.tensor, q0: tl.tensor, config: tl.constexpr
+    call: Call, seq: Sequence, head: tl.tensor, q0: tl.tensor, config: tl.constexpr
 ) -> Extent:
-    """Outside this, the query tile at `q0` sees no key."""
-    start = q0 + lane.lowest
-    stop = tl.minimum(tl.minimum(q0 + config.block_q, lane.q_len) + lane.highest, lane.k_len)
+    """The keys that the query tile at `q0` may see."""
+    start = q0 + seq.lowest  # Not raised to 0 as in `seen_keys`, which lengthens the main loop.
+    stop = seen_keys(seq, q0, tl.minimum(q0 + config.block_q, seq.q_len))[1]
     if config.ranges and config.skips_tiles:
-        cells = _cells(lane.q_begin, lane.q_len, q0, config.block_q, config)
+        cells = _cells(seq.q_begin, seq.q_len, q0, config.block_q, config)
         first, end = call.k_rows, tl.full((), 0, tl.int32)
         for i in tl.static_range(len(cells)):
             for r in tl.static_range(tl.constexpr(config.ranges)):
-                bounds = table_rows(call.ranges.bounds, lane, head, cells[i]) + 4 * r
+                bounds = table_rows(call.ranges.bounds, seq, head, cells[i]) + 4 * r
                 low, high = tl.load(bounds), tl.load(bounds + 1)
                 first = tl.where(low < high, clamp(low, 0, first), first)
                 end = clamp(high, end, call.k_rows)
-        start, stop = tl.maximum(start, first - lane.k_begin), tl.minimum(stop, end - lane.k_begin)
-    origin = seen_keys(lane)[0] if config.anchored else 0
+        start, stop = tl.maximum(start, first - seq.k_begin), tl.minimum(stop, end - seq.k_begin)
+    origin = seen_keys(seq, 0, seq.q_len)[0] if config.anchored else 0
     return _extent(start, stop, origin, config.block_k, config)
 
 
 @triton.jit
 def seeing_queries(
-    call: Call, lane: Lane, head: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: Call, seq: Sequence, head: tl.tensor, k0: tl.tensor, config: tl.constexpr
 ) -> Extent:
-    """Outside this, no query sees the key tile at `k0`."""
-    start = k0 - lane.highest
-    stop = tl.minimum(tl.minimum(k0 + config.block_k, lane.k_len) - lane.lowest, lane.q_len)
+    """The queries that may see the key tile at `k0`."""
+    start = k0 - seq.highest
+    stop = tl.minimum(tl.minimum(k0 + config.block_k, seq.k_len) - seq.lowest, seq.q_len)
     if config.ranges and config.skips_tiles:
-        cells = _cells(lane.k_begin, lane.k_len, k0, config.block_k, config)
+        cells = _cells(seq.k_begin, seq.k_len, k0, config.block_k, config)
         first, end = call.q_rows, tl.full((), 0, tl.int32)
         for i in tl.static_range(len(cells)):
-            reach = table_rows(call.ranges.reach, lane, head, cells[i])
+            reach = table_rows(call.ranges.reach, seq, head, cells[i])
             first = tl.minimum(first, tl.load(reach) * _CELL)
             end = tl.maximum(end, tl.load(reach + 1) * _CELL)
-        start, stop = tl.maximum(start, first - lane.q_begin), tl.minimum(stop, end - lane.q_begin)
+        start, stop = tl.maximum(start, first - seq.q_begin), tl.minimum(stop, end - seq.q_begin)
     return _extent(start, stop, 0, config.block_q, config)
 
 
@@ -145,7 +145,7 @@ def _word(flags: tl.tensor) -> tl.tensor:
 @triton.jit
 def plan_walk(
     call: Call,
-    lane: Lane,
+    seq: Sequence,
     head: tl.tensor,
     own: tl.tensor,
     extent: Extent,
@@ -161,7 +161,7 @@ def plan_walk(
         inside = positions < extent.stop
         positions = tl.where(inside, positions, start)
         q0, k0 = (positions, own) if over_queries else (own, positions)
-        live, mixed = _classify(call, lane, head, q0, k0, config)
+        live, mixed = _classify(call, seq, head, q0, k0, config)
         live &= inside
         walk = Walk(start, tl.sum(live.to(tl.int32)), _word(live), _word(mixed))
     else:
@@ -175,13 +175,13 @@ def next_tile(
     walk: Walk, step: tl.tensor, pending: tl.tensor, block: tl.constexpr, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The position of the first `pending` tile, whether it is mixed, and the tiles after it."""
-    lowest = pending
+    bit = pending
     if config.skips_tiles:
-        lowest = pending & -pending
+        bit = pending & -pending
         # The exponent of a power of two numbers its bit, on every vendor's hardware.
-        step = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
-        pending ^= lowest
-    return walk.start + step * block, walk.mixed & lowest != 0, pending
+        step = (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+        pending ^= bit
+    return walk.start + step * block, walk.mixed & bit != 0, pending
 
 
 # Triton builds a tuple by adding to an empty one, which mypy takes for a change of type.

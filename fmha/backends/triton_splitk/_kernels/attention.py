@@ -3,23 +3,13 @@
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import KeySource, Sequence, has_bad_page, key_rows, nan_if
 from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Scores, Sizes
-from fmha.backends.triton_splitk._kernels.broken import (
-    fill_left_rows,
-    has_bad_keys,
-    leaves_rows,
-    nan_if,
-)
-from fmha.backends.triton_splitk._kernels.cache import (
-    cache_rows,
-    load_rows,
-    load_tile,
-    row_pointers,
-)
+from fmha.backends.triton_splitk._kernels.broken import fill_left_rows, leaves_rows
+from fmha.backends.triton_splitk._kernels.cache import load_rows, load_tile, row_pointers
 from fmha.backends.triton_splitk._kernels.partial import finish, finite, merge_parked, park
 from fmha.backends.triton_splitk._kernels.schedule import (
     SEQUENCE_COST,
-    Sequence,
     find_share,
     needed,
     read_queries,
@@ -27,6 +17,8 @@ from fmha.backends.triton_splitk._kernels.schedule import (
     slot_of,
     visible,
 )
+
+_PAGES = tl.constexpr(512)  # Checked at a time.
 
 
 @triton.jit
@@ -49,29 +41,28 @@ def _load_scores(
 @triton.jit
 def _attend(
     operands: Operands,
-    lengths: Lengths,
+    source: KeySource,
     sizes: Sizes,
     scale: tl.tensor,
     softcap: tl.tensor,
-    sequence: Sequence,
-    group: tl.tensor,
+    seq: Sequence,
     rows: tl.tensor,
     span: tl.tuple,
     is_bad: tl.tensor,
     config: tl.constexpr,
 ) -> tl.tuple:
     """The partial result of `rows` over the positions in `span`."""
-    exists = rows < sequence.queries * sizes.heads
-    query, head = sequence.first_query + rows // sizes.heads, rows % sizes.heads
-    pointers = row_pointers(operands.q, sequence.batch, group, query)
+    exists = rows < seq.q_len * sizes.heads
+    query, head = seq.q_begin + rows // sizes.heads, rows % sizes.heads
+    pointers = row_pointers(operands.q, seq.batch, seq.group, query)
     pointers += head.to(tl.int64) * operands.q.head
     q = load_rows(pointers, exists, config.head_size, config.block_size)
-    first_visible, end_visible = visible(sequence, sizes, rows // sizes.heads)
+    first_visible, end_visible = visible(seq, rows // sizes.heads, rows // sizes.heads + 1)
     end_visible = tl.where(exists, tl.minimum(end_visible, span[1]), 0)
     if operands.slopes is not None:
-        slopes = row_pointers(operands.slopes, sequence.index, group, head * 0)
+        slopes = row_pointers(operands.slopes, seq.number, seq.group, head * 0)
         slopes = tl.load(slopes + head * operands.slopes.head)
-        own_position = sequence.first_key + sequence.keys - sequence.queries + rows // sizes.heads
+        own_position = seq.k_begin + seq.k_len - seq.q_len + rows // sizes.heads
 
     largest = tl.full([config.block_rows], -float("inf"), tl.float32)
     total = tl.full([config.block_rows], 0, tl.float32) + nan_if(is_bad)  # Outlives every merge.
@@ -79,8 +70,9 @@ def _attend(
     for first in range(span[0], span[1], config.block_keys):
         positions = first + tl.arange(0, config.block_keys)
         valid = positions < span[1]
-        key_rows = cache_rows(lengths, sizes, sequence, positions, valid, config)
-        place = sequence.batch, group, key_rows
+        # A bad page makes its sequence NaN, whatever is read in its place.
+        cached = key_rows(source, seq, positions, valid, checked=False)
+        place = seq.batch, seq.group, cached.to(tl.int64)
         seen = (positions >= first_visible[:, None]) & (positions < end_visible[:, None])
         if operands.dense is not None:
             seen = _load_scores(operands.dense, place, query, head, seen) != 0
@@ -125,16 +117,16 @@ def attend_to_pieces(
     group, worker = program // row_blocks % groups, program // row_blocks // groups
     rows = first_row + tl.arange(0, config.block_rows)
     if splits > 0:
-        share, index, offset = worker * 0 + 1, worker // splits, worker
+        share, number, offset = worker * 0 + 1, worker // splits, worker
     else:
-        share, index, offset = find_share(lengths, sizes, worker, config)
+        share, number, offset = find_share(lengths, sizes, worker, config)
 
-    while (index < sequences) & (offset < (worker + 1) * share):
-        sequence = read_sequence(lengths, sizes, index)
-        begin, end, tiles = needed(sequence, sizes, config)
+    while (number < sequences) & (offset < (worker + 1) * share):
+        seq, bad_queries, bad_keys = read_sequence(lengths, sizes, number, group)
+        begin, end, tiles = needed(seq, config)
         if splits > 0:  # The cuts depend on this sequence alone, and so do its bits.
             each = tl.cdiv(tiles, splits)
-            first_worker, count = index * splits, tl.cdiv(tiles, each)
+            first_worker, count = number * splits, tl.cdiv(tiles, each)
             first_tile = (worker - first_worker) * each
         else:
             each, first_worker = share, offset // share
@@ -143,27 +135,28 @@ def attend_to_pieces(
         first_tile, end_tile = tl.maximum(first_tile, 0), tl.minimum(first_tile + each, tiles)
 
         if (splits != 1) & (worker == first_worker) & (group == 0) & (first_row == 0):
-            tl.store(results.pieces + 2 * index, first_worker)
-            tl.store(results.pieces + 2 * index + 1, count)
+            tl.store(results.pieces + 2 * number, first_worker)
+            tl.store(results.pieces + 2 * number + 1, count)
         if lengths.q_start is not None:  # noqa: SIM102 (known at compile time, unlike the next)
-            if (worker == first_worker) & (first_row == 0) & leaves_rows(sizes, sequence):
-                fill_left_rows(lengths.q_start, results, sizes, index, group, config)
-        if (first_tile < end_tile) & (first_row < sequence.queries * heads):
+            if (worker == first_worker) & (first_row == 0) & leaves_rows(sizes, seq, bad_queries):
+                fill_left_rows(lengths.q_start, results, sizes, seq, config)
+        if (first_tile < end_tile) & (first_row < seq.q_len * heads):
             end = tl.minimum(begin + end_tile * config.block_keys, end)
             span = begin + first_tile * config.block_keys, end
-            is_bad = has_bad_keys(lengths, sizes, sequence, worker - first_worker, count, config)
-            # fmt: off
+            source = KeySource(lengths.pages, table_width, config.page_size, keys)
+            piece = worker - first_worker
+            if lengths.pages is not None:  # Its pieces divide all its pages, seen or not.
+                stored = seq.k_begin, seq.k_len
+                bad_keys |= has_bad_page(source, number, stored, (piece, count), _PAGES)
             partial = _attend(
-                operands, lengths, sizes, scale, softcap, sequence, group, rows, span, is_bad,
-                config,
+                operands, source, sizes, scale, softcap, seq, rows, span, bad_keys, config
             )
-            # fmt: on
             if count == 1:
-                finish(results, sizes, sequence, group, rows, partial, config)
+                finish(results, sizes, seq, rows, partial, config)
             else:
-                slot = slot_of(sizes, first_worker, worker - first_worker)
+                slot = slot_of(sizes, first_worker, piece)
                 park(results, sizes, slot, group, rows, partial, config)
-        index, offset = index + 1, offset + tiles + SEQUENCE_COST
+        number, offset = number + 1, offset + tiles + SEQUENCE_COST
 
 
 # fmt: off
@@ -182,9 +175,9 @@ def merge_pieces(
     # fmt: on
     program, max_rows = tl.program_id(0), max_queries * heads
     row, group = program % max_rows, program // max_rows % groups
-    sequence = read_queries(q_start, sizes, program // max_rows // groups)
-    recorded = results.pieces + 2 * sequence.index
+    seq, _ = read_queries(q_start, sizes, program // max_rows // groups, group)
+    recorded = results.pieces + 2 * seq.number
     pieces = tl.load(recorded), tl.load(recorded + 1)
-    if (pieces[1] > 1) & (row < sequence.queries * heads):
+    if (pieces[1] > 1) & (row < seq.q_len * heads):
         partial = merge_parked(results, sizes, pieces, group, row, config)
-        finish(results, sizes, sequence, group, row + tl.arange(0, 1), partial, config)
+        finish(results, sizes, seq, row + tl.arange(0, 1), partial, config)

@@ -3,27 +3,7 @@
 import triton
 import triton.language as tl
 
-from fmha.backends.triton_splitk._arguments import Lengths, Rows, Sizes
-from fmha.backends.triton_splitk._kernels.schedule import Sequence, clamp
-
-
-@triton.jit
-def cache_rows(
-    lengths: Lengths,
-    sizes: Sizes,
-    sequence: Sequence,
-    positions: tl.tensor,
-    valid: tl.tensor,
-    config: tl.constexpr,
-) -> tl.tensor:
-    rows = positions
-    if lengths.pages is not None:
-        table = lengths.pages + sequence.index.to(tl.int64) * sizes.table_width
-        pages = tl.load(table + positions // config.page_size, mask=valid, other=0)
-        # A page outside the cache makes its sequence NaN, whatever is read in its place.
-        pages = clamp(pages, 0, sizes.keys // config.page_size - 1)
-        rows = pages * config.page_size + positions % config.page_size
-    return rows.to(tl.int64)
+from fmha.backends.triton_splitk._arguments import Rows
 
 
 @triton.jit

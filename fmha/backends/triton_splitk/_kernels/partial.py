@@ -6,8 +6,9 @@ It is a tuple: the largest score, the sum of exp(score - largest), and the undiv
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton_splitk._arguments import Results, Sizes
-from fmha.backends.triton_splitk._kernels.schedule import Sequence, slot_of
+from fmha.backends.triton_splitk._kernels.schedule import slot_of
 
 
 @triton.jit
@@ -47,16 +48,15 @@ def store_rows(
 def finish(
     results: Results,
     sizes: Sizes,
-    sequence: Sequence,
-    group: tl.tensor,
+    seq: Sequence,
     rows: tl.tensor,
     partial: tl.tuple,
     config: tl.constexpr,
 ) -> None:
     largest, total, columns = partial
-    exists = rows < sequence.queries * sizes.heads
-    query = sequence.first_query + rows // sizes.heads
-    head = group * sizes.heads + rows % sizes.heads
+    exists = rows < seq.q_len * sizes.heads
+    query = seq.q_begin + rows // sizes.heads
+    head = seq.group * sizes.heads + rows % sizes.heads
     kept = 1.0
     if results.sinks is not None:
         sink = tl.load(results.sinks + head)
@@ -65,7 +65,7 @@ def finish(
         largest, total = both, total * kept + tl.exp(sink - finite(both))
     divisor = tl.where(total == 0, 1.0, total)
     out, lse = columns * (kept / divisor)[:, None], largest + tl.log(divisor)
-    store_rows(results, sizes, (sequence.batch, query, head), out, lse, exists, config)
+    store_rows(results, sizes, (seq.batch, query, head), out, lse, exists, config)
 
 
 @triton.jit

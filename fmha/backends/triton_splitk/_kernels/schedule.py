@@ -6,100 +6,64 @@ length tensors hold, every row that comes out of here lies inside its tensor: a 
 impossible span of queries has none, and likewise with keys.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
+from fmha.backends._triton_keys import Sequence, band_limits, read_keys, read_span, seen_keys
 from fmha.backends.triton_splitk._arguments import Lengths, Sizes
 
 # Starting and finishing a sequence takes about as long as this many tiles.
 SEQUENCE_COST = tl.constexpr(1)
 _SCAN_WIDTH = tl.constexpr(128)
-
-
-class Sequence(NamedTuple):
-    """Its fields are scalars, or vectors over several sequences."""
-
-    index: tl.tensor
-    batch: tl.tensor
-    first_query: tl.tensor
-    queries: tl.tensor
-    first_key: tl.tensor  # A row of the cache or, if paged, a position in the sequence's pages.
-    keys: tl.tensor
-    bad_queries: tl.tensor
-    bad_keys: tl.tensor
+_UNBOUNDED = tl.constexpr(2**30)  # A reach that exceeds every length.
 
 
 @triton.jit
-def clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.maximum(low, tl.minimum(value, high))
-
-
-@triton.jit
-def is_impossible(begin: tl.tensor, end: tl.tensor, limit: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return (begin < 0) | (end < begin) | (end > limit) | (end - begin > most)
-
-
-@triton.jit
-def read_queries(q_start: tl.tensor, sizes: Sizes, index: tl.tensor) -> Sequence:
-    """The sequence, as if it had no keys."""
-    zero = index * 0
-    batch, first_query, queries, is_bad = index, zero, zero + sizes.queries, zero != 0
+def read_queries(q_start: tl.tensor, sizes: Sizes, number: tl.tensor, group: tl.tensor) -> tl.tuple:
+    """A `Sequence` as if it had no keys, and whether its queries are impossible."""
+    zero = number * 0
+    batch, q_begin, q_len, is_bad = number, zero, zero + sizes.queries, zero != 0
     if q_start is not None:
-        batch, begin, end = zero, tl.load(q_start + index), tl.load(q_start + index + 1)
-        is_bad = is_impossible(begin, end, sizes.queries, sizes.max_queries)
-        first_query, queries = tl.where(is_bad, 0, begin), tl.where(is_bad, 0, end - begin)
-    return Sequence(index, batch, first_query, queries, zero, zero, is_bad, zero != 0)
+        batch = zero
+        q_begin, q_len, is_bad = read_span(q_start, number, sizes.queries, sizes.max_queries)
+    return Sequence(number, batch, group, q_begin, q_len, zero, zero, zero, zero), is_bad
 
 
 @triton.jit
-def read_sequence(lengths: Lengths, sizes: Sizes, index: tl.tensor) -> Sequence:
-    own = read_queries(lengths.q_start, sizes, index)
-    begin, end, is_bad = own.first_key, own.keys + sizes.keys, own.bad_keys
+def read_sequence(lengths: Lengths, sizes: Sizes, number: tl.tensor, group: tl.tensor) -> tl.tuple:
+    """A `Sequence`, whether its queries are impossible, and whether its keys are."""
+    own, bad_queries = read_queries(lengths.q_start, sizes, number, group)
+    k_begin, k_len, bad_keys = own.k_begin, own.k_len + sizes.keys, own.k_len != 0
     if lengths.q_start is not None:
-        if lengths.k_start is not None:
-            begin = tl.load(lengths.k_start + index)
-        if lengths.k_len is None:
-            end = tl.load(lengths.k_start + index + 1)
-        elif lengths.pages is None:
-            # The sum cannot overflow, and is impossible whenever either term was cut.
-            end = clamp(begin, -1, sizes.keys) + clamp(
-                tl.load(lengths.k_len + index), -1, sizes.keys + 1
-            )
-        else:
-            end = tl.load(lengths.k_len + index)
         limit = sizes.keys if lengths.pages is None else sizes.max_keys
-        is_bad = is_impossible(begin, end, limit, sizes.max_keys)
-        begin, end = tl.where(is_bad, 0, begin), tl.where(is_bad, 0, end)
-    return Sequence(
-        index, own.batch, own.first_query, own.queries, begin, end - begin, own.bad_queries, is_bad
-    )
+        k_begin, k_len, bad_keys = read_keys(lengths, number, limit, sizes.max_keys)
+    left = tl.where(sizes.window_left < 0, _UNBOUNDED, sizes.window_left)
+    right = tl.where(sizes.window_right < 0, _UNBOUNDED, sizes.window_right)
+    low, high = band_limits(own.q_len, k_len, left, right, sizes.bottom_right)
+    seq = Sequence(number, own.batch, group, own.q_begin, own.q_len, k_begin, k_len, low, high)
+    return seq, bad_queries, bad_keys
 
 
 @triton.jit
-def visible(sequence: Sequence, sizes: Sizes, query: tl.tensor) -> tl.tuple:
-    """The first position that the sequence's `query`-th query sees, and the end of them."""
-    diagonal = query + sizes.bottom_right * (sequence.keys - sequence.queries)
-    begin = tl.where(sizes.window_left < 0, 0, diagonal - sizes.window_left)
-    end = tl.where(sizes.window_right < 0, sequence.keys, diagonal + sizes.window_right + 1)
-    first = sequence.first_key
-    return first + clamp(begin, 0, sequence.keys), first + clamp(end, 0, sequence.keys)
+def visible(seq: Sequence, first: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """The span of positions that queries ``first:end`` see. It lies within the sequence's keys."""
+    low, high = seen_keys(seq, first, end)
+    return seq.k_begin + tl.minimum(low, seq.k_len), seq.k_begin + tl.maximum(high, 0)
 
 
 @triton.jit
-def needed(sequence: Sequence, sizes: Sizes, config: tl.constexpr) -> tl.tuple:
+def needed(seq: Sequence, config: tl.constexpr) -> tl.tuple:
     """The positions that any query sees, and their tiles. An empty sequence still has one."""
-    begin = visible(sequence, sizes, 0)[0]
-    end = tl.where(sequence.queries > 0, visible(sequence, sizes, sequence.queries - 1)[1], begin)
+    begin, end = visible(seq, 0, seq.q_len)
+    end = tl.where(seq.q_len > 0, end, begin)
     return begin, end, tl.maximum(tl.cdiv(end - begin, config.block_keys), 1)
 
 
 @triton.jit
 def _costs(lengths: Lengths, sizes: Sizes, first: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    index = first + tl.arange(0, _SCAN_WIDTH)
-    sequence = read_sequence(lengths, sizes, tl.minimum(index, sizes.sequences - 1))
-    return tl.where(index < sizes.sequences, needed(sequence, sizes, config)[2] + SEQUENCE_COST, 0)
+    number = first + tl.arange(0, _SCAN_WIDTH)
+    seq = read_sequence(lengths, sizes, tl.minimum(number, sizes.sequences - 1), first * 0)[0]
+    return tl.where(number < sizes.sequences, needed(seq, config)[2] + SEQUENCE_COST, 0)
 
 
 @triton.jit
@@ -109,14 +73,14 @@ def find_share(lengths: Lengths, sizes: Sizes, worker: tl.tensor, config: tl.con
     for first in range(0, sizes.sequences, _SCAN_WIDTH):
         total += tl.sum(_costs(lengths, sizes, first, config))
     size = tl.cdiv(total - SEQUENCE_COST, sizes.workers)  # Nothing follows the last sequence.
-    index, offset, passed = 0, 0, 0
+    number, offset, passed = 0, 0, 0
     for first in range(0, sizes.sequences, _SCAN_WIDTH):
         costs = _costs(lengths, sizes, first, config)
         is_earlier = passed + tl.cumsum(costs) <= worker * size
-        index += tl.sum(is_earlier.to(tl.int32))
+        number += tl.sum(is_earlier.to(tl.int32))
         offset += tl.sum(tl.where(is_earlier, costs, 0))
         passed += tl.sum(costs)
-    return size, index, offset
+    return size, number, offset
 
 
 @triton.jit
