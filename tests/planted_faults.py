@@ -51,14 +51,14 @@ FAULTS = {
     ),
     "mma.sync: a length past its slot is followed": Fault(
         "csrc/cuda/common/sequence.cuh",
-        "(limit == 0 || end - begin <= limit)",
+        "(limit == 0 || range.end - range.begin <= limit)",
         "true",
         "test_broken_sequences.py -k sm86",
     ),
     "decoder: the last page cannot be reached": Fault(
-        "csrc/cuda/decoder/cache.cuh",
-        "p.by_page_size.quotient(p.keys) - 1)",
-        "p.by_page_size.quotient(p.keys) - 2)",
+        "csrc/cuda/common/key_source.cuh",
+        "page_count - 1)",
+        "page_count - 2)",
         "test_decoding.py -k wave64F",
     ),
     "ck: the scale is not in base 2": Fault(

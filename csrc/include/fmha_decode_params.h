@@ -1,5 +1,4 @@
-/* What the decoder is called with. Plain C; mirrored by
- * fmha/backends/_native_decoder/_params.py. */
+/* What the decoder is called with. Python reads this file, as it does fmha_params.h. */
 #ifndef FMHA_DECODE_PARAMS_H_
 #define FMHA_DECODE_PARAMS_H_
 

@@ -1,5 +1,5 @@
-/* What the training kernels are called with. Plain C; mirrored by
- * fmha/backends/_native_training/_params.py.
+/* What the training kernels are called with. Plain C, which Python reads too: it fills the fields
+ * by name, so keep to structs of numbers, pointers and earlier structs.
  *
  * The sizes are apart from the pointers so that a caller can fill them once for many calls. */
 #ifndef FMHA_PARAMS_H_
@@ -18,14 +18,15 @@ typedef struct {
 } fmha_score_strides;
 
 typedef struct {
-  fmha_strides q, k, v;
-  fmha_strides out, grad_out; /* Read by the backward. Whatever a kernel writes is contiguous. */
+  fmha_strides q, k, v, grad_out;
+  fmha_strides out; /* The HIP forward, and any over ragged sequences, needs it contiguous. */
   fmha_score_strides bias;
   fmha_strides grad_key_bias;
-  /* A sparse mask's tensors, as fmha/_core/mask.py lays them out; 0 along broadcast axes. */
+  /* A sparse mask's tensors, as fmha/_spec/mask.py lays them out; 0 along broadcast axes. */
   fmha_strides cells, by_query, by_key, ranges, range_bounds, range_reach;
   int32_t range_count; /* For each query. */
   int32_t bias_is_float32;
+  int32_t bias_is_mask; /* It is boolean, with one row for all queries. */
   int32_t alibi_sequence_stride;
   float softcap; /* 0 is none. */
   int32_t device, multiprocessors;

@@ -9,7 +9,7 @@ namespace fmha::c_api {
 
 constexpr int kPassWarps = 4;
 
-// A byte mask, and the `cells` and `by_query` of fmha/_core/mask.py that are made from it. They
+// A byte mask, and the `cells` and `by_query` of fmha/_spec/mask.py that are made from it. They
 // have size 1 along the axes that the mask is broadcast over.
 struct MaskTiles {
   static constexpr int kCell = SparseMask::kCell;

@@ -1,6 +1,6 @@
 // Turns checked arguments into the kernels' parameters, and lays out the workspace.
 //
-// The work is divided by the rules of fmha/backends/cutlass/_sm80/backward.py.
+// The work is divided as in fmha/backends/cutlass/_sm80/backward.py; a test holds the two equal.
 #pragma once
 
 #include "cuda/c_api/checks.cuh"
@@ -74,6 +74,8 @@ class Plan {
     problem.q = by_query_head(args_.q);
     problem.k = {args_.k.batch_stride, args_.k.row_stride, args_.k.head_stride, 0};
     problem.v = {args_.v.batch_stride, args_.v.row_stride, args_.v.head_stride, 0};
+    const int64_t out_row = int64_t{args_.heads} * args_.value_dim;
+    problem.out = by_query_head(out_row * args_.queries, out_row, args_.value_dim);
     buffers.q = args_.q.data;
     buffers.k = args_.k.data;
     buffers.v = args_.v.data;
@@ -92,7 +94,7 @@ class Plan {
     problem.window_right = reach(args_.window_right);
     problem.bottom_right = args_.band == FMHA_BAND_BOTTOM_RIGHT;
 
-    // As in fmha/_core/dropout.py. Dropping everything is done by the scale.
+    // As in fmha/_spec/dropout.py. Dropping everything is done by the scale.
     const long threshold = std::lrint(args_.dropout * 65536.0);
     problem.dropout_threshold = std::min(threshold, 0xffffl);
     problem.keep_scale = threshold > 0xffff ? 0.f : 1.f / (1.f - args_.dropout);
@@ -133,8 +135,6 @@ class Plan {
   }
 
   void describe_backward(const Variant& variant) {
-    const int64_t out_row = int64_t{args_.heads} * args_.value_dim;
-    problem.out = by_query_head(out_row * args_.queries, out_row, args_.value_dim);
     problem.grad_out = by_query_head(args_.grad_out);
     buffers.grad_out = args_.grad_out.data;
 

@@ -1,12 +1,8 @@
 // Small helpers that every kernel file uses.
 #pragma once
 
-#include <cstdint>
+#include "cuda/common/positions.cuh"
 
-#define FMHA_DEVICE __device__ __forceinline__
-#define FMHA_HOST_DEVICE __host__ __device__ __forceinline__
-#define FMHA_UNROLL _Pragma("unroll")
-#define FMHA_NO_UNROLL _Pragma("unroll 1")
 #define FMHA_RARELY(condition) __builtin_expect(!!(condition), 0)
 
 namespace fmha {
@@ -20,17 +16,6 @@ constexpr float kNaN = __builtin_nanf("");
 // What is subtracted from a row's scores may change to base 2 first, which saves an instruction for
 // each, if it is at most this large. The error is then far below what 16 bits show.
 constexpr float kSmallScore = 1 << 8;
-
-// For values that are not negative.
-FMHA_HOST_DEVICE constexpr int ceil_div(int value, int divisor) {
-  return (static_cast<unsigned>(value) + divisor - 1) / divisor;
-}
-
-FMHA_HOST_DEVICE constexpr int round_up(int value, int multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
-
-FMHA_DEVICE int clamp(int value, int low, int high) { return max(low, min(value, high)); }
 
 // `base + index * stride` in one instruction. The stride is below 2^32 bytes.
 template <class T>

@@ -1,4 +1,4 @@
-// Where a sequence's results go. Every tensor that a kernel writes is contiguous.
+// Where a sequence's results go. The output has strides; the LSE and gradients are contiguous.
 #pragma once
 
 #include "cuda/common/sequence.cuh"
@@ -6,7 +6,16 @@
 
 namespace fmha {
 
-// In a tensor shaped like the queries, from `row` of the sequence and `column` on.
+// From `row` of the sequence and `column` on.
+FMHA_DEVICE Destination output_destination(Sequences call, const Site& site, int row, int column) {
+  const fmha_strides& strides = call.problem.out;
+  const Span queries = site.sequence.queries;
+  return {call.buffers.out,
+          site.offset(strides) + uint32_t(queries.start + row) * strides.row + column, strides.row,
+          queries.length - row, call.problem.value_dim - column};
+}
+
+// Likewise, in a contiguous tensor shaped like the queries.
 FMHA_DEVICE Destination query_destination(const fmha_problem& problem, void* tensor, int dim,
                                           const Site& site, int row, int column) {
   const Sequence& sequence = site.sequence;

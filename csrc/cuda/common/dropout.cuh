@@ -1,4 +1,4 @@
-// The generator that fmha/_core/dropout.py defines, for tensor-core fragments.
+// The generator that fmha/_spec/dropout.py defines, for tensor-core fragments.
 //
 // A lane holds half of a 4 x 4 patch, and the lane four away the other half. So the two take
 // alternate 16-column blocks, run Philox once each and swap halves.

@@ -10,16 +10,6 @@
 
 namespace fmha {
 
-struct Range {
-  int begin;
-  int end;
-
-  FMHA_DEVICE bool empty() const { return begin >= end; }
-  FMHA_DEVICE bool contains(int value) const { return begin <= value && value < end; }
-};
-
-FMHA_DEVICE Range intersect(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
-
 // The tiles of kTile that hold any of `positions`, which are not negative.
 template <int kTile>
 FMHA_DEVICE Range tiles_over(Range positions) {
@@ -122,17 +112,9 @@ struct BandMask {
   }
 };
 
-// The keys that the band shows to any query. A server may have given the others away, and a weight
-// of zero does not hide NaN, so kernels read them as zeros.
-FMHA_HOST_DEVICE Range keys_in_band(const fmha_problem& problem, int queries, int keys) {
-  const int diagonal = problem.bottom_right ? keys - queries : 0;
-  const int begin = problem.window_left < 0 ? 0 : diagonal - problem.window_left;
-  const int end = problem.window_right < 0 ? keys : diagonal + queries + problem.window_right;
-  return {begin > 0 ? begin : 0, end < keys ? end : keys};
-}
-
 FMHA_DEVICE Range keys_in_band(const fmha_problem& problem, const Sequence& sequence) {
-  return keys_in_band(problem, sequence.queries.length, sequence.keys.length);
+  const int queries = sequence.queries.length;
+  return keys_in_band(problem, {0, queries}, queries, sequence.keys.length);
 }
 
 }  // namespace fmha

@@ -47,7 +47,8 @@ FMHA_DEVICE void scale_and_add(Fragment<kColumns>& scores, float factor,
   }
 }
 
-// A lane's share of a bias that has one value for each key, for one fragment.
+// A lane's share of a bias that has one value for each key, for one fragment. A boolean mask of
+// that shape may stand in for it, and then counts as 0 or -inf.
 template <class Element, int kColumns, bool kTransposed = false>
 class KeyBias {
   static constexpr int kValues = kTransposed ? 2 : 2 * ceil_div(kColumns, 64);
@@ -65,6 +66,8 @@ class KeyBias {
     if (!present(call)) return;
     if (call.problem.bias_is_float32) {
       fetch<uint32_t>(call, site, row, column);
+    } else if (call.problem.bias_is_mask) {
+      fetch<uint8_t>(call, site, row, column);
     } else {
       fetch<uint16_t>(call, site, row, column);
     }
@@ -104,6 +107,7 @@ class KeyBias {
   }
 
   FMHA_DEVICE float value(Sequences call, int i) const {
+    if (call.problem.bias_is_mask) return bits_[i] ? 0.f : -kInfinity;
     if constexpr (!std::is_same_v<Element, float>) {
       if (!call.problem.bias_is_float32) return unpack<Element>(bits_[i]).x;
     }

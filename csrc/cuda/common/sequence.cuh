@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/base.cuh"
+#include "cuda/common/key_source.cuh"
 #include "include/fmha_params.h"
 
 namespace fmha {
@@ -17,7 +18,7 @@ struct Sequence {
   int batch;
   Span queries;
   Span keys;
-  // Its lengths are impossible; see fmha/_core/sequences.py. It sees no key, and its output, LSE
+  // Its lengths are impossible; see fmha/_spec/sequences.py. It sees no key, and its output, LSE
   // and dQ are NaN. Its spans still lie within the tensors.
   bool broken;
 };
@@ -92,23 +93,21 @@ struct Sequences {
   // Lengths can be rewritten on the device, where no host check sees them.
   FMHA_DEVICE Sequence operator[](int index) const {
     if (!ragged()) return {index, index, {0, problem.queries}, {0, problem.keys}, false};
-    const int first_query = buffers.q_start[index], query_end = buffers.q_start[index + 1];
+    const Range rows{buffers.q_start[index], buffers.q_start[index + 1]};
     const bool packed = buffers.k_len == nullptr;
-    const int first_key = buffers.k_start[index];
-    // A sum that wraps round ends before it starts.
-    const int key_end =
-        packed ? buffers.k_start[index + 1] : first_key + unsigned(buffers.k_len[index]);
-    if (fits(first_query, query_end, problem.queries, problem.query_limit) &&
-        fits(first_key, key_end, problem.keys, problem.key_limit)) {
-      return {index, 0, {first_query, query_end - first_query}, {first_key, key_end - first_key}};
+    const Range keys = KeySource{buffers.k_start, buffers.k_len}.positions(
+        index, [](const int32_t* word) { return *word; });
+    if (fits(rows, problem.queries, problem.query_limit) &&
+        fits(keys, problem.keys, problem.key_limit)) {
+      return {index, 0, {rows.begin, rows.end - rows.begin}, {keys.begin, keys.end - keys.begin}};
     }
     // Packed keys are owed a gradient of zero. In a cache, they may be another sequence's.
     return {index, 0, queries(index), packed ? packed_keys().span(index) : Span{}, true};
   }
 
  private:
-  FMHA_DEVICE static bool fits(int begin, int end, int rows, int limit) {
-    return 0 <= begin && begin <= end && end <= rows && (limit == 0 || end - begin <= limit);
+  FMHA_DEVICE static bool fits(Range range, int rows, int limit) {
+    return range.fits(rows) && (limit == 0 || range.end - range.begin <= limit);
   }
 };
 

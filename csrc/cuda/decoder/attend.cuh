@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) attend_kernel(const
     }
     const BlockRows<C> rows(group, first_row, sequence.queries.size() * p.heads);
     if (rows.count <= 0) continue;
-    const bool is_broken = sequence.keys.is_broken() || hides_bad_page<C>(p, piece, worker);
+    const bool is_broken = sequence.keys.runs_backwards() || hides_bad_page<C>(p, piece, worker);
     attend_to_keys(p, sequence, rows, piece.keys<C>(p), is_broken, shared);
     __syncthreads();
     merge_teams(p, piece, worker, rows, shared.results);

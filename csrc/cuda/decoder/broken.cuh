@@ -1,4 +1,4 @@
-// What becomes of broken sequences, as fmha/_core/sequences.py defines them, and of spare rows.
+// What becomes of broken sequences, as fmha/_spec/sequences.py defines them, and of spare rows.
 //
 // Bad keys or pages make a piece's sum of weights NaN, which outlives every merge. A sequence with
 // an impossible span of queries has no rows to attend with, so they are filled here.
@@ -18,7 +18,7 @@ template <class C>
 FMHA_DEVICE bool hides_bad_page(const Params& p, const Piece& piece, int worker) {
   const Range keys = piece.sequence.keys, needed = piece.sequence.needed(p);
   if (!p.buffers.pages || needed.size() == keys.size()) return false;
-  const int32_t* table = p.buffers.pages + int64_t{piece.sequence.index} * p.table_width;
+  const int32_t* table = key_source(p).table(piece.sequence.index, p.table_width);
   const int own = (worker - piece.pieces.first) * C::kThreads + threadIdx.x;
   const int last = p.by_page_size.quotient(keys.end - 1);
   uint32_t highest = 0;
@@ -31,7 +31,7 @@ FMHA_DEVICE bool hides_bad_page(const Params& p, const Piece& piece, int worker)
 
 // Whether there are rows in or beside the sequence that attention may not write.
 FMHA_DEVICE bool leaves_rows(const Params& p, const Sequence& sequence) {
-  return sequence.queries.is_broken() || (sequence.index == 0 && sequence.queries.begin > 0) ||
+  return sequence.queries.runs_backwards() || (sequence.index == 0 && sequence.queries.begin > 0) ||
          (sequence.index == p.sequences - 1 && sequence.queries.end < p.queries);
 }
 

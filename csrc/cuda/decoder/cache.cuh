@@ -63,9 +63,8 @@ FMHA_DEVICE const char* rows_of(const void* base, const fmha_decode_strides& str
   return static_cast<const char*>(base) + sequence.batch * strides.batch + group * strides.group;
 }
 
-// A page outside the cache makes its sequence NaN, whatever is read in its place.
 FMHA_DEVICE int paged_row(const Params& p, int page, int in_page) {
-  return clamp(page, 0, p.by_page_size.quotient(p.keys) - 1) * p.page_size + in_page;
+  return KeySource::paged_row(page, in_page, p.page_size, p.by_page_size.quotient(p.keys));
 }
 
 // Starts the tile at the beginning of `range` on its way to L2. That changes no result, so it may
@@ -75,7 +74,7 @@ FMHA_DEVICE void prefetch_tile(const Params& p, const Sequence& sequence, int gr
   int row = range.begin + threadIdx.x % C::kTileKeys;
   if (row >= range.end) return;
   if (p.buffers.pages) {
-    const int32_t* table = p.buffers.pages + int64_t{sequence.index} * p.table_width;
+    const int32_t* table = key_source(p).table(sequence.index, p.table_width);
     row = paged_row(p, load_word<true>(table + p.by_page_size.quotient(row)),
                     p.by_page_size.remainder(row));
   }
@@ -105,7 +104,7 @@ class CacheReader {
                                       : head(b.v_coefficients, p.v_coefficients));
       coefficient_stride_ = of_keys ? p.k_coefficients.row : p.v_coefficients.row;
     }
-    if (b.pages) table_ = b.pages + int64_t{sequence.index} * p.table_width;
+    if (b.pages) table_ = key_source(p).table(sequence.index, p.table_width);
     look_up_page();
   }
 

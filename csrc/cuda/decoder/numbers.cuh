@@ -12,12 +12,6 @@ constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kNan = __builtin_nanf("");
 
-FMHA_HOST_DEVICE constexpr int ceil_div(int value, int divisor) {
-  return (static_cast<unsigned>(value) + divisor - 1) / divisor;
-}
-
-FMHA_DEVICE int clamp(int value, int low, int high) { return max(low, min(value, high)); }
-
 // Divides numbers from 0 to 2^31 - 1 by a multiplication. A real division takes some twenty
 // dependent instructions, and a block makes a dozen before it can ask for its first key.
 struct Divisor {

@@ -11,16 +11,13 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cuda/common/positions.cuh"
+
 #ifdef __CUDA_ARCH__
 #define FMHA_PTX_ARCH __CUDA_ARCH__
 #else
 #define FMHA_PTX_ARCH 0
 #endif
-
-#define FMHA_DEVICE __device__ __forceinline__
-#define FMHA_HOST_DEVICE __host__ __device__ __forceinline__
-#define FMHA_UNROLL _Pragma("unroll")
-#define FMHA_NO_UNROLL _Pragma("unroll 1")
 
 namespace fmha::decoder {
 

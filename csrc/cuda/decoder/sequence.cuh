@@ -3,22 +3,17 @@
 #pragma once
 
 #include "config.cuh"
+#include "cuda/common/key_source.cuh"
 
 namespace fmha::decoder {
 
-struct Range {
-  int begin, end;
+// The stated range if it is possible. Otherwise one that runs backwards, and so is empty.
+FMHA_DEVICE Range checked(Range stated, int rows, int most) {
+  return stated.fits(rows) && stated.end - stated.begin <= most ? stated : Range{0, -1};
+}
 
-  FMHA_DEVICE int size() const { return max(end - begin, 0); }
-  FMHA_DEVICE bool contains(int x) const { return begin <= x && x < end; }
-  FMHA_DEVICE bool differs(Range other) const { return begin != other.begin || end != other.end; }
-  FMHA_DEVICE bool is_broken() const { return end < begin; }  // Of the result of `checked`.
-};
-
-// The stated span if it is possible, and otherwise an empty one that is broken.
-FMHA_DEVICE Range checked(int begin, int end, int limit, int most) {
-  const bool is_possible = 0 <= begin && begin <= end && end <= limit && end - begin <= most;
-  return is_possible ? Range{begin, end} : Range{0, -1};
+FMHA_DEVICE KeySource key_source(const Params& p) {
+  return {p.buffers.k_start, p.buffers.k_len, p.buffers.pages};
 }
 
 // `kEarly` is that of `load_word`.
@@ -26,21 +21,17 @@ template <bool kEarly = false>
 FMHA_DEVICE Range query_rows(const Params& p, int sequence) {
   const int32_t* starts = p.buffers.q_start;
   if (starts == nullptr) return {0, p.queries};
-  return checked(load_word<kEarly>(starts + sequence), load_word<kEarly>(starts + sequence + 1),
+  return checked({load_word<kEarly>(starts + sequence), load_word<kEarly>(starts + sequence + 1)},
                  p.queries, p.max_queries);
 }
 
 // Rows of the cache or, if it is paged, positions within the sequence's pages.
 template <bool kEarly>
 FMHA_DEVICE Range key_positions(const Params& p, int sequence) {
-  const fmha_decode_buffers& b = p.buffers;
-  if (b.q_start == nullptr) return {0, p.keys};
-  const int limit = b.pages ? p.max_keys : p.keys;
-  const int start = b.k_start ? load_word<kEarly>(b.k_start + sequence) : 0;
-  const int length_or_end = load_word<kEarly>((b.k_len ? b.k_len : b.k_start + 1) + sequence);
-  // A sum that wraps ends before its start.
-  const int end = static_cast<unsigned>(length_or_end) + (b.k_len && !b.pages ? start : 0);
-  return checked(start, end, limit, p.max_keys);
+  if (p.buffers.q_start == nullptr) return {0, p.keys};
+  const Range stated = key_source(p).positions(
+      sequence, [](const int32_t* word) { return load_word<kEarly>(word); });
+  return checked(stated, p.buffers.pages ? p.max_keys : p.keys, p.max_keys);
 }
 
 struct Sequence {
@@ -50,11 +41,8 @@ struct Sequence {
   // The positions that the sequence's `query`-th query sees.
   FMHA_DEVICE Range visible(const Params& p, int query) const {
     const int count = keys.size();
-    const int diagonal = query + (p.bottom_right ? count - queries.size() : 0);
-    const bool cuts_left = p.window_left >= 0 && p.window_left < diagonal;
-    const bool cuts_right = p.window_right >= 0 && p.window_right < count - diagonal;
-    return {keys.begin + (cuts_left ? min(diagonal - p.window_left, count) : 0),
-            keys.begin + (cuts_right ? max(diagonal + p.window_right + 1, 0) : count)};
+    const Range seen = keys_in_band(p, {query, query + 1}, queries.size(), count);
+    return {keys.begin + min(seen.begin, count), keys.begin + max(seen.end, 0)};
   }
 
   // The positions that any query sees. No others are read.

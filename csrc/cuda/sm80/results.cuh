@@ -56,8 +56,7 @@ FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, int col
   totals.complete(call, site);
   const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
   output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
-  const Destination to =
-      query_destination(problem, call.buffers.out, problem.value_dim, site, row, column);
+  const Destination to = output_destination(call, site, row, column);
   if (problem.out_is_float32) {
     store_as<float>(output, to);
   } else if constexpr (!kIsFloat<typename C::Element>) {

@@ -41,7 +41,8 @@ struct TensorView {
 
   static TensorView of_keys(Sequences call, const void* data, fmha_strides strides, int dim) {
     const fmha_problem& p = call.problem;
-    const Range rows = call.ragged() ? Range{0, p.keys} : keys_in_band(p, p.queries, p.keys);
+    const Range rows =
+        call.ragged() ? Range{0, p.keys} : keys_in_band(p, {0, p.queries}, p.queries, p.keys);
     return {data, strides, p.batch, rows.end, p.groups, 1, dim, call.ragged(), rows.begin};
   }
 
@@ -54,7 +55,7 @@ struct TensorView {
 };
 
 // A map can clip a ragged sequence at its end only, so the keys behind every query's window are
-// taken off it. The diagonal stays where it was. Dropout would not: see _ops.py.
+// taken off it. The diagonal stays where it was. Dropout would not: the host keeps such calls away.
 FMHA_DEVICE Sequence without_leading_keys(Sequences call, int index) {
   Sequence sequence = call[index];
   const int hidden = call.ragged() ? keys_in_band(call.problem, sequence).begin : 0;

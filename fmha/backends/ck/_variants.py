@@ -9,6 +9,7 @@ import torch
 
 from fmha._core.problem import Problem
 from fmha.native._compile import Unit
+from fmha.native._source import struct_of_constants
 
 PREFIX = "ck-gfx"
 SYMBOL = "fmha_run"
@@ -82,15 +83,8 @@ class Variant(NamedTuple):
     def definition(self, direction: str, name: str) -> str:
         """The C++ type that the templates in csrc/hip take."""
         fields = {"head_size": self.row.head_size, **getattr(self.row, direction)._asdict()}
-        lines = [
-            f"using Element = fmha::ck::{ELEMENTS[self.dtype]};",
-            f"static constexpr bool kDropout = {str(self.row.dropout).lower()};",
-            *(
-                f"static constexpr int k{field.title().replace('_', '')} = {value};"
-                for field, value in fields.items()
-            ),
-        ]
-        return "\n  ".join([f"struct {name} {{", *lines]) + "\n};\n"
+        element = f"fmha::ck::{ELEMENTS[self.dtype]}"
+        return struct_of_constants(name, element, {"dropout": self.row.dropout, **fields})
 
 
 @functools.cache

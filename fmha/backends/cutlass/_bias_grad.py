@@ -100,7 +100,7 @@ def unit_for(
     if isinstance(row, HopperTuning):
         words, machine = [*words, "wgmma"], machine._replace(arch="90a")
     return unit_of(
-        "-".join(words), machine, [entry_for(dtype, head_size, dropout, scores, machine)]
+        "-".join(words), machine.arch, [entry_for(dtype, head_size, dropout, scores, machine)]
     )
 
 

@@ -13,6 +13,7 @@ from fmha.backends._native_training._params import Signature
 from fmha.backends.cutlass import _tuning
 from fmha.backends.cutlass._tuning import BackwardTuning, ForwardTuning
 from fmha.native._compile import Unit
+from fmha.native._source import Entry, symbol, unit_of
 
 UNIT_PREFIX = "cutlass-sm90"
 ELEMENTS = {torch.float16: "cutlass::half_t", torch.bfloat16: "cutlass::bfloat16_t"}
@@ -80,34 +81,18 @@ class Variant(NamedTuple):
         return _unit(self, "backward", (self.backward_tuning,))
 
 
-def symbol(tuning_index: int = 0) -> str:
-    return f"fmha_run_{tuning_index}"
-
-
 @functools.cache
 def _unit(
     variant: Variant, direction: str, tunings: Sequence[ForwardTuning | BackwardTuning]
 ) -> Unit:
-    lines = [f'#include "cuda/sm90/{direction}/kernel.cuh"']
-    for index, tuning in enumerate(tunings):
+    header, function = f"sm90/{direction}/kernel.cuh", f"sm90::{direction}::run<{{}}>"
+    entries = []
+    for tuning in tunings:
         fields = {**variant._asdict(), **tuning._asdict()}
-        lines += [
-            f"struct Variant{index} {{",
-            f"  using Element = {ELEMENTS[variant.dtype]};",
-            *(constant(name, value) for name, value in fields.items() if isinstance(value, int)),
-            "};",
-            f"FMHA_EXPORT({symbol(index)}, fmha_problem, fmha_buffers,",
-            f"            fmha::sm90::{direction}::run<Variant{index}>)",
-        ]
+        constants = {name: value for name, value in fields.items() if isinstance(value, int)}
+        entries.append(Entry(header, function, ELEMENTS[variant.dtype], constants))
     dtype = str(variant.dtype).removeprefix("torch.")
     name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
     name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
     name += "-sparse" * variant.sparse + "-dropout" * variant.dropout
-    return Unit(name, "90a", "\n".join(lines) + "\n")
-
-
-def constant(name: str, value: int) -> str:
-    cpp_name = "k" + name.title().replace("_", "")
-    if isinstance(value, ScoreKind):
-        return f"  static constexpr auto {cpp_name} = fmha::ScoreKind({value:d});"
-    return f"  static constexpr {type(value).__name__} {cpp_name} = {str(value).lower()};"
+    return unit_of(name, "90a", entries)

@@ -1,6 +1,6 @@
 // The backward kernel's launch parameters, units of work and shared memory.
 //
-// A Variant is generated from a row of fmha/backends/cutlass/_tuning.py, which explains its fields.
+// A Variant is generated from a row of fmha/backends/cutlass/_sm90/tuning.py, which explains it.
 #pragma once
 
 #include "cuda/common/modifiers.cuh"

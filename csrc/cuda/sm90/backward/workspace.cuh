@@ -1,6 +1,6 @@
 // The scratch memory that the three backward kernels share, in tiles of queries.
 //
-// fmha/backends/cutlass/_backward.py allocates it with the same arithmetic.
+// fmha/backends/cutlass/_sm90/backward.py allocates it with the same arithmetic.
 #pragma once
 
 #include "cuda/common/sparse_mask.cuh"

@@ -33,8 +33,7 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
   const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
   output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
 
-  Destination to =
-      query_destination(problem, params.buffers.out, problem.value_dim, work.site, row, 0);
+  Destination to = output_destination(params.call(), work.site, row, 0);
   to.rows = rows;
   if (problem.out_is_float32) {
     store_floats</*kAdd=*/false>(output, to);

@@ -65,10 +65,8 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   FMHA_TRY(params.v.encode(TensorView::of_keys(call, buffers.v, problem.v, problem.value_dim)));
   if (C::kStagesBias) FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
   if (C::kStagesOutput && !problem.out_is_float32) {
-    const int64_t dim = problem.value_dim;
-    const fmha_strides strides{heads * dim * problem.queries, heads * dim, problem.heads * dim,
-                               dim};
-    FMHA_TRY(params.out.encode(TensorView::of_queries(call, buffers.out, strides, dim)));
+    FMHA_TRY(params.out.encode(
+        TensorView::of_queries(call, buffers.out, problem.out, problem.value_dim)));
   }
 
   const int64_t most_work = int64_t{problem.sequences} * heads * tiles;

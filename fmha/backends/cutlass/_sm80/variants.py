@@ -16,6 +16,7 @@ from fmha.backends.cutlass import _variants
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.tuning import BackwardTuning, ForwardTuning, WideTuning
 from fmha.native._compile import Unit
+from fmha.native._source import Entry, unit_of
 
 UNIT_PREFIX = "cutlass-sm80"
 ELEMENTS = {torch.float16: "__half", torch.bfloat16: "__nv_bfloat16", torch.float32: "float"}
@@ -37,32 +38,6 @@ class Machine(NamedTuple):
         fitting = [limit for limit in tuning.SHARED_LIMITS if limit <= target.shared_memory]
         limit = max(fitting, default=tuning.SMALL)
         return Machine(f"{major}{minor}", limit, major >= 9, major == 9, target.multiprocessors)
-
-
-class Entry(NamedTuple):
-    """One launch function: a template of ``csrc/cuda``, and the constants it is given."""
-
-    header: str
-    function: str  # With {} for the struct of constants.
-    element: str
-    constants: Mapping[str, int]
-
-    def source(self, symbol: str) -> str:
-        lines = [
-            f'#include "cuda/{self.header}"',
-            f"struct Variant_{symbol} {{",
-            f"  using Element = {self.element};",
-            *(_variants.constant(name, value) for name, value in self.constants.items()),
-            "};",
-            f"FMHA_EXPORT({symbol}, fmha_problem, fmha_buffers,",
-            f"            fmha::{self.function.format(f'Variant_{symbol}')})",
-        ]
-        return "\n".join(lines) + "\n"
-
-
-def unit_of(name: str, machine: Machine, entries: Sequence[Entry]) -> Unit:
-    source = "".join(entry.source(_variants.symbol(index)) for index, entry in enumerate(entries))
-    return Unit(name, machine.arch, source)
 
 
 class Variant(NamedTuple):
@@ -200,4 +175,4 @@ def _unit(variant: Variant, direction: str, deterministic: bool) -> Unit:
     words += ["dropout"] * variant.dropout + ["deterministic"] * deterministic
     is_forward = direction == "forward"
     entries = variant.forward_entries() if is_forward else variant.backward_entries(deterministic)
-    return unit_of("-".join(words), variant.machine, entries)
+    return unit_of("-".join(words), variant.machine.arch, entries)
