@@ -18,7 +18,6 @@ import torch
 import fmha
 from benchmarks.suite import FORWARD, TRAINING, Bar, Figures, Options, Result, Suite
 from benchmarks.workload import Shape
-from fmha._api import _options
 from fmha.distributed import _ring
 from fmha.distributed._link import Arrival, Link
 from fmha.distributed._sharding import positions, zigzag
@@ -92,7 +91,7 @@ def random_inputs(shape: Shape, device: str) -> list[Tensor]:
 def _rank(link: Mailbox, length: int, tensors: Sequence[Tensor]) -> Contender:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         link.start_turn()
-        call = check_call((q, k, v), _CAUSAL, _options(0.0, None, None, None, None))
+        call = check_call((q, k, v), _CAUSAL)
         return _ring.attend(link, call._replace(lengths=(length, length)))
 
     return Contender(attend, tensors)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from fmha import _measure
+from fmha._api import measure
 
 Step = Callable[[], object]
 _Key = TypeVar("_Key")
@@ -80,10 +80,10 @@ def wall_ms(steps: Mapping[_Key, Step], repeats: int, device: str = "cpu") -> di
     """Median wall-clock time until `device` has finished a step."""
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
     for key in _interleaved(steps, repeats):
-        samples[key].append(_measure.milliseconds(steps[key], torch.device(device), 1))
+        samples[key].append(measure.milliseconds(steps[key], torch.device(device), 1))
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
 def peak_mib(step: Step, device: torch.device | str = "cuda") -> float:
     """The most memory that the step holds at once, its results included."""
-    return (_measure.peak_bytes(step, torch.device(device)) or 0) / 2**20
+    return (measure.peak_bytes(step, torch.device(device)) or 0) / 2**20

@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 #include <pybind11/pybind11.h>
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -20,8 +19,17 @@ namespace {
 // returns null, or a message that says what failed.
 using Entry = const char* (*)(const void* problem, const void* buffers, void* stream);
 
-constexpr std::size_t kMaxProblemBytes = 1024;
-constexpr std::size_t kMaxBuffers = 48;
+// A copy of a struct's bytes, aligned as C expects. Fields past its end are zero.
+struct alignas(std::max_align_t) Struct {
+  char bytes[1024] = {};
+
+  explicit Struct(std::string_view given) {
+    if (given.size() > sizeof(bytes)) {
+      throw std::length_error("kernel parameters are larger than the launcher allows");
+    }
+    std::memcpy(bytes, given.data(), given.size());
+  }
+};
 
 class Kernel {
  public:
@@ -32,20 +40,10 @@ class Kernel {
     if (entry_ == nullptr) throw std::runtime_error(dlerror());
   }
 
-  void launch(std::string_view problem, const py::tuple& buffers, std::uintptr_t stream) const {
-    if (problem.size() > kMaxProblemBytes || buffers.size() > kMaxBuffers) {
-      throw std::length_error("kernel parameters are larger than the launcher allows");
-    }
-    alignas(std::max_align_t) char aligned_problem[kMaxProblemBytes];
-    std::memcpy(aligned_problem, problem.data(), problem.size());
-    std::array<std::uintptr_t, kMaxBuffers> addresses{};
-    for (std::size_t i = 0; i < buffers.size(); ++i) {
-      addresses[i] = buffers[i].cast<std::uintptr_t>();
-    }
-
+  void launch(std::string_view problem, std::string_view buffers, std::uintptr_t stream) const {
+    const Struct sizes(problem), pointers(buffers);
     py::gil_scoped_release released;  // A launch blocks while the device's queue is full.
-    if (const char* error =
-            entry_(aligned_problem, addresses.data(), reinterpret_cast<void*>(stream))) {
+    if (const char* error = entry_(&sizes, &pointers, reinterpret_cast<void*>(stream))) {
       throw std::runtime_error(error);
     }
   }

@@ -2,29 +2,30 @@
 
 import sys as _sys
 
-from fmha import attn_bias, common, dispatch, distributed, flash3, integrations
-from fmha._api import (
+from fmha import attn_bias, common, cutlass_blackwell, dispatch, distributed, flash3, integrations
+from fmha._api.attention import (
     memory_efficient_attention,
     memory_efficient_attention_forward,
     memory_efficient_attention_forward_requires_grad,
     memory_efficient_attention_partial,
 )
-from fmha._compare import compare
-from fmha._core.inputs import Context, Gradients, Inputs
-from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase
-from fmha._manual import (
+from fmha._api.backward import (
     _memory_efficient_attention_backward,
     _memory_efficient_attention_forward,
     _memory_efficient_attention_forward_requires_grad,
     memory_efficient_attention_backward,
 )
+from fmha._api.compare import compare
+from fmha._api.explain import explain
+from fmha._api.quantize import dequantize_fp8, dequantize_int4, quantize_fp8, quantize_int4
+from fmha._api.sdpa import scaled_dot_product_attention
 from fmha._merge import merge_attentions
-from fmha._quantize import dequantize_fp8, dequantize_int4, quantize_fp8, quantize_int4
-from fmha._unbind import get_stack_strides, stack_or_none, unbind
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase
+from fmha._ops.xformers.inputs import Context, Gradients, Inputs
+from fmha._ops.xformers.unbind import get_stack_strides, stack_or_none, unbind
 from fmha._version import __version__
 from fmha.attn_bias import VARLEN_BIASES, AttentionBias, BlockDiagonalMask, LowerTriangularMask
 from fmha.backends import (
-    _absent,
     ck,
     ck_decoder,
     ck_splitk,
@@ -46,19 +47,15 @@ from fmha.dispatch import (
     _get_use_fa3,
     _set_use_fa3,
     disable,
-    explain,
     force,
     record,
     register,
     unregister,
 )
 from fmha.dispatch._order import BUILT_IN as _BUILT_IN
-from fmha.integrations._sdpa import scaled_dot_product_attention
-
-cutlass_blackwell = _absent.MODULES["cutlass_blackwell"]
 
 # So that `import fmha.cutlass` and `from fmha.triton import FwOp` work.
-_sys.modules.update({f"fmha.{name}": globals()[name] for name in (*_BUILT_IN, *_absent.MODULES)})
+_sys.modules.update({f"fmha.{name}": globals()[name] for name in _BUILT_IN})
 
 AttentionMask = AttentionBias
 

@@ -1,21 +1,14 @@
 """What the author of an op needs: xFormers' ``fmha.common``, and the types of `run`."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._core.inputs import Context, Gradients, Inputs
-from fmha._core.mask import Band, Layout, MaskPart, MaskSpec, Ranges, Tiles
-from fmha._core.ops import (
-    AttentionBwOpBase,
-    AttentionFwOpBase,
-    AttentionOp,
-    AttentionOpBase,
-    BaseOperator,
-)
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
-from fmha._core.scaled import ScaledTensor, pack_fp8_tensorwise_per_head
-from fmha._core.target import Target
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase
+from fmha._ops.xformers.inputs import Context, Gradients, Inputs
+from fmha._ops.xformers.protocol import BaseOperator
+from fmha._ops.xformers.scaled import ScaledTensor, pack_fp8_tensorwise_per_head
+from fmha._spec.mask import Band, Layout, MaskPart, MaskSpec, Ranges, Tiles
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._spec.target import Target
 from fmha.attn_bias import LowerTriangularMask
 
 __all__ = [

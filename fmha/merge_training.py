@@ -4,18 +4,16 @@
 themselves, so new code needs only those.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fmha._api import memory_efficient_attention_partial
-from fmha._core import autocast
-from fmha._core.inputs import Bias
-from fmha._core.ops import AttentionOp, FwOpType
+from fmha._api.attention import memory_efficient_attention_partial
+from fmha._call import autocast
 from fmha._merge import merge_attentions
+from fmha._ops.base import AttentionOp, FwOpType
+from fmha.attn_bias._base import Bias
 
 __all__ = ["Partial", "memory_efficient_attention_partial_autograd", "merge_attentions_autograd"]
 
@@ -33,7 +31,7 @@ class Partial:
     def is_bmghk(self) -> bool:
         return self._attn.ndim == 5
 
-    def apply(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> Partial:
+    def apply(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "Partial":
         """Runs `fn`, which must leave the last axis alone, on the output and on the LSE.
 
         For that, the LSE is arranged as the output is: ``[B, M, (G,) H, 1]``.

@@ -13,8 +13,8 @@ import torch
 
 import fmha
 from fmha import attn_bias as ab
-from fmha._core.capability import hardware_reasons
-from fmha._core.target import parse_target
+from fmha._ops.capability import hardware_reasons
+from fmha._spec.target import parse_target
 from fmha.dispatch import _registry
 from fmha.dispatch._order import BUILT_IN
 

@@ -9,6 +9,7 @@ cd "$root"
 
 ruff check .
 ruff format --check .
+lint-imports --no-cache --no-logo
 find csrc -type f \( -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp' \) \
   -exec clang-format --dry-run --Werror {} +
 # There is a process for each core, and OpenMP's threads slow to a crawl when they share one.

@@ -54,6 +54,19 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
+def _fresh_plans(request):
+    """A plan outlives what was patched when it was made."""
+    from fmha._call import plans
+
+    is_patched = "monkeypatch" in request.fixturenames
+    if is_patched:
+        plans._plans.clear()
+    yield
+    if is_patched:
+        plans._plans.clear()
+
+
+@pytest.fixture(autouse=True)
 def _share_gpu_memory():
     """Tests run in many processes, none of which may sit on a large cache."""
     yield

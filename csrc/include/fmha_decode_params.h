@@ -39,7 +39,7 @@ typedef struct {
   const int32_t *q_start, *k_start, *k_len; /* Null when batched; `k_len` also when packed. */
   const int32_t* pages;                     /* [sequences, table_width], or null. */
   void* out;                                /* [batch, queries, groups, heads, head_dim] */
-  float* lse;                               /* [batch, groups, heads, queries] */
+  float* lse;                               /* [batch, groups, heads, queries]; null if unwanted. */
   /* Null if `splits` is 1. Else slots * groups * max_queries * heads * (head_dim + 2) +
    * 2 * sequences words, where slots is sequences * splits, or 2 * workers if `splits` is 0. */
   float* workspace;

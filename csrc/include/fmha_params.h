@@ -60,7 +60,7 @@ typedef struct {
 typedef struct {
   const void *q, *k, *v;
   void* out;
-  float* lse;                               /* [batch, groups, heads, queries] */
+  float* lse;                               /* [batch, groups, heads, queries]; null if unwanted. */
   const int32_t *q_start, *k_start, *k_len; /* Null when batched; `k_len` also when packed. */
   const uint64_t* seed;                     /* Null without dropout. */
   /* Each of these may be null. */

@@ -5,8 +5,6 @@ which returns the exit status. A `ValueError` from `run` is shown as a usage err
 call or a failure of the machine (a file, memory) as one line.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

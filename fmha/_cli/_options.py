@@ -1,38 +1,19 @@
 """Options that several commands take."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Sequence
 
 import torch
 
-from fmha._core.capability import hardware_reasons
-from fmha._core.target import default_device, target_of
+from fmha._ops.capability import hardware_reasons
+from fmha._spec.target import default_device, target_of
 from fmha.dispatch import _registry
 
+_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 DTYPES = {
-    "float16": torch.float16,
-    "fp16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "float64": torch.float64,
-    "fp64": torch.float64,
+    name: getattr(torch, full) for short, full in _SHORT_NAMES.items() for name in (full, short)
 }
-# Those that mean something only together with --shape.
-SHAPE_OPTIONS = (
-    "keys",
-    "kv_heads",
-    "value_size",
-    "dtype",
-    "causal",
-    "window",
-    "documents",
-    "dropout",
-)
 _MOST_ELEMENTS = 2**60  # At 8 bytes each, torch can no longer count them.
 
 

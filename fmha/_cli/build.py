@@ -10,8 +10,6 @@ examples:
   python -m fmha build --target sm80 --dtype float16 --head-size 64 --c-library build/libfmha.so
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
@@ -21,11 +19,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from fmha._core.target import default_device, overridden_architecture, parse_target, target_of
+from fmha._spec.target import default_device, overridden_architecture, parse_target, target_of
 from fmha.backends.cutlass import _c_library
 from fmha.dispatch import _registry
 from fmha.native import BuildError, _cache
-from fmha.native._compile import Selection, Unit
+from fmha.native._compile import BuildScope, Unit
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _TARGET_WITHOUT_GPU = "sm90"
@@ -97,7 +95,7 @@ def _units(arguments: argparse.Namespace) -> list[Unit]:
         target = target_of(default_device())
     else:
         target = parse_target(arguments.target or overridden_architecture() or _TARGET_WITHOUT_GPU)
-    selection = Selection(
+    selection = BuildScope(
         [_DTYPES[name] for name in arguments.dtype],
         arguments.head_size,
         dropout=not arguments.no_dropout,

@@ -7,17 +7,15 @@ examples:
   python -m fmha explain --shape 1,8192,32,128 --kv-heads 8 --documents 5000,3192 --target sm80
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 
 import torch
 
 from fmha import attn_bias as biases
+from fmha._api.explain import explain
 from fmha._cli import _options
-from fmha._core.inputs import Bias
-from fmha.dispatch import explain
+from fmha.attn_bias._base import Bias
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

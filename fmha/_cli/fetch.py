@@ -5,8 +5,6 @@ alone go into the cache; nothing is installed. To use a copy that you already ha
 FMHA_CK_INCLUDE instead.
 """
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path

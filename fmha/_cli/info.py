@@ -1,7 +1,5 @@
 """Show this machine, and which backends can run on it."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import json
@@ -12,10 +10,11 @@ from typing import Any
 
 import torch
 
-from fmha._core.capability import dtype_name, hardware_reasons
-from fmha._core.mask import MaskPart
-from fmha._core.ops import AttentionOpBase
-from fmha._core.target import (
+from fmha._ops.base import AttentionOpBase
+from fmha._ops.capability import hardware_reasons
+from fmha._spec.formats import dtype_name
+from fmha._spec.mask import MaskPart
+from fmha._spec.target import (
     GFX_OVERRIDE,
     Target,
     default_device,
@@ -24,7 +23,6 @@ from fmha._core.target import (
     target_of,
 )
 from fmha._version import __version__
-from fmha.backends import _absent
 from fmha.dispatch import _overrides, _registry
 from fmha.dispatch._text import byte_size, table
 
@@ -82,7 +80,7 @@ def gather(target: Target) -> dict[str, Any]:
             }
             for backend in tried + others
         ],
-        "not_in_this_release": sorted(_absent.MODULES),
+        "not_in_this_release": ["cutlass_blackwell"],
         "environment": {
             name: value
             for name, value in sorted(os.environ.items())
@@ -127,10 +125,10 @@ def _devices() -> list[dict[str, Any]]:
 
 def _op_facts(op: type[AttentionOpBase], target: Target, disabled_by: str | None) -> dict[str, Any]:
     reasons = hardware_reasons(op, target)
-    if not reasons and not op._implements_run and not op.is_available():
+    if not reasons and not op._style.has_run and not op.is_available():
         reasons = ["its kernel is not installed"]
     lacks = [words for attribute, words in _FEATURES.items() if not getattr(op, attribute)]
-    if op._implements_run:
+    if op._style.has_run:
         lacks += [part.value for part in MaskPart if part not in op.SUPPORTED_MASK_PARTS]
     if op._DIRECTION == "backward" and not op.SUPPORTS_ATTN_BIAS_GRAD:
         lacks.append("a bias gradient")
@@ -170,14 +168,9 @@ def machine_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def _format(facts: dict[str, Any]) -> str:
-    lines = machine_lines(facts)
-    lines += [
-        "",
-        *_AMD_STATUS,
-        "",
-        f"Not in this release: {', '.join(facts['not_in_this_release'])}.",
-    ]
-    return "\n".join([*lines, "To ask about one call: python -m fmha explain --help"])
+    absent = f"Not in this release: {', '.join(facts['not_in_this_release'])}."
+    hint = "To ask about one call: python -m fmha explain --help"
+    return "\n".join([*machine_lines(facts), "", *_AMD_STATUS, "", absent, hint])
 
 
 def _backend_row(backend: dict[str, Any]) -> tuple[str, str, str]:

@@ -7,8 +7,6 @@ examples:
   python -m fmha run -m torch.distributed.run --nproc-per-node 8 train.py
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import subprocess

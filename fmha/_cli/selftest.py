@@ -8,8 +8,6 @@ examples:
   python -m fmha selftest --backend triton --device cuda:1
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 from typing import Any
@@ -17,9 +15,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fmha import _selftest
-from fmha._cli import _options, info
-from fmha._core.target import target_of
+from fmha._cli import _checks, _options, info
+from fmha._spec.target import target_of
 from fmha.dispatch._text import table
 
 
@@ -32,12 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     device = _options.device(arguments)
     backends = _options.backends(arguments.backend, device)
-    work = [(backend, case) for backend in backends for case in _selftest.CASES]
+    work = [(backend, case) for backend in backends for case in _checks.CASES]
     rows = []
     with tqdm(work, unit="check", leave=False, disable=None) as progress:
         for backend, case in progress:
             progress.set_description(f"{backend.name}, {case.name}")
-            outcome = _selftest.check(backend, case, device)
+            outcome = _checks.check(backend, case, device)
             rows.append({"backend": backend.name, "case": case.name, **outcome._asdict()})
     machine = info.gather(target_of(device))
     if arguments.json:
@@ -56,7 +53,7 @@ def _cell(row: dict[str, Any]) -> str:
 def _format(machine: dict[str, Any], rows: list[dict[str, Any]], device: torch.device) -> str:
     cells = {(row["backend"], row["case"]): _cell(row) for row in rows}
     names = list(dict.fromkeys(row["backend"] for row in rows))
-    grid = [[case.name, *(cells[name, case.name] for name in names)] for case in _selftest.CASES]
+    grid = [[case.name, *(cells[name, case.name] for name in names)] for case in _checks.CASES]
     failures = [
         (f"{x['backend']}, {x['case']}", x["detail"]) for x in rows if x["status"] == "FAILED"
     ]

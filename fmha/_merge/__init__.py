@@ -1,15 +1,12 @@
 """Merging the results of attention over separate chunks of the keys."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 
 from fmha._merge import fused, pytorch
 from fmha._merge.parts import Chunks
-from fmha._merge.validation import Rows, as_chunks, plan_merge
-from fmha.native import BuildError
+from fmha._merge.validation import Rows, as_chunks, checked_merge
 
 
 def merge_attentions(
@@ -46,7 +43,7 @@ def merge_attentions(
         ValueError: A chunk does not fit the others. The message names it and the axis.
     """
     outs, lses = as_chunks("attn_split", attn_split), as_chunks("lse_split", lse_split)
-    plan = plan_merge(outs, lses, output_dtype, layout, rows, seqlens)
+    plan = checked_merge(outs, lses, output_dtype, layout, rows, seqlens)
     out_tensors, lse_tensors = fused.tensors_of(outs), fused.tensors_of(lses)
     needs_gradient = torch.is_grad_enabled() and any(
         x.requires_grad for x in (*out_tensors, *lse_tensors)
@@ -58,9 +55,7 @@ def merge_attentions(
         )
     merged = None
     if fused.can_run(out_tensors, lse_tensors, plan.out_shape) and fused.is_dense_enough(plan):
-        try:
-            merged = fused.merge_chunks(plan, outs, lses, write_lse, needs_gradient)
-        except BuildError as error:
-            fused.give_up(out_tensors[0].device, error)
+        arguments = plan, outs, lses, write_lse, needs_gradient
+        merged = fused.attempt(out_tensors[0].device, lambda: fused.merge_chunks(*arguments))
     out, lse = merged or pytorch.merge_chunks(plan, outs, lses)
     return out, lse.to(lse_tensors[0].dtype) if write_lse else None

@@ -1,28 +1,25 @@
 """When the merge kernels apply, and their place in autograd."""
 
-from __future__ import annotations
-
 import functools
 import importlib
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from fmha._core import triton_launch
 from fmha._merge import pytorch
-from fmha._merge.parts import Chunks, Plan, Tensor
-from fmha.native import BuildError, building
+from fmha._merge.parts import Chunks, Merge, Tensor
+from fmha._spec.memory import are_addressable
+from fmha.native import _triton_support, building
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 _MAX_HEAD_SIZE = 4096  # A head stays in one program's registers.
-_MAX_LANES = 2**30  # Rows and programs are counted in 32 bits.
+_MAX_ITEMS = 2**30  # Rows and programs are counted in 32 bits.
 # For each row, the kernels look at every part. Most are absent if each covers less than this share.
 _LEAST_COVERAGE = 1 / 32
 
-_devices_that_failed: set[torch.device] = set()
+attempt = functools.partial(_triton_support.attempt, "merges attention")
 
 
 @functools.cache
@@ -31,16 +28,8 @@ def launcher() -> ModuleType:
         return importlib.import_module("fmha._merge.launch")
 
 
-def give_up(device: torch.device, error: BuildError) -> None:
-    """Leaves this merge and all later ones on the device to PyTorch."""
-    if device not in _devices_that_failed:
-        _devices_that_failed.add(device)
-        message = f"fmha merges attention with PyTorch on {device}, which is slower: {error}"
-        warnings.warn(message, stacklevel=3)
-
-
 def can_run(outs: Sequence[Tensor], lses: Sequence[Tensor], shape: Sequence[int]) -> bool:
-    if not triton_launch.are_addressable((*outs, *lses)):
+    if not are_addressable((*outs, *lses)):
         return False
     dtypes = {out.dtype for out in outs}
     return (
@@ -48,13 +37,11 @@ def can_run(outs: Sequence[Tensor], lses: Sequence[Tensor], shape: Sequence[int]
         and len(dtypes - {torch.float32}) <= 1
         and all(lse.dtype == torch.float32 for lse in lses)
         and 0 < shape[-1] <= _MAX_HEAD_SIZE
-        and 0 < torch.Size(shape[:-1]).numel() < _MAX_LANES
-        and triton_launch.has_kernels(outs[0].device)
-        and outs[0].device not in _devices_that_failed
+        and 0 < torch.Size(shape[:-1]).numel() < _MAX_ITEMS
     )
 
 
-def is_dense_enough(plan: Plan) -> bool:
+def is_dense_enough(plan: Merge) -> bool:
     if len(plan.spans) * _LEAST_COVERAGE <= 1:
         return True
     held = sum(end - begin for spans in plan.spans for begin, end in spans)
@@ -66,7 +53,7 @@ def tensors_of(chunks: Chunks) -> Sequence[Tensor]:
 
 
 def merge_chunks(
-    plan: Plan, outs: Chunks, lses: Chunks, write_lse: bool, needs_gradient: bool
+    plan: Merge, outs: Chunks, lses: Chunks, write_lse: bool, needs_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     """Without `write_lse`, the second result holds nothing of use."""
     if plan.out_dtype not in _DTYPES:
@@ -76,10 +63,10 @@ def merge_chunks(
     if not needs_gradient:
         return _forward(plan, outs, lses, write_lse)
     stacked = isinstance(outs, Tensor), isinstance(lses, Tensor)
-    return _Merge.apply(plan, stacked, *tensors_of(outs), *tensors_of(lses))
+    return _MergeFunction.apply(plan, stacked, *tensors_of(outs), *tensors_of(lses))
 
 
-def _forward(plan: Plan, outs: Chunks, lses: Chunks, write_lse: bool) -> tuple[Tensor, Tensor]:
+def _forward(plan: Merge, outs: Chunks, lses: Chunks, write_lse: bool) -> tuple[Tensor, Tensor]:
     parts = plan.parts(outs, lses)
     out = parts[0].out.new_empty(plan.out_shape, dtype=plan.out_dtype)
     lse = parts[0].lse.new_empty(plan.lse_shape) if write_lse else _no_lse(plan, out)
@@ -87,21 +74,21 @@ def _forward(plan: Plan, outs: Chunks, lses: Chunks, write_lse: bool) -> tuple[T
     return out, lse
 
 
-def _no_lse(plan: Plan, out: Tensor) -> Tensor:
+def _no_lse(plan: Merge, out: Tensor) -> Tensor:
     """Stands in for an LSE that the kernel is told not to touch."""
     return out.new_empty((), dtype=torch.float32).expand(plan.lse_shape)
 
 
-def _regroup(tensors: Sequence[Tensor], stacked: tuple[bool, bool], plan: Plan) -> list[Chunks]:
-    """The outputs and the LSEs, from the flat arguments of `_Merge`."""
+def _regroup(tensors: Sequence[Tensor], stacked: tuple[bool, bool], plan: Merge) -> list[Chunks]:
+    """The outputs and the LSEs, from the flat arguments of `_MergeFunction`."""
     edge = 1 if stacked[0] else len(plan.spans)
     groups = tensors[:edge], tensors[edge:]
     return [group[0] if whole else group for group, whole in zip(groups, stacked, strict=True)]
 
 
-class _Merge(torch.autograd.Function):
+class _MergeFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, stacked: tuple[bool, bool], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, plan: Merge, stacked: tuple[bool, bool], *tensors: Tensor) -> Any:
         ctx.save_for_backward(*tensors)
         ctx.plan, ctx.stacked = plan, stacked
         ctx.set_materialize_grads(False)
@@ -115,19 +102,16 @@ class _Merge(torch.autograd.Function):
             grad_out = tensors[0].new_zeros(plan.out_shape, dtype=plan.out_dtype)
         grads = [grad_out] if grad_lse is None else [grad_out, grad_lse]
         # A hook on saved tensors may hand back other kinds of tensor than the forward saw.
-        is_plain = triton_launch.are_addressable(tensors) and can_run(
-            grads[:1], grads[1:], plan.out_shape
-        )
+        is_plain = are_addressable(tensors) and can_run(grads[:1], grads[1:], plan.out_shape)
         if is_plain and not torch.is_grad_enabled():
-            try:
-                return None, None, *_gradients(plan, ctx.stacked, tensors, grad_out, grad_lse)
-            except BuildError as error:
-                give_up(grad_out.device, error)
+            arguments = plan, ctx.stacked, tensors, grad_out, grad_lse
+            if gradients := attempt(grad_out.device, lambda: _gradients(*arguments)):
+                return None, None, *gradients
         return None, None, *_gradients_by_autograd(plan, ctx.stacked, tensors, grads)
 
 
 def _gradients(
-    plan: Plan,
+    plan: Merge,
     stacked: tuple[bool, bool],
     tensors: Sequence[Tensor],
     grad_out: Tensor,
@@ -141,13 +125,13 @@ def _gradients(
     gradients = plan.parts(*_regroup(results, stacked, plan))
     for out, lse, _ in gradients:
         if lse.numel() != out.shape[:-1].numel():
-            lse.zero_()  # No lane visits the padding.
+            lse.zero_()  # No item visits the padding.
     launcher().backward(grad, parts, gradients, grad_lse is not None)
     return results
 
 
 def _gradients_by_autograd(
-    plan: Plan, stacked: tuple[bool, bool], tensors: Sequence[Tensor], grads: Sequence[Tensor]
+    plan: Merge, stacked: tuple[bool, bool], tensors: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """For gradients that will be differentiated again, or that the kernel cannot read."""
     create_graph = torch.is_grad_enabled()

@@ -1,16 +1,15 @@
 """Chooses tiles and launches the merge kernels. Importing this module imports Triton."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from fmha._core.triton_launch import Launch, run
-from fmha._merge import kernels, table
+from fmha._merge import table
 from fmha._merge.parts import Part
+from fmha._spec.addressing import Operand
+from fmha.native._triton import Launch, run
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
@@ -38,21 +37,22 @@ class Config(NamedTuple):
     result_dtype: Any
     size: int
     columns: int  # The size, rounded up to a power of two.
-    lanes: int
+    items: int
     vector: int
     packed: bool
     alike: bool  # All parts have the same rows and strides, and so have all gradients.
     unroll: int
 
 
-def forward(result: Part, parts: Sequence[Part], write_lse: bool) -> None:
-    """Fills `result`, which may be one of the `parts`."""
-    run(plan(kernels.merge_forward, [result, *parts], len(parts), write_lse))
+def forward(result: Part, parts: Sequence[Part], write_lse: bool = True) -> Part:
+    """Fills and returns `result`, which may be one of the `parts`."""
+    run(*plan("merge_forward", [result, *parts], len(parts), write_lse))
+    return result
 
 
 def backward(grad: Part, parts: Sequence[Part], gradients: Sequence[Part], has_lse: bool) -> None:
     """Fills `gradients`, but for the padding of their LSEs."""
-    run(plan(kernels.merge_backward, [grad, *parts, *gradients], len(parts), has_lse))
+    run(*plan("merge_backward", [grad, *parts, *gradients], len(parts), has_lse))
 
 
 def _bits(size: int) -> int:
@@ -63,8 +63,8 @@ def _are_alike(parts: Sequence[Part]) -> bool:
     return len({(x.out.stride(), x.lse.stride(), x.is_padded, x.spans) for x in parts}) <= 1
 
 
-def _tuning(kernel: Any, count: int) -> Tuning:
-    if kernel is kernels.merge_backward:
+def _tuning(kernel: str, count: int) -> Tuning:
+    if kernel == "merge_backward":
         return BACKWARD
     return FORWARD_MANY if count >= FORWARD_MANY.unroll else FORWARD_FEW
 
@@ -80,8 +80,8 @@ def _configure(records: Sequence[Part], alike: bool, tuning: Tuning) -> Config:
         result_dtype=_DTYPES[result.out.dtype],
         size=size,
         columns=columns,
-        # Every lane has addresses of its own, so narrow heads get no more lanes than threads.
-        lanes=min(max(tuning.elements // columns, 1), 32 * tuning.warps),
+        # Every item has addresses of its own, so narrow heads get no more items than threads.
+        items=min(max(tuning.elements // columns, 1), 32 * tuning.warps),
         vector=table.vector_width(records),
         packed=len(result.spans) > 1,
         alike=alike,
@@ -89,17 +89,21 @@ def _configure(records: Sequence[Part], alike: bool, tuning: Tuning) -> Config:
     )
 
 
-def plan(kernel: Any, records: list[Part], count: int, has_lse: bool) -> Launch:
+def plan(
+    kernel: str, records: list[Part], count: int, has_lse: bool
+) -> tuple[Launch, dict[str, Any]]:
     result = records[0]
     batch, rows, groups, heads, _ = result.out.shape
     alike = _are_alike(records[1 : count + 1]) and _are_alike(records[count + 1 :])
     tuning = _tuning(kernel, count) if alike else UNALIKE
     config = _configure(records, alike, tuning)
-    spare_bits = max(_bits(config.lanes) - _bits(min(rows, _TILE_ROWS)), 0)
+    spare_bits = max(_bits(config.items) - _bits(min(rows, _TILE_ROWS)), 0)
     head_bits = min(spare_bits, _bits(heads))
-    if rows >= config.lanes:  # Rows can fill the tile, so none of it is spent on absent heads.
+    if rows >= config.items:  # Rows can fill the tile, so none of it is spent on absent heads.
         head_bits = min(head_bits, _bits(heads & -heads))
-    tiles = -(-rows // (config.lanes >> head_bits)) * -(-heads // (1 << head_bits))
+    tiles = -(-rows // (config.items >> head_bits)) * -(-heads // (1 << head_bits))
     sizes = (count, rows, groups, heads, head_bits, len(result.spans), int(has_lse))
     words = table.build(records, config.vector)
-    return Launch(kernel, batch * groups * tiles, (words,), sizes, (), (config,), tuning.warps)
+    arguments = Operand.of("table", words), *sizes
+    name, programs = f"fmha._merge.kernels:{kernel}", batch * groups * tiles
+    return Launch(name, programs, arguments, (config,), tuning.warps), {"table": words}

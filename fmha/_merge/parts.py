@@ -1,7 +1,5 @@
 """The one form in which both implementations of the merge see their tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,13 +18,18 @@ class Part(NamedTuple):
     lse: Tensor  # [B, G, H, rows] or, padded, [sequences, G, H, at least the longest span]
     spans: Spans
 
+    @staticmethod
+    def of(out: Tensor, lse: Tensor, spans: Spans) -> "Part":
+        """From tensors with or without an axis of groups."""
+        return Part(*(out.unsqueeze(2), lse.unsqueeze(1)) if out.ndim == 4 else (out, lse), spans)
+
     @property
     def is_padded(self) -> bool:
         # With a single sequence, padding only makes the last axis longer.
         return self.lse.shape[0] != self.out.shape[0]
 
 
-class Plan(NamedTuple):
+class Merge(NamedTuple):
     """What a validated merge does, apart from its tensors."""
 
     layout: str
@@ -53,6 +56,4 @@ class Plan(NamedTuple):
             out = out.transpose(0, 1)
         elif self.layout == "thd":
             out, lse = out[None], lse[None] if lse.ndim < out.ndim else lse
-        if out.ndim == 4:
-            out, lse = out.unsqueeze(2), lse.unsqueeze(1)
-        return Part(out, lse, spans)
+        return Part.of(out, lse, spans)

@@ -1,15 +1,13 @@
 """The merge in plain PyTorch, for any device and dtype. Autograd differentiates it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 
-from fmha._merge.parts import Chunks, Part, Plan, Spans, Tensor
+from fmha._merge.parts import Chunks, Merge, Part, Spans, Tensor
 
 
-def merge_chunks(plan: Plan, outs: Chunks, lses: Chunks) -> tuple[Tensor, Tensor]:
+def merge_chunks(plan: Merge, outs: Chunks, lses: Chunks) -> tuple[Tensor, Tensor]:
     out, lse = merge(plan.parts(outs, lses), plan.whole)
     return plan.restore(out.to(plan.out_dtype), lse)
 

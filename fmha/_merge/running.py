@@ -1,13 +1,10 @@
 """Merges partial results as they arrive, in memory that does not grow with their number."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._core.inputs import lse_dtype
 from fmha._merge import fused, pytorch
 from fmha._merge.parts import Part, Spans, Tensor
-from fmha.native import BuildError
+from fmha._spec.formats import lse_dtype
 
 # In sizes of the result. Folding n parts into the total moves n + 2 tensors, so each part that
 # waits saves traffic. With two, a ring's forward needs about as much memory as its backward.
@@ -24,7 +21,7 @@ class RunningMerge:
         self._waiting: list[Part] = []
 
     def add(self, rows: slice, out: Tensor, lse: Tensor) -> None:
-        part = _part(out, lse, ((rows.start, rows.stop),))
+        part = Part.of(out, lse, ((rows.start, rows.stop),))
         if self._total is None and part.spans == self._whole:
             self._total = part
         else:
@@ -36,7 +33,7 @@ class RunningMerge:
         if held + rows.stop - rows.start <= _MOST_WAITING * self._shape[1]:
             return
         if self._total is None:
-            self._total = _part(*self._allocate(self._waiting[0].out.dtype), self._whole)
+            self._total = Part.of(*self._allocate(self._waiting[0].out.dtype), self._whole)
             self._total.lse.fill_(-torch.inf)
         begin = min(part.spans[0][0] for part in self._waiting)
         end = max(part.spans[0][1] for part in self._waiting)
@@ -56,10 +53,10 @@ class RunningMerge:
         if sinks is not None:
             zeros = lse.new_zeros(out.shape[-1]).expand(out.shape)
             scores = sinks.to(lse.dtype).reshape(*lse.shape[1:-1], 1).expand(lse.shape)
-            parts.append(_part(zeros, scores, self._whole))
+            parts.append(Part.of(zeros, scores, self._whole))
         if not parts:
             return out.zero_(), lse.fill_(-torch.inf)
-        _merge_into(_part(out, lse, self._whole), parts)
+        _merge_into(Part.of(out, lse, self._whole), parts)
         return out, lse
 
     def _allocate(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -68,20 +65,11 @@ class RunningMerge:
         return like.new_empty(self._shape, dtype=dtype), lse
 
 
-def _part(out: Tensor, lse: Tensor, spans: Spans) -> Part:
-    if out.ndim == 4:
-        out, lse = out.unsqueeze(2), lse.unsqueeze(1)
-    return Part(out, lse, spans)
-
-
 def _merge_into(result: Part, parts: list[Part]) -> None:
     records = [result, *parts]
-    if fused.can_run([x.out for x in records], [x.lse for x in records], result.out.shape):
-        try:
-            fused.launcher().forward(result, parts, write_lse=True)
-            return
-        except BuildError as error:
-            fused.give_up(result.out.device, error)
+    fits = fused.can_run([x.out for x in records], [x.lse for x in records], result.out.shape)
+    if fits and fused.attempt(result.out.device, lambda: fused.launcher().forward(result, parts)):
+        return
     out, lse = pytorch.merge(parts, result.spans)
     result.out.copy_(out)
     result.lse.copy_(lse)

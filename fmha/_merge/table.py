@@ -1,10 +1,8 @@
 """The table through which the kernels find any number of parts where they lie.
 
-It is int64: a `Record` for each part, then the lists of spans that records point to. A span takes
+It is int64: a `TableRow` for each part, then the lists of spans that records point to. A span takes
 `SPAN_WORDS`: its first row in the result, its end there, and its first row in the part.
 """
-
-from __future__ import annotations
 
 import array
 from collections.abc import Sequence
@@ -13,12 +11,12 @@ from typing import NamedTuple
 import torch
 
 from fmha._merge.parts import Part, Spans
+from fmha._spec.addressing import VECTOR_BYTES
 
 SPAN_WORDS = 3
-VECTOR_BYTES = 16
 
 
-class Record(NamedTuple):
+class TableRow(NamedTuple):
     out: int  # An address. Its next four strides count vectors of the launch's width.
     batch_stride: int
     row_stride: int
@@ -53,7 +51,7 @@ def build(parts: Sequence[Part], vector: int) -> torch.Tensor:
     for part in parts:
         out, lse, spans = part
         if spans not in places:
-            places[spans] = len(parts) * len(Record._fields) + len(span_words)
+            places[spans] = len(parts) * len(TableRow._fields) + len(span_words)
             first = 0
             for begin, end in spans:
                 span_words += (begin, end, first)

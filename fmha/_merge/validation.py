@@ -1,7 +1,5 @@
 """Checks the arguments of a merge, and works out its plan."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence
@@ -9,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fmha._core.validation import check_output_dtype
-from fmha._merge.parts import Chunks, Plan, Spans, Tensor
+from fmha._merge.parts import Chunks, Merge, Spans, Tensor
+from fmha._spec.validation import check_output_dtype
 from fmha.attn_bias._positions import as_lengths
 
 Rows = slice | Sequence[slice] | None
@@ -31,14 +29,14 @@ def as_chunks(name: str, chunks: Chunks) -> Chunks:
     return chunks
 
 
-def plan_merge(
+def checked_merge(
     attn_split: Chunks,
     lse_split: Chunks,
     output_dtype: torch.dtype | None,
     layout: str,
     rows: Sequence[Rows] | None,
     seqlens: Sequence[int] | None,
-) -> Plan:
+) -> Merge:
     check_output_dtype(output_dtype)
     outs, lses = list(attn_split), list(lse_split)
     if len(outs) != len(lses) or not outs:
@@ -68,7 +66,7 @@ def plan_merge(
     sizes["M"] = whole[-1][1]
     out_shape, lse_shape = (tuple(sizes[axis] for axis in each) for each in (axes, lse_axes))
     dtype = output_dtype or outs[0].dtype
-    return Plan(layout, out_shape, lse_shape, whole, tuple(all_spans), dtype)
+    return Merge(layout, out_shape, lse_shape, whole, tuple(all_spans), dtype)
 
 
 def _check_storage(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:

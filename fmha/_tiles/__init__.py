@@ -5,26 +5,19 @@ Triton does the work on a GPU, and PyTorch elsewhere or if its kernels cannot be
 that are only expanded come back with size 1.
 """
 
-from __future__ import annotations
-
 import functools
-import importlib
-import warnings
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from fmha._core import triton_launch
-from fmha._core.mask import Ranges, Tiles
-from fmha._tiles import pytorch
+from fmha._spec.mask import Ranges, Tiles
+from fmha._spec.memory import are_addressable
+from fmha._tiles import launch, pytorch
 from fmha._tiles.format import RangeSummary
 from fmha._tiles.pytorch import unpack
-from fmha.native import BuildError, building
+from fmha.native import _triton_support
 
 __all__ = ["RangeSummary", "classify", "summarize", "unpack"]
-
-_devices_that_failed: set[torch.device] = set()
 
 
 def classify(dense: torch.Tensor, queries: int, keys: int) -> Tiles:
@@ -55,23 +48,8 @@ def _stored_sizes(x: torch.Tensor) -> list[int]:
 
 def _run(function: str, tensors: tuple[torch.Tensor, ...], *sizes: int) -> Any:
     """Calls the function of that name in the implementation that suits the tensors."""
-    device = tensors[0].device
-    if (
-        triton_launch.are_addressable(tensors)
-        and triton_launch.has_kernels(device)
-        and device not in _devices_that_failed
-        and tensors[0].numel()
-    ):
-        try:
-            return getattr(_launcher(), function)(*tensors, *sizes)
-        except BuildError as error:
-            _devices_that_failed.add(device)
-            message = f"fmha prepares masks with PyTorch on {device}, which is slower: {error}"
-            warnings.warn(message, stacklevel=3)
-    return getattr(pytorch, function)(*tensors, *sizes)
-
-
-@functools.cache
-def _launcher() -> ModuleType:
-    with building("the kernels that prepare masks"):
-        return importlib.import_module("fmha._tiles.launch")
+    found = None
+    if are_addressable(tensors) and tensors[0].numel():
+        launching = functools.partial(getattr(launch, function), *tensors, *sizes)
+        found = _triton_support.attempt("prepares masks", tensors[0].device, launching)
+    return found or getattr(pytorch, function)(*tensors, *sizes)

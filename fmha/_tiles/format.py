@@ -1,12 +1,10 @@
 """The units in which masks are summarized."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import CELL
+from fmha._spec.mask import CELL
 
 WORD = 32  # Entries in an int32.
 LINE = 128  # Rows of bits are padded to a multiple of this, so that each is 16-byte aligned.

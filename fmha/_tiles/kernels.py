@@ -7,7 +7,7 @@ into one of *planes*.
 import triton
 import triton.language as tl
 
-from fmha._core import mask
+from fmha._spec import mask
 from fmha._tiles import format
 
 _CELL = tl.constexpr(mask.CELL)

@@ -1,20 +1,19 @@
-"""Plans and launches the kernels that summarize masks. Importing this module imports Triton."""
-
-from __future__ import annotations
+"""Plans and launches the kernels that summarize masks."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Tiles
-from fmha._core.triton_launch import Launch, run
-from fmha._tiles import kernels
+from fmha._spec.addressing import VECTOR_BYTES, Operand
+from fmha._spec.mask import Tiles
+from fmha._spec.problem import Tensors
 from fmha._tiles.format import WORD, RangeSummary, cells_in, words_in
+from fmha.native._triton import Launch, Stride, run
 
 Tensor = torch.Tensor
 Sizes = tuple[int, ...]
-_VECTOR_BYTES = kernels.VECTOR_BYTES.value
+_KERNELS = "fmha._tiles.kernels:"
 
 
 class Tuning(NamedTuple):
@@ -33,101 +32,84 @@ _REACH_CELLS, _REACH_STEP = 4, 512
 
 
 def classify(dense: Tensor) -> Tiles:
-    tiles, launch = plan_classify(dense)
-    run(launch)
-    return tiles
+    results, launch = plan_classify(Operand.of("dense", dense))
+    tensors = _allocate(dense, results)
+    run(launch, {"dense": dense, **tensors})
+    return Tiles(**tensors)
 
 
 def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:
-    summary, launches = plan_summarize(start, end, keys)
+    if Operand.of("", start).steps != Operand.of("", end).steps:
+        start, end = start.contiguous(), end.contiguous()
+    results, launches = plan_summarize(Operand.of("start", start), Operand.of("end", end), keys)
+    tensors = _allocate(start, results)
     for launch in launches:
-        run(launch)
-    return summary
+        run(launch, {"start": start, "end": end, **tensors})
+    return RangeSummary(**tensors)
 
 
-def plan_classify(dense: Tensor) -> tuple[Tiles, Launch]:
-    """The tiles, not yet filled, and the launch that fills them."""
-    is_aligned = dense.data_ptr() % _VECTOR_BYTES == 0
-    shapes, is_transposed, launch = _plan_for(dense.shape, dense.stride(), is_aligned)
-    cells = dense.new_empty(shapes[0], dtype=torch.uint8)
-    by_query = dense.new_empty(shapes[1], dtype=torch.int32)
-    by_key = by_query.new_empty(shapes[2])
-    bits = (by_key, by_query) if is_transposed else (by_query, by_key)
-    return Tiles(cells, by_query, by_key), launch._replace(tensors=(dense, cells, *bits))
+def _allocate(like: Tensor, results: tuple[Operand, ...]) -> Tensors:
+    return {x.name: like.new_empty(x.shape, dtype=x.dtype) for x in results}
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_for(shape: Sizes, strides: Sizes, is_aligned: bool) -> tuple[list[Sizes], bool, Launch]:
-    """The tiles' shapes, whether the mask is read transposed, and a launch without tensors."""
-    *leading, queries, keys = shape
-    shapes = [
-        (*leading, cells_in(queries), cells_in(keys)),
-        (*leading, queries, words_in(keys)),
-        (*leading, keys, 1 if queries == 1 else words_in(queries)),
-    ]
-    (batch, groups, heads), (*outer, row_stride, key_stride) = _in_rank_five(shape, strides)
+def plan_classify(dense: Operand) -> tuple[tuple[Operand, ...], Launch]:
+    """The tiles, and the launch that fills them."""
+    *leading, queries, keys = dense.shape
+    key_words = 1 if queries == 1 else words_in(queries)
+    tiles = cells, by_query, by_key = (
+        Operand("cells", (*leading, cells_in(queries), cells_in(keys)), (), torch.uint8),
+        Operand("by_query", (*leading, queries, words_in(keys)), (), torch.int32),
+        Operand("by_key", (*leading, keys, key_words), (), torch.int32),
+    )
+    (batch, groups, heads), (*outer, row_stride, key_stride) = _in_rank_five(dense)
     planes = batch * groups * heads
     if queries == 1:
-        programs = planes * _tiles_in(keys, _ROW_WORDS)
-        arguments = (groups, heads, keys), (*outer, key_stride), (_ROW_WORDS, key_stride == 1)
-        return shapes, False, Launch(kernels.classify_row, programs, (), *arguments, warps=4)
+        arguments = dense, *tiles, groups, heads, keys, *map(Stride, (*outer, key_stride))
+        programs, constants = planes * _tiles_in(keys, _ROW_WORDS), (_ROW_WORDS, key_stride == 1)
+        return tiles, Launch(_KERNELS + "classify_row", programs, arguments, constants)
 
-    is_transposed = row_stride == 1 and key_stride > 1
-    cell_strides = (1, cells_in(keys)) if is_transposed else (cells_in(keys), 1)
-    if is_transposed:
+    cell_strides = cells_in(keys), 1
+    if row_stride == 1 and key_stride > 1:  # It is read transposed.
+        cell_strides, by_query, by_key = cell_strides[::-1], by_key, by_query
         queries, keys, row_stride, key_stride = keys, queries, key_stride, row_stride
     steps, adjacent = [*outer, row_stride], key_stride == 1
-    vectors = adjacent and is_aligned and not any(n % _VECTOR_BYTES for n in (keys, *steps))
+    vectors = adjacent and dense.is_aligned and not any(n % VECTOR_BYTES for n in (keys, *steps))
     if vectors:
-        steps = [step // _VECTOR_BYTES for step in steps]
+        steps = [step // VECTOR_BYTES for step in steps]
     bands, words, warps = BY_VECTOR if vectors else BY_BYTE
-    launch = Launch(
-        kernels.classify_matrix,
-        programs=planes * _tiles_in(queries, bands) * _tiles_in(keys, words),
-        tensors=(),
-        sizes=(groups, heads, queries, keys, *cell_strides),
-        strides=(*steps, key_stride),
-        constants=(bands, words, adjacent, vectors),
-        warps=warps,
+    sizes = groups, heads, queries, keys, *cell_strides
+    return tiles, Launch(
+        _KERNELS + "classify_matrix",
+        planes * _tiles_in(queries, bands) * _tiles_in(keys, words),
+        (dense, cells, by_query, by_key, *sizes, *map(Stride, (*steps, key_stride))),
+        (bands, words, adjacent, vectors),
+        warps,
     )
-    return shapes, is_transposed, launch
 
 
-def plan_summarize(start: Tensor, end: Tensor, keys: int) -> tuple[RangeSummary, list[Launch]]:
-    (batch, groups, heads), strides = _in_rank_five(start.shape, start.stride())
-    if strides != _in_rank_five(end.shape, end.stride())[1]:
-        return plan_summarize(start.contiguous(), end.contiguous(), keys)
+@functools.lru_cache(maxsize=256)
+def plan_summarize(
+    start: Operand, end: Operand, keys: int
+) -> tuple[tuple[Operand, ...], list[Launch]]:
+    (batch, groups, heads), strides = _in_rank_five(start)
     *leading, queries, ranges = start.shape
     planes, query_cells, key_cells = batch * groups * heads, cells_in(queries), cells_in(keys)
-    bounds = start.new_empty((*leading, query_cells, ranges, 4))
-    reach = start.new_empty((*leading, key_cells, 2))
-    return RangeSummary(bounds, reach), [
-        Launch(
-            kernels.bound_ranges,
-            planes * query_cells * ranges,
-            (start, end, bounds),
-            (groups, heads, queries, keys, ranges),
-            strides,
-            constants=(),
-            warps=1,
-        ),
-        Launch(
-            kernels.find_reach,
-            planes * -(-key_cells // _REACH_CELLS),
-            (bounds, reach),
-            (query_cells, key_cells, ranges),
-            strides=(),
-            constants=(_REACH_CELLS, _REACH_STEP),
-            warps=4,
-        ),
+    bounds = Operand("bounds", (*leading, query_cells, ranges, 4), (), start.dtype)
+    reach = Operand("reach", (*leading, key_cells, 2), (), start.dtype)
+    first = start, end, bounds, groups, heads, queries, keys, ranges, *map(Stride, strides)
+    second = bounds, reach, query_cells, key_cells, ranges
+    programs = planes * -(-key_cells // _REACH_CELLS)
+    return (bounds, reach), [
+        Launch(_KERNELS + "bound_ranges", planes * query_cells * ranges, first, warps=1),
+        Launch(_KERNELS + "find_reach", programs, second, (_REACH_CELLS, _REACH_STEP)),
     ]
 
 
-def _in_rank_five(shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:
-    """The three leading sizes, and all five strides, with 0 for an axis of size 1."""
-    absent = 5 - len(shape)
-    steps = [step if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
-    return (1,) * absent + tuple(shape[:-2]), (0,) * absent + tuple(steps)
+def _in_rank_five(x: Operand) -> tuple[Sizes, Sizes]:
+    """The three leading sizes, and all five steps."""
+    absent = 5 - len(x.shape)
+    return (1,) * absent + tuple(x.shape[:-2]), (0,) * absent + x.steps
 
 
 def _tiles_in(size: int, words: int) -> int:

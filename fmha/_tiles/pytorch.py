@@ -1,11 +1,9 @@
 """Mask summaries in plain PyTorch, for any device and for tracing."""
 
-from __future__ import annotations
-
 import torch
 from torch.nn.functional import pad
 
-from fmha._core.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, Tiles
+from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, Tiles
 from fmha._tiles.format import WORD, RangeSummary, cells_in, words_in
 
 Tensor = torch.Tensor

@@ -1,19 +1,17 @@
 """The base class of biases, and the helpers that state a visibility rule."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
-from fmha._core.mask import Band, Layout
+from fmha._spec.mask import Band, Layout
 from fmha.attn_bias._broadcast import widened
 from fmha.attn_bias._positions import as_integer
 
 Device = torch.device | str | int
-_BiasT = TypeVar("_BiasT", bound="AttentionBias")
 
 
 class AttentionBias:
@@ -45,7 +43,7 @@ class AttentionBias:
         bias = torch.where(visible, added.to(device, dtype), -torch.inf)
         return bias.expand(*shape[:-1], visible.shape[-1])
 
-    def to(self: _BiasT, device: Device) -> _BiasT:
+    def to(self, device: Device) -> Self:
         """The same bias with its tensors on `device`."""
         moved: dict[int, Any] = {}  # By identity, so that fields which shared an object still do.
         result = copy.copy(self)
@@ -85,6 +83,9 @@ class AttentionBias:
     def _visible(self, queries: int, keys: int, device: torch.device) -> torch.Tensor:
         """Bool ``[queries, key rows]``."""
         raise NotImplementedError(f"{type(self).__name__} must define materialize()")
+
+
+Bias = torch.Tensor | AttentionBias | None  # What a call takes as ``attn_bias``.
 
 
 class Movable:

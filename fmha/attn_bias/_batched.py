@@ -1,12 +1,11 @@
 """Biases for which every batch entry is one sequence."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 
-from fmha._core.mask import Band
+from fmha._spec.addressing import unexpanded
+from fmha._spec.mask import Band
 from fmha.attn_bias._base import (
     CAUSAL,
     CAUSAL_FROM_BOTTOM_RIGHT,
@@ -17,7 +16,6 @@ from fmha.attn_bias._base import (
     narrowed_window,
     two_sided_window,
 )
-from fmha.attn_bias._broadcast import unexpanded
 
 
 class _BatchedBias(AttentionBias):
@@ -36,7 +34,7 @@ class LowerTriangularMask(_BatchedBias):
     def __init__(self, device: Device | None = None) -> None:
         pass
 
-    def add_bias(self, bias: torch.Tensor) -> LowerTriangularMaskWithTensorBias:
+    def add_bias(self, bias: torch.Tensor) -> "LowerTriangularMaskWithTensorBias":
         """This mask, with `bias` on top of any tensor that it already holds."""
         self._check_derivable("add_bias")
         result, held = LowerTriangularMaskWithTensorBias(bias), self._tensor()
@@ -65,7 +63,7 @@ class LowerTriangularFromBottomRightMask(_BatchedBias):
 
     def make_local_attention(
         self, window_size: int
-    ) -> LowerTriangularFromBottomRightLocalAttentionMask:
+    ) -> "LowerTriangularFromBottomRightLocalAttentionMask":
         self._check_derivable("make_local_attention")
         window_size = narrowed_window(window_size, self._band())
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)

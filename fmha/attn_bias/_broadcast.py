@@ -1,10 +1,10 @@
 """Fits the tensors of a mask or bias to the scores of a call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
+
+from fmha._spec.addressing import unexpanded
 
 Shape = tuple[int, ...]
 
@@ -73,14 +73,6 @@ def in_rank_five(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     """A view ``[B|1, G|1, H|1, _, _]`` of a tensor that broadcasts to scores of `rank`."""
     sizes = (1,) * (rank - tensor.ndim) + tuple(tensor.shape)
     return tensor.view(*sizes[:-2], *(1,) * (5 - rank), *sizes[-2:])
-
-
-def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """A view in which expanded axes have size 1."""
-    for axis, stride in enumerate(tensor.stride()):
-        if stride == 0 and tensor.shape[axis] > 1:
-            tensor = tensor.narrow(axis, 0, 1)
-    return tensor
 
 
 def check_is_mask(mask: torch.Tensor) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
+from typing_extensions import Self
 
-from fmha._core.mask import Band, Layout, MaskPart
+from fmha._spec.mask import Band, Layout, MaskPart
 from fmha.attn_bias._base import (
     CAUSAL_FROM_BOTTOM_RIGHT,
     Device,
@@ -20,13 +21,7 @@ from fmha.attn_bias._positions import as_integer, as_lengths, kernel_ready
 from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
 
-if TYPE_CHECKING:
-    from fmha.attn_bias import _paged
-
-_PaddedT = TypeVar("_PaddedT", bound="BlockDiagonalPaddedKeysMask")
-_GappyT = TypeVar("_GappyT", bound="BlockDiagonalGappyKeysMask")
-_PagedPaddedT = TypeVar("_PagedPaddedT", bound="_paged.PagedBlockDiagonalPaddedKeysMask")
-_PagedGappyT = TypeVar("_PagedGappyT", bound="_paged.PagedBlockDiagonalGappyKeysMask")
+_PagedT = TypeVar("_PagedT", bound=VarlenBias)
 
 
 def padded_infos(
@@ -68,8 +63,6 @@ def table_capacity(block_tables: torch.Tensor, page_size: int) -> int:
 
 def _paged_class(mask: VarlenBias, paged_type: Any, unpaged_base: type) -> Any:
     """`paged_type`, or its causal subclass where that is needed to keep the rule of `mask`."""
-    from fmha.attn_bias._paged import CAUSAL_SUBCLASSES  # That module imports this one.
-
     if not issubclass(getattr(paged_type, "_UNPAGED_TYPE", object), unpaged_base):
         raise ValueError(
             f"paged_type is {paged_type!r}; it must be Paged{unpaged_base.__name__} or a subclass"
@@ -84,8 +77,8 @@ def _paged_class(mask: VarlenBias, paged_type: Any, unpaged_base: type) -> Any:
             "without it; with one query a sequence, the kv_seqstarts of "
             "PagedBlockDiagonalGappyKeysMask can skip the keys behind the window"
         )
-    causal_type = CAUSAL_SUBCLASSES.get(paged_type, paged_type)
-    if not issubclass(causal_type, tuple(CAUSAL_SUBCLASSES.values())):
+    causal_type = vars(paged_type).get("_CAUSAL_TYPE", paged_type)
+    if not issubclass(causal_type, paged_type._CAUSAL_TYPE):
         raise ValueError(
             f"this {type(mask).__name__} is causal, and paged_type, {paged_type.__name__}, is "
             "not; pass a causal one"
@@ -103,14 +96,14 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
 
     @classmethod
     def from_seqlens(
-        cls: type[_PaddedT],
+        cls,
         q_seqlen: Sequence[int],
         kv_padding: int,
         kv_seqlen: Sequence[int],
         causal_diagonal: Any = None,
         *,
         device: Device | None = None,
-    ) -> _PaddedT:
+    ) -> Self:
         """Sequence ``s`` has `kv_seqlen[s]` keys from row ``s * kv_padding``."""
         if hasattr(cls, "from_seqlens_local"):
             raise TypeError(f"{cls.__name__} needs a window: call from_seqlens_local")
@@ -129,8 +122,8 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
         )
 
     def make_paged(
-        self, block_tables: torch.Tensor, page_size: int, paged_type: type[_PagedPaddedT]
-    ) -> _PagedPaddedT:
+        self, block_tables: torch.Tensor, page_size: int, paged_type: type[_PagedT]
+    ) -> _PagedT:
         """The same lengths, shared with this mask, over a paged cache."""
         paged_type = _paged_class(self, paged_type, BlockDiagonalPaddedKeysMask)
         k_info = self.k_seqinfo._sharing_tensors()
@@ -215,13 +208,13 @@ class BlockDiagonalGappyKeysMask(VarlenBias):
 
     @classmethod
     def from_seqlens(
-        cls: type[_GappyT],
+        cls,
         q_seqlen: Sequence[int],
         kv_seqstarts: Sequence[int],
         kv_seqlen: Sequence[int],
         *,
         device: Device | None = None,
-    ) -> _GappyT:
+    ) -> Self:
         """`kv_seqstarts` has each sequence's first key row, and then the number of key rows."""
         return cls(*gappy_infos(q_seqlen, kv_seqstarts, kv_seqlen, paged=False, device=device))
 
@@ -230,8 +223,8 @@ class BlockDiagonalGappyKeysMask(VarlenBias):
         block_tables: torch.Tensor,
         page_size: int,
         notional_padding: int,
-        paged_type: type[_PagedGappyT],
-    ) -> _PagedGappyT:
+        paged_type: type[_PagedT],
+    ) -> _PagedT:
         """The pages of sequence ``s`` stand for the rows from ``s * notional_padding``."""
         paged_type = _paged_class(self, paged_type, BlockDiagonalGappyKeysMask)
         page_size = as_integer("page_size", page_size, 1)

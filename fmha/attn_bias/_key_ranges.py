@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fmha._core.mask import MAX_RANGES, MaskSpec, Ranges
+from fmha._spec.mask import MAX_RANGES, MaskSpec, Ranges
+from fmha._spec.memory import is_intercepted
 from fmha.attn_bias import _broadcast
 from fmha.attn_bias._base import AttentionBias, Device
 from fmha.attn_bias._positions import (
@@ -18,7 +19,6 @@ from fmha.attn_bias._positions import (
     check_integers,
     default_device,
     is_capturing,
-    is_traced,
     kernel_ready,
     stamp,
     vary_sizes,
@@ -285,7 +285,7 @@ def _paired(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _can_read(*tensors: Tensor) -> bool:
-    return not is_traced() and all(
+    return not is_intercepted() and all(
         type(x) is Tensor and x.numel() and not x.is_meta and not is_capturing(x.device)
         for x in tensors
     )

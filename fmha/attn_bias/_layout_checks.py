@@ -1,11 +1,9 @@
 """Refuses a layout that does not fit the rows of the query and the key."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._core.mask import Layout, MaskPart
-from fmha._core.sequences import check_sequences
+from fmha._spec.mask import Layout, MaskPart
+from fmha._spec.sequences import check_sequences
 
 Tensor = torch.Tensor
 

@@ -1,19 +1,23 @@
 """Turns anything that a caller may pass as ``attn_bias`` into the one mask description."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from fmha._core.mask import MaskSpec
+from fmha._spec.addressing import unexpanded
+from fmha._spec.formats import lse_dtype
+from fmha._spec.mask import Band, LayoutForm, MaskSpec
+from fmha._spec.memory import PLAIN_TYPES
+from fmha._spec.problem import Tensors
 from fmha.attn_bias import _broadcast
-from fmha.attn_bias._base import AttentionBias
+from fmha.attn_bias._base import AttentionBias, Bias
 from fmha.attn_bias._batched import _BatchedBias
-from fmha.attn_bias._broadcast import in_rank_five, score_shape, unexpanded
+from fmha.attn_bias._broadcast import in_rank_five, score_shape
+from fmha.attn_bias._causal_bias import without_causal_bias
 from fmha.attn_bias._key_ranges import KeyRangeMask, intersection
 from fmha.attn_bias._masked import MaskedBias, materialized
+from fmha.attn_bias._packed import BlockDiagonalMask
 from fmha.attn_bias._tile_mask import TileMask, both_tiles, classified
 from fmha.attn_bias._varlen import VarlenBias
 
@@ -21,11 +25,71 @@ _NO_MASK = MaskSpec()
 _PartT = TypeVar("_PartT")
 
 
-def lower(
-    attn_bias: torch.Tensor | AttentionBias | None,
+def as_given(attn_bias: Bias, tensors: Tensors) -> tuple[Band | None] | None:
+    """The band of a bias that is only a band and plain tensors, which are put into `tensors`.
+
+    Such a bias means the same in all calls of one signature, so a plan checks and lowers it once.
+    For any other this returns None, and each call needs `lower`.
+    """
+    held: Any = attn_bias
+    band, parts = None, {}
+    if type(held) is MaskedBias:
+        held, parts = held.base, {"dense": held.mask, "bias": held.bias}
+    if isinstance(held, _BatchedBias) and type(held).materialize is AttentionBias.materialize:
+        band, held = held._band(), held._tensor()
+    if held is not None:
+        if parts or type(held) not in PLAIN_TYPES:
+            return None
+        parts = {"dense" if held.dtype is torch.bool else "bias": held}
+    dtypes = torch.float32, getattr(tensors["q"], "dtype", None)
+    for name, x in parts.items():
+        # A trained bias of another dtype is widened under autograd, so its gradients add unrounded.
+        if type(x) in PLAIN_TYPES and (not x.requires_grad or x.dtype in dtypes):
+            tensors[name] = x
+        elif x is not None:
+            return None
+    return (band,)
+
+
+def gather(
+    attn_bias: Bias,
     query: torch.Tensor,
     key: torch.Tensor,
-) -> MaskSpec:
+    tensors: Tensors,
+    is_eager: bool,
+    may_pad: bool,
+) -> tuple[Band | None, LayoutForm | None]:
+    """`lower`, as what a `Request` holds of the mask. Its tensors are put into `tensors`.
+
+    `is_eager` says that nothing traces or intercepts the call. With `may_pad`, nothing else in it
+    counts sequences, so empty ones may be added.
+    """
+    mask = None
+    is_ours = getattr(type(attn_bias), "materialize", None) is AttentionBias.materialize
+    if is_ours and isinstance(attn_bias, VarlenBias) and query.shape[0] == 1:
+        sizes = query.shape[1], key.shape[1], query.device
+        if is_eager:
+            form, held = attn_bias._remembered_layout(*sizes)
+            tensors.update(held)
+            return attn_bias._band(), form
+        if may_pad and torch.compiler.is_compiling() and isinstance(attn_bias, BlockDiagonalMask):
+            layout = attn_bias._steady_layout(*sizes)
+            mask = None if layout is None else MaskSpec(layout, attn_bias._band())
+    mask = lower(attn_bias, query, key) if mask is None else mask
+    tensors.update(mask.tensors())
+    return mask.band, None if mask.layout is None else mask.layout.form
+
+
+def lower_tensor(name: str, x: torch.Tensor, rank: int, dtype: torch.dtype, trains: bool) -> Any:
+    """`MaskSpec.dense` or `MaskSpec.bias`, for a query of this rank and dtype."""
+    if name == "dense":
+        return in_rank_five(_broadcast.nonzero_entries(x), rank)
+    # Each entry of a trained bias is owed a gradient, even where it repeats another.
+    x = x if trains else unexpanded(x)
+    return in_rank_five(x if x.dtype in (torch.float32, dtype) else x.to(lse_dtype(dtype)), rank)
+
+
+def lower(attn_bias: Bias, query: torch.Tensor, key: torch.Tensor) -> MaskSpec:
     """The mask for the caller's own `query` and `key` (rank 3, 4 or 5), or a `ValueError`.
 
     The heads of a rank-4 call become the ``G`` axis of the result's tensors. Those are
@@ -33,6 +97,7 @@ def lower(
     """
     if attn_bias is None:
         return _NO_MASK
+    attn_bias = without_causal_bias(attn_bias, query, key)
     if isinstance(attn_bias, torch.Tensor):
         return MaskSpec(None, None, *_tensor_parts(attn_bias, query, key))
     if not isinstance(attn_bias, AttentionBias):
@@ -73,7 +138,7 @@ def _lower_arbitrary(attn_bias: AttentionBias, query: torch.Tensor, key: torch.T
     mask, spec = attn_bias.mask, lower(attn_bias.base, query, key)
     if isinstance(mask, torch.Tensor):
         _check_tensor("mask", mask, query, key)
-        dense = in_rank_five(_broadcast.nonzero_entries(mask), query.ndim)
+        dense = lower_tensor("dense", mask, query.ndim, query.dtype, False)
         spec = _both(spec, MaskSpec(dense=dense), key.shape[1])
     elif mask is not None:
         spec = _both(spec, lower(mask, query, key), key.shape[1])
@@ -116,20 +181,15 @@ def _tensor_parts(
             f"{name} is {dtype}; it must be floating point (added to the scores) or "
             f"bool (True may attend): for a mask of 0 and 1, pass {name}.bool()"
         )
-    is_copied = dtype not in (torch.bool, torch.float32, query.dtype)
-    # Each entry of a trained bias is owed a gradient, even where it repeats another.
+    if dtype == torch.bool:
+        return lower_tensor("dense", tensor, query.ndim, query.dtype, False), None
     # Under vmap, a tensor does not tell whether it is trained.
-    may_train = tensor.requires_grad or (
-        dtype != torch.bool
-        and torch.is_grad_enabled()
-        and torch._C._are_functorch_transforms_active()
+    trains = tensor.requires_grad or (
+        torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()
     )
-    if not may_train or (is_copied and not torch.is_grad_enabled()):
-        tensor = unexpanded(tensor)
-    if is_copied:
-        tensor = tensor.to(torch.float64 if query.dtype == torch.float64 else torch.float32)
-    tensor = in_rank_five(tensor, query.ndim)
-    return (tensor, None) if dtype == torch.bool else (None, tensor)
+    if dtype not in (torch.float32, query.dtype) and not torch.is_grad_enabled():
+        trains = False  # It is about to be copied, which should not store its repeats.
+    return None, lower_tensor("bias", tensor, query.ndim, query.dtype, trains)
 
 
 def _check_tensor(name: str, tensor: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> None:

@@ -1,7 +1,5 @@
 """`MaskedBias`: a mask and a bias, kept apart, over any other bias."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

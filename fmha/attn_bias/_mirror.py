@@ -1,25 +1,25 @@
 """Keeps what the host knows of some sequences in step with the tensors that define them."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from typing_extensions import Self
 
+from fmha._spec.memory import is_intercepted
 from fmha.attn_bias import _positions
 from fmha.attn_bias._base import Movable
 from fmha.attn_bias._positions import SIZE_OFFSET, Device, vary_sizes
 
 Tensor = torch.Tensor
-_MirrorT = TypeVar("_MirrorT", bound="Mirror")
+_FEWEST_PADDED_STARTS = 16
 # What a compiled function needs of a `Mirror`. torch 2.11 cannot trace a walk over `vars`.
 _STATE = (
     *("_seqstart", "_seqstart_py", "_seqlen", "_seqlen_py", "_max_seqlen", "_min_seqlen"),
-    *("padding", "_extent_sizes", "_is_lent"),
+    *("padding", "_extent_sizes", "_is_lent", "_padded"),
 )
 
 
@@ -53,6 +53,8 @@ class Mirror(Movable):
     _knows_starts = _knows_lengths = False
     _is_lent = False  # Someone has asked for a tensor, and could write to it leaving no trace.
     _reading: Reading | None = None
+    _padded: Tensor | None = None  # See `_pad`.
+    _memo: Any = None  # See `VarlenBias._remembered_layout`.
 
     def __post_init__(self) -> None:
         self._knows_starts = self._knows_lengths = True
@@ -64,6 +66,19 @@ class Mirror(Movable):
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(self, f"_{name}") for name in self._TENSORS]
+
+    def _state(self) -> tuple[object, ...]:
+        """Changes whenever anything does that `_extent` or `_count` would look at."""
+        starts = self._seqstart
+        lengths = self._seqlen if len(self._TENSORS) > 1 else starts
+        # Once the host has lost track of a tensor, updates to it change nothing here.
+        return (
+            *(id(starts), starts.shape, self._knows_starts),
+            *(id(lengths), lengths.shape, self._knows_lengths),
+            self._knows_starts and not starts.is_inference() and starts._version,
+            self._knows_lengths and not lengths.is_inference() and lengths._version,
+            *(self._max_seqlen, self._seqstart_py[-1], getattr(self, "padding", None)),
+        )
 
     def _watch(self) -> None:
         """Notes the tensors' state, and mirrors `_extent` in the sizes of an empty tensor.
@@ -77,6 +92,21 @@ class Mirror(Movable):
         else:
             self._stamps = [_positions.stamp(x) for x in tensors]
         self._publish_extent()
+
+    def _pad(self) -> None:
+        """Makes the starts the end of a longer tensor, which begins with empty sequences.
+
+        A CUDA graph of torch.compile's is recorded anew for each size of an input. The longer
+        tensor has one of few sizes. Only starts that nobody else holds may be moved like this.
+        """
+        starts = self._seqstart
+        if starts.is_cpu or self._is_lent or not self._knows_starts or is_intercepted():
+            return
+        size = max(1 << (len(starts) + SIZE_OFFSET - 1).bit_length(), _FEWEST_PADDED_STARTS)
+        with _positions.with_version_counters():
+            self._padded = vary_sizes(torch.nn.functional.pad(starts, (size - len(starts), 0)))
+            self._seqstart = self._padded[size - len(starts) :].detach()
+        self._watch()
 
     def _publish_extent(self) -> None:
         sizes = (max(self._seqstart_py[-1], 0) + SIZE_OFFSET, self._max_seqlen + SIZE_OFFSET, 0)
@@ -114,7 +144,7 @@ class Mirror(Movable):
         # They only widen: a captured graph may rely on the maximum that the mask was built with.
         self._min_seqlen = min(self._min_seqlen, shortest)
         self._max_seqlen = max(self._max_seqlen, longest)
-        if not _positions.is_traced():  # The tensor that it makes could be a placeholder.
+        if not is_intercepted():  # The tensor that it makes could be a placeholder.
             self._publish_extent()
         return self._reading
 
@@ -170,7 +200,7 @@ class Mirror(Movable):
         self._reading = None
         self._watch()
 
-    def to(self: _MirrorT, device: Device) -> _MirrorT:
+    def to(self, device: Device) -> Self:
         """A descriptor on `device`: this one if it is already there."""
         with _positions.with_version_counters():
             tensors = [x.to(device) for x in self._tensors()]
@@ -178,6 +208,7 @@ class Mirror(Movable):
             return self
         is_read = self._refresh(if_lent=True) is not None
         moved = self._sharing_tensors()
+        moved._padded = None
         for name, tensor in zip(self._TENSORS, tensors, strict=True):
             setattr(moved, f"_{name}", tensor)
             setattr(moved, f"_{name}_py", list(getattr(self, f"_{name}_py")))
@@ -189,7 +220,7 @@ class Mirror(Movable):
         moved._watch()
         return moved
 
-    def _sharing_tensors(self: _MirrorT) -> _MirrorT:
+    def _sharing_tensors(self) -> Self:
         """A shallow copy that reads nothing, and that torch.compile can trace."""
         duplicate = object.__new__(type(self))
         for name in _STATE if torch.compiler.is_compiling() else vars(self):

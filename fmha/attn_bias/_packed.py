@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
+from typing_extensions import Self
 
-from fmha._core.mask import Band, Layout, MaskPart
+from fmha._spec.extents import FEW_QUERIES, MANY_KEYS
+from fmha._spec.mask import Band, Layout, MaskPart
+from fmha.attn_bias import _layout_checks
 from fmha.attn_bias._base import (
     CAUSAL,
     CAUSAL_FROM_BOTTOM_RIGHT,
@@ -19,8 +21,6 @@ from fmha.attn_bias._base import (
 from fmha.attn_bias._positions import as_lengths, kernel_ready
 from fmha.attn_bias._seqinfo import _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
-
-_MaskT = TypeVar("_MaskT", bound="BlockDiagonalMask")
 
 
 @dataclass(eq=False)
@@ -34,24 +34,31 @@ class BlockDiagonalMask(VarlenBias):
 
     @classmethod
     def from_seqlens(
-        cls: type[_MaskT],
+        cls,
         q_seqlen: Sequence[int],
         kv_seqlen: Sequence[int] | None = None,
         *,
         device: Device | None = None,
-    ) -> _MaskT:
+    ) -> Self:
         """From the length of each sequence; `kv_seqlen` defaults to `q_seqlen`."""
         q_lengths = as_lengths("q_seqlen", q_seqlen)
         k_lengths = q_lengths if kv_seqlen is None else as_lengths("kv_seqlen", kv_seqlen)
         q_info = _SeqLenInfo.from_seqlens(q_lengths, device=device)
-        if k_lengths == q_lengths:
-            return cls(q_info, q_info)
-        return cls(q_info, _SeqLenInfo.from_seqlens(k_lengths, device=device))
+        is_shared = k_lengths == q_lengths
+        k_info = q_info if is_shared else _SeqLenInfo.from_seqlens(k_lengths, device=device)
+        for info in (q_info, k_info)[is_shared:]:
+            info._pad()
+        return cls(q_info, k_info)
+
+    def to(self, device: Device) -> Self:
+        moved = super().to(device)
+        for new, old in (moved.q_seqinfo, self.q_seqinfo), (moved.k_seqinfo, self.k_seqinfo):
+            if new is not old and new._padded is None:
+                new._pad()
+        return moved
 
     @classmethod
-    def from_tensor_list(
-        cls: type[_MaskT], tensors: Sequence[torch.Tensor]
-    ) -> tuple[_MaskT, torch.Tensor]:
+    def from_tensor_list(cls, tensors: Sequence[torch.Tensor]) -> tuple[Self, torch.Tensor]:
         """Packs ``[batch, length, ...]`` tensors into ``[1, total, ...]``, and gives its mask."""
         packed, lengths = _pack("tensors", tensors)
         mask = cls.from_seqlens(lengths, device=packed.device)
@@ -60,11 +67,11 @@ class BlockDiagonalMask(VarlenBias):
 
     @classmethod
     def from_tensor_lists_qkv(
-        cls: type[_MaskT],
+        cls,
         tensors_q: Sequence[torch.Tensor],
         tensors_k: Sequence[torch.Tensor],
         tensors_v: Sequence[torch.Tensor] | None = None,
-    ) -> tuple[_MaskT, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    ) -> tuple[Self, torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """As `from_tensor_list`, for keys and values whose lengths differ from the queries'."""
         q, q_lengths = _pack("tensors_q", tensors_q)
         k, k_lengths = _pack("tensors_k", tensors_k)
@@ -132,6 +139,20 @@ class BlockDiagonalMask(VarlenBias):
             for index, ((q_start, q_end), (k_start, k_end)) in enumerate(spans):
                 if q_end - q_start > k_end - k_start:
                     yield index, q_end - q_start, k_end - k_start
+
+    def _steady_layout(self, queries: int, keys: int, device: torch.device) -> Layout | None:
+        """For a compiled graph: a layout whose sizes and bounds stay the same for new lengths."""
+        infos = self.q_seqinfo, self.k_seqinfo
+        q_start, k_start = (x._padded for x in infos)
+        if q_start is None or k_start is None or not q_start.device == k_start.device == device:
+            return None
+        if any(x._is_lent or not x._knows_starts for x in infos):
+            return None
+        (q_total, max_q), (k_total, max_k) = infos[0]._extent(queries), infos[1]._extent(keys)
+        if (max_q <= FEW_QUERIES) & (max_k >= MANY_KEYS):  # The decoders go by those bounds.
+            return None
+        _layout_checks.check_totals(self._KIND, q_total, k_total, queries, keys)
+        return Layout(MaskPart.PACKED, q_start, k_start, None, queries, keys)
 
     def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
         q_start, shared = self._query_starts(device), self.k_seqinfo is self.q_seqinfo

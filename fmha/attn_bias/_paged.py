@@ -1,14 +1,13 @@
 """Biases over packed queries whose keys lie in the pages that a table lists."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import torch
+from typing_extensions import Self
 
-from fmha._core.mask import Band, Layout, MaskPart
+from fmha._spec.mask import Band, Layout, MaskPart
 from fmha.attn_bias import _cached
 from fmha.attn_bias._base import CAUSAL_FROM_BOTTOM_RIGHT, AttentionBias, Device
 from fmha.attn_bias._mirror import Reading
@@ -16,15 +15,13 @@ from fmha.attn_bias._positions import INT32_MAX, as_integer, kernel_ready
 from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
 
-_PaddedT = TypeVar("_PaddedT", bound="PagedBlockDiagonalPaddedKeysMask")
-_GappyT = TypeVar("_GappyT", bound="PagedBlockDiagonalGappyKeysMask")
-
 
 class PagedBias(VarlenBias):
     """`materialize` takes the width that the tables address, and returns that of the cache."""
 
     _KIND = MaskPart.PAGED
     _UNPAGED_TYPE: ClassVar[type[AttentionBias]]
+    _CAUSAL_TYPE: ClassVar[type[AttentionBias]]  # What `make_paged` gives a causal mask instead.
     k_seqinfo: _PaddedSeqLenInfo | _GappySeqInfo
     block_tables: torch.Tensor
     page_size: int
@@ -71,6 +68,11 @@ class PagedBias(VarlenBias):
             kernel_ready(self.block_tables, device),
             page_size,
         )
+
+    def _page_state(self) -> tuple[object, ...]:
+        table = self.block_tables
+        form = isinstance(table, torch.Tensor) and (table.shape, table.stride())
+        return id(table), form, self.page_size
 
     def _is_on_host(self) -> bool:
         return super()._is_on_host() and self.block_tables.is_cpu
@@ -119,14 +121,14 @@ class PagedBlockDiagonalPaddedKeysMask(PagedBias):
 
     @classmethod
     def from_seqlens(
-        cls: type[_PaddedT],
+        cls,
         q_seqlen: Sequence[int],
         kv_seqlen: Sequence[int],
         block_tables: torch.Tensor,
         page_size: int,
         *,
         device: Device | None = None,
-    ) -> _PaddedT:
+    ) -> Self:
         capacity = _cached.table_capacity(block_tables, page_size)
         device = block_tables.device if device is None else device
         infos = _cached.padded_infos(q_seqlen, capacity, kv_seqlen, device)
@@ -155,7 +157,7 @@ class PagedBlockDiagonalGappyKeysMask(PagedBias):
 
     @classmethod
     def from_seqlens(
-        cls: type[_GappyT],
+        cls,
         q_seqlen: Sequence[int],
         kv_seqstarts: Sequence[int],
         kv_seqlen: Sequence[int],
@@ -163,7 +165,7 @@ class PagedBlockDiagonalGappyKeysMask(PagedBias):
         page_size: int,
         *,
         device: Device | None = None,
-    ) -> _GappyT:
+    ) -> Self:
         """`kv_seqstarts` has one offset for each sequence, counted within its own pages."""
         _cached.table_capacity(block_tables, page_size)
         device = block_tables.device if device is None else device
@@ -181,7 +183,5 @@ class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(PagedBlockDiagonalGappyKey
         return CAUSAL_FROM_BOTTOM_RIGHT
 
 
-CAUSAL_SUBCLASSES: dict[type, type] = {
-    PagedBlockDiagonalPaddedKeysMask: PagedBlockDiagonalCausalWithOffsetPaddedKeysMask,
-    PagedBlockDiagonalGappyKeysMask: PagedBlockDiagonalCausalWithOffsetGappyKeysMask,
-}
+PagedBlockDiagonalPaddedKeysMask._CAUSAL_TYPE = PagedBlockDiagonalCausalWithOffsetPaddedKeysMask
+PagedBlockDiagonalGappyKeysMask._CAUSAL_TYPE = PagedBlockDiagonalCausalWithOffsetGappyKeysMask

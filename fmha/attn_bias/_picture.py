@@ -1,7 +1,5 @@
 """A mask as a few lines of text."""
 
-from __future__ import annotations
-
 import torch
 
 _LONGEST_SIDE = 16

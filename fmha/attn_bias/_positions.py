@@ -1,7 +1,5 @@
 """Integers and integer tensors that hold positions: making, reading and watching them."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import reprlib
@@ -9,6 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+from fmha._spec.memory import is_intercepted
 
 Tensor = torch.Tensor
 Device = torch.device | str | int
@@ -80,21 +80,11 @@ def stamp(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def is_traced() -> bool:
-    """Whether operations are being recorded or intercepted, so that values may not be at hand."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
-
-
 def read(tensor: Tensor) -> list[int] | None:
     """The values, after waiting for the tensor's device. None where they cannot be had."""
     if torch.compiler.is_compiling() or not _has_memory(tensor) or is_capturing(tensor.device):
         return None
-    if not is_traced():
+    if not is_intercepted():
         return tensor.tolist()
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         return tensor.tolist()

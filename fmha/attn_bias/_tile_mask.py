@@ -1,14 +1,12 @@
 """`TileMask`: a dense mask, classified once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fmha import _tiles
-from fmha._core.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, MaskSpec, Tiles
+from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, MaskSpec, Tiles
 from fmha.attn_bias import _broadcast, _picture
 from fmha.attn_bias._base import AttentionBias, Device
 
@@ -33,7 +31,7 @@ class TileMask(AttentionBias):
         self._shape = _sizes_of(tiles.cells, shape)
 
     @classmethod
-    def from_dense(cls, mask: Tensor) -> TileMask:
+    def from_dense(cls, mask: Tensor) -> "TileMask":
         """From ``[..., M|1, N]``, boolean or integer: True or non-zero where a query may attend.
 
         It runs on the mask's device and reads nothing back, so it may be captured or compiled. The
@@ -100,7 +98,7 @@ class TileMask(AttentionBias):
         parts = self._cells, self._by_query, self._by_key
         return Tiles(*(_broadcast.in_rank_five(x, rank) for x in parts))
 
-    def _with_head_axis(self) -> TileMask:
+    def _with_head_axis(self) -> "TileMask":
         if len(self.shape) != 3:
             return self
         parts = self._cells, self._by_query, self._by_key

@@ -1,17 +1,16 @@
 """What the biases over several sequences in a batch of one have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
 
-from fmha._core.mask import Layout, MaskPart
+from fmha._spec.mask import Layout, LayoutForm, MaskPart, MaskSpec
+from fmha._spec.memory import is_intercepted
 from fmha.attn_bias import _layout_checks
 from fmha.attn_bias._base import AttentionBias, band_matrix
 from fmha.attn_bias._mirror import Reading
-from fmha.attn_bias._positions import is_traced, kernel_ready
+from fmha.attn_bias._positions import kernel_ready
 from fmha.attn_bias._seqinfo import _SeqLenInfo
 
 _CPU = torch.device("cpu")
@@ -50,7 +49,7 @@ class VarlenBias(AttentionBias):
         self._check_counts()
         q_info, k_info = self.q_seqinfo, self.k_seqinfo
         if device == _CPU or self._is_on_host():
-            if not is_traced():
+            if not is_intercepted():
                 q_reading = q_info._read()
                 k_reading = q_reading if k_info is q_info else k_info._read()
                 if q_reading and k_reading:
@@ -64,6 +63,27 @@ class VarlenBias(AttentionBias):
         k_total, max_k = (q_total, max_q) if k_info is q_info else k_info._extent(keys)
         _layout_checks.check_totals(self._KIND, q_total, k_total, queries, keys)
         return self._arranged(max_q, max_k, keys, device)
+
+    def _remembered_layout(
+        self, queries: int, keys: int, device: torch.device
+    ) -> tuple[LayoutForm, dict[str, torch.Tensor]]:
+        """`_layout`, as its form and tensors. On a GPU, the layers of a model share one answer."""
+        q_info, k_info = self.q_seqinfo, self.k_seqinfo
+        state = self._KIND, queries, keys, device, id(q_info), q_info._state(), k_info._state()
+        pages = self._page_state() if self._KIND is MaskPart.PAGED else None
+        if (memo := k_info._memo) is not None and memo[0] == (state, pages):
+            return memo[1]
+        layout = self._layout(queries, keys, device)
+        answer = layout.form, MaskSpec(layout).tensors()
+        own = {id(x) for x in (*q_info._tensors(), *k_info._tensors())} | set((pages or ())[:1])
+        # Values on the host are checked in each call, and a copy would go stale.
+        if device != _CPU and all(id(x) in own for x in answer[1].values()):
+            k_info._memo = (state, pages), answer
+        return answer
+
+    def _page_state(self) -> tuple[object, ...]:
+        """What `_layout` reads of a page table, its identity first."""
+        raise NotImplementedError
 
     def _layout_as_read(
         self, q: Reading, k: Reading, queries: int, keys: int, device: torch.device

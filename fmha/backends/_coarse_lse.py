@@ -4,13 +4,11 @@ A weight is ``exp(score - lse)``, so the rounding of a large LSE scales a whole 
 at last overflows them. Our own kernels count such rows again. Another library's cannot be made to.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
 
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends import portable
 
 Backward = Callable[[Problem, BackwardInputs], ProblemGradients]

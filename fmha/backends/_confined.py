@@ -1,10 +1,8 @@
-"""Keeps the rule of `fmha._core.sequences` for kernels that trust a layout blindly.
+"""Keeps the rule of `fmha._spec.sequences` for kernels that trust a layout blindly.
 
 They get offsets that are in bounds whatever the layout's tensors hold, and their results are
 corrected afterwards. All of it happens on the device.
 """
-
-from __future__ import annotations
 
 import math
 from typing import NamedTuple
@@ -12,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from fmha._core.mask import Layout, MaskPart
-from fmha._core.problem import Problem
-from fmha._core.sequences import broken_sequences
+from fmha._spec.mask import Layout, MaskPart
+from fmha._spec.problem import Problem
+from fmha._spec.sequences import broken_sequences
 from fmha.backends._seen_keys import effective_band
 
 Tensor = torch.Tensor
@@ -35,7 +33,7 @@ class Confined(NamedTuple):
     is_broken: Tensor  # bool [M]. A query that is neither belongs to no sequence.
 
     @staticmethod
-    def of(problem: Problem, layout: Layout) -> Confined:
+    def of(problem: Problem, layout: Layout) -> "Confined":
         rows, key_rows = problem.q.shape[1], problem.k.shape[1]
         q_start = _rising(layout.q_start, rows)
         moved, queries = q_start != layout.q_start, q_start.diff()

@@ -1,15 +1,18 @@
-"""Cuts off the keys that the band hides from every query, for other libraries' kernels.
+"""Cuts off the keys that the band hides from every query, for kernels that are not ours.
 
 Those rows may hold NaN. The kernels load whole tiles, and would multiply it by a weight of zero.
 """
 
-from __future__ import annotations
+import functools
+import operator
+from collections.abc import Callable
 
 import torch
 from torch.nn.functional import pad
 
-from fmha._core.mask import Band
-from fmha._core.problem import Problem, ProblemGradients
+from fmha._ops.draft import Draft
+from fmha._spec.mask import Band
+from fmha._spec.problem import Problem
 
 
 def effective_band(problem: Problem) -> Band | None:
@@ -28,38 +31,53 @@ def effective_band(problem: Problem) -> Band | None:
     return None if left is None and right is None else Band(left, right, band.bottom_right)
 
 
+def reach(band: Band | None, queries: int, keys: int) -> slice:
+    """The keys that some query sees. Without the others, the band's diagonal stays where it is."""
+    if band is not None and band.bottom_right and band.left is not None:
+        return slice(max(keys - queries - band.left, 0), keys)
+    if band is not None and not band.bottom_right and band.right is not None:
+        return slice(0, min(queries + band.right, keys))
+    return slice(0, keys)
+
+
 def narrowed(problem: Problem) -> Problem:
     """The same attention over fewer keys. For a layout, see `fmha.backends._confined`."""
+    tensors = problem.tensors()
+    cut = {name: change(tensors[name]) for name, change in _cuts(problem).items()}
+    return problem.with_tensors(tensors | cut) if cut else problem
+
+
+def narrow(draft: Draft) -> None:
+    """Adds the steps that make the draft's problem its `narrowed` form."""
+    for name, change in _cuts(draft.problem).items():
+        draft.prepare(name, change)
+
+
+def widen(draft: Draft, problem: Problem) -> None:
+    """Adds the steps that give `problem` its gradients, from those of its narrowed form."""
+    for name, axis in _along_keys(problem):
+        if name != "bias" or draft.needs_bias_grad:
+            widths = (0, 0) * (-1 - axis) + _unseen(problem)
+            draft.finish(f"d{name}", functools.partial(pad, pad=widths))
+
+
+def _cuts(problem: Problem) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
     before, after = _unseen(problem)
-    if not before and not after:
-        return problem
-    seen = slice(before, problem.k.shape[1] - after)
-    mask = problem.mask
-    if mask.bias is not None and mask.bias.shape[-1] > 1:
-        mask = mask._replace(bias=mask.bias[..., seen])
-    return problem._replace(k=problem.k[:, seen], v=problem.v[:, seen], mask=mask)
+    span = before, problem.k.shape[1] - before - after
+    return {
+        name: operator.methodcaller("narrow", axis, *span) for name, axis in _along_keys(problem)
+    }
 
 
-def widened(problem: Problem, gradients: ProblemGradients) -> ProblemGradients:
-    """The gradients of `problem`, from those of its narrowed form."""
-    ends = _unseen(problem)
-    if not any(ends):
-        return gradients
-    dq, dk, dv, dbias = gradients
-    if dbias is not None and problem.mask.bias is not None and problem.mask.bias.shape[-1] > 1:
-        dbias = pad(dbias, ends)
-    return ProblemGradients(dq, _pad_rows(dk, ends), _pad_rows(dv, ends), dbias)
-
-
-def _pad_rows(x: torch.Tensor, ends: tuple[int, int]) -> torch.Tensor:
-    return pad(x, (0, 0, 0, 0, *ends))
+def _along_keys(problem: Problem) -> list[tuple[str, int]]:
+    """The tensors that lose keys, each with its axis of them."""
+    bias = problem.mask.bias
+    has_columns = bias is not None and bias.shape[-1] > 1
+    return [("k", -3), ("v", -3), *[("bias", -1)] * has_columns] * any(_unseen(problem))
 
 
 def _unseen(problem: Problem) -> tuple[int, int]:
     """How many of the first and of the last keys. The band's own corner never loses any."""
-    band = problem.mask.band
-    if band is None or problem.mask.layout is not None:
-        return 0, 0
-    reach = band.left if band.bottom_right else band.right
-    count = 0 if reach is None else max(problem.k.shape[1] - problem.q.shape[1] - reach, 0)
-    return (count, 0) if band.bottom_right else (0, count)
+    keys = problem.k.shape[1]
+    seen = reach(None if problem.mask.layout else problem.mask.band, problem.q.shape[1], keys)
+    return seen.start, keys - seen.stop

@@ -1,7 +1,7 @@
 """Triton helpers that prefill and decoding share: sequences, their band, and their keys' rows.
 
 A key's *position* is its row of a contiguous cache, or its place in its sequence's pages. A
-sequence is *broken*, as `fmha._core.sequences` defines, by an impossible span or a bad page.
+sequence is *broken*, as `fmha._spec.sequences` defines, by an impossible span or a bad page.
 """
 
 from typing import NamedTuple

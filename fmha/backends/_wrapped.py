@@ -4,25 +4,25 @@ Those kernels share their habits: one dtype in and out, one axis of heads, align
 gradient for the LSE, and dropout drawn from torch's generator at launch.
 """
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
-from fmha._core.target import Target
+from fmha._ops import steps
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
+from fmha._ops.draft import Draft
+from fmha._spec.addressing import VECTOR, VECTOR_BYTES, contiguous_copy, is_readable
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources
+from fmha._spec.target import Target
 from fmha.backends._coarse_lse import guarded
-from fmha.backends._seen_keys import narrowed, widened
+from fmha.backends._seen_keys import narrow, narrowed, widen
 
 Tensor = torch.Tensor
 Triple = tuple[Tensor, Tensor, Tensor]
 
 _NEWEST_GPU = (12, 1)
-_ALIGNMENT_ELEMENTS = 8
-_ALIGNMENT_BYTES = 16
 _MAX_GRID = 65535  # The batch and the heads each take one of the grid's short axes.
 # Past this, cuDNN's plans and some offsets in the other two kernels overflow.
 MAX_ELEMENTS = 2**31
@@ -38,36 +38,28 @@ class Operands(NamedTuple):
     v: Tensor
 
     @classmethod
-    def of(cls, problem: Problem) -> Operands:
+    def of(cls, problem: Problem) -> "Operands":
         q = problem.q.flatten(2, 3)
         return cls(
-            q if _is_readable(q) and _is_in_order(q) and _is_aligned(q) else _copy(q),
-            *(x if _is_readable(x) and _is_aligned(x) else _copy(x) for x in problem[1:3]),
+            q if _is_readable(q) and _is_in_order(q) else contiguous_copy(q),
+            *(x if _is_readable(x) else contiguous_copy(x) for x in problem[1:3]),
         )
 
 
 def _is_readable(x: Tensor) -> bool:
-    *outer, last = x.stride()
-    return last == 1 and all(step and not step % _ALIGNMENT_ELEMENTS for step in outer)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    return not x.data_ptr() % _ALIGNMENT_BYTES
+    """These kernels also look at the strides of broadcast axes, and of those with one element."""
+    return is_readable(x) and all(step and not step % VECTOR for step in x.stride()[:-1])
 
 
 def _is_in_order(q: Tensor) -> bool:
     """The kernels lay their output out as the query is, and ours must be contiguous."""
-    steps = [step for size, step in zip(q.shape, q.stride(), strict=True) if size > 1]
-    return steps == sorted(steps, reverse=True)
-
-
-def _copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
+    order = [step for size, step in zip(q.shape, q.stride(), strict=True) if size > 1]
+    return order == sorted(order, reverse=True)
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     x = x.to(dtype)
-    return x if x.is_contiguous() and _is_readable(x) and _is_aligned(x) else _copy(x)
+    return x if x.is_contiguous() and _is_readable(x) else contiguous_copy(x)
 
 
 class WrappedOp(AttentionOpBase):
@@ -104,8 +96,8 @@ class WrappedOp(AttentionOpBase):
     def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:
         batch, _, groups, heads, size = problem.q.shape
         for each in sorted({size, problem.v.shape[-1]}):
-            if each % _ALIGNMENT_ELEMENTS:
-                yield f"head size is {each}; needs a multiple of {_ALIGNMENT_ELEMENTS}"
+            if each % VECTOR:
+                yield f"head size is {each}; needs a multiple of {VECTOR}"
         if problem.scale <= 0:  # The kernels take the row's maximum before they scale it.
             yield f"scale is {problem.scale:g}; needs a positive one"
         if problem.p == 1:
@@ -130,10 +122,9 @@ class WrappedOp(AttentionOpBase):
         q = torch.empty_strided(problem.q.shape, problem.q.stride(), device="meta")
         merged = q.flatten(2, 3)
         copies = [
-            f"{name} (not in aligned runs of {_ALIGNMENT_BYTES} bytes)"
+            f"{name} (not in aligned runs of {VECTOR_BYTES} bytes)"
             for name, x in {"query": problem.q, "key": problem.k, "value": problem.v}.items()
-            if x.storage_offset() % _ALIGNMENT_ELEMENTS
-            or not _is_readable(merged if x is problem.q else x)
+            if x.storage_offset() % VECTOR or not _is_readable(merged if x is problem.q else x)
         ]
         if merged._base is None or not _is_in_order(merged):
             copies.append("query (its axes do not lie in the order batch, length, heads)")
@@ -151,8 +142,12 @@ class WrappedFwOp(WrappedOp, AttentionFwOpBase):
         raise NotImplementedError
 
     @classmethod
-    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[Tensor, Tensor]:
-        problem = narrowed(problem)
+    def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
+        narrow(draft)
+        draft.then(steps.forward_step(draft, cls._results))
+
+    @classmethod
+    def _results(cls, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse, state = cls._forward(problem, Operands.of(problem))
         if problem.seed is not None:
             problem.seed.set_(state)  # type: ignore[call-overload]
@@ -188,15 +183,18 @@ class WrappedBwOp(WrappedOp, AttentionBwOpBase):
         return 4 * problem.q.numel() + 2 * repeated
 
     @classmethod
-    def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-        return widened(problem, guarded(cls._gradients, narrowed(problem), saved))
+    def _plan(cls, draft: Draft) -> None:
+        problem = draft.problem
+        narrow(draft)
+        draft.then(steps.backward_step(draft, functools.partial(guarded, cls._gradients)))
+        widen(draft, problem)
 
     @classmethod
     def _gradients(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
         operands, dtype = Operands.of(problem), problem.q.dtype
         out, grad_out = (_dense(x.flatten(2, 3), dtype) for x in (saved.out, saved.grad_out))
         lse = saved.lse.flatten(1, 2).contiguous()
-        lse = lse if _is_aligned(lse) else lse.clone()
+        lse = lse if not lse.data_ptr() % VECTOR_BYTES else lse.clone()
         dq, dk, dv = cls._backward(problem, operands, out, lse, grad_out)
         if saved.grad_lse is not None:
             # The kernel forms dS = P * (dO.V - dO.O). With V = 0, O = -e and dO = grad_lse * e for

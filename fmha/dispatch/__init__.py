@@ -1,9 +1,10 @@
 """Which op runs a call, and the tools to see and steer that. docs/dispatch.md is the guide."""
 
 from fmha.dispatch._decision import Candidate, Decision
-from fmha.dispatch._explain import explain
 from fmha.dispatch._overrides import disable, force
-from fmha.dispatch._queries import (
+from fmha.dispatch._record import Record, record
+from fmha.dispatch._registry import ALL_BW_OPS, ALL_FW_OPS, register, unregister
+from fmha.dispatch._xformers import (
     _dispatch_bw,
     _dispatch_fw,
     _dispatch_fw_priority_list,
@@ -11,8 +12,6 @@ from fmha.dispatch._queries import (
     _set_use_fa3,
     fa3_available,
 )
-from fmha.dispatch._record import Record, record
-from fmha.dispatch._registry import ALL_BW_OPS, ALL_FW_OPS, register, unregister
 
 __all__ = [
     "ALL_BW_OPS",
@@ -26,7 +25,6 @@ __all__ = [
     "_get_use_fa3",
     "_set_use_fa3",
     "disable",
-    "explain",
     "fa3_available",
     "force",
     "record",

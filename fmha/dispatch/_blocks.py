@@ -5,8 +5,6 @@ that thread's backward, since checkpointing repeats forwards there. Python's own
 context variables do not, so blocks are marked in the state that torch hands to those threads.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import itertools

@@ -1,13 +1,11 @@
 """The outcome of dispatch, as data and as text."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
-from fmha._core.target import Target
+from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
+from fmha._spec.target import Target
 from fmha.dispatch._summary import CallSummary
 from fmha.dispatch._text import byte_size, table
 

@@ -4,11 +4,10 @@ A failure counts against an op for one kind of call: what selects a kernel, leng
 length does not repeat a slow attempt, and the op's other kernels stay in use.
 """
 
-from __future__ import annotations
-
-from fmha._core.capability import Call
-from fmha._core.mask import MaskPart
-from fmha._core.ops import AttentionOpBase
+from fmha._ops.base import AttentionOpBase
+from fmha._ops.capability import Question
+from fmha._spec.mask import MaskPart
+from fmha._spec.scores import MODIFIERS, scores_of
 
 Kind = tuple[object, ...]
 _Op = type[AttentionOpBase]
@@ -17,19 +16,19 @@ _LONGEST_REASON = 300
 _reasons: dict[tuple[_Op, Kind], str] = {}
 
 
-def kind_of(call: Call) -> Kind:
-    problem, target = call.problem, call.target
+def kind_of(question: Question) -> Kind:
+    problem, target = question.problem, question.target
     # A dense mask may reach the backward as its tiles.
     parts = frozenset(MaskPart.TILES if x is MaskPart.DENSE else x for x in problem.mask.parts)
     return (
         *(target.arch, target.hypothetical, problem.q.dtype, problem.k.dtype),
         *(problem.q.shape[-1], problem.v.shape[-1], parts),
-        *(bool(problem.p), problem.softcap is None, problem.alibi_slopes is None),
+        *(bool(problem.p), *[name for name in scores_of(problem) if MODIFIERS[name].declared_by]),
     )
 
 
-def reasons_against(op: _Op, call: Call) -> list[str]:
-    reason = _reasons.get((op, kind_of(call))) if _reasons else None
+def reasons_against(op: _Op, question: Question) -> list[str]:
+    reason = _reasons.get((op, kind_of(question))) if _reasons else None
     return [reason] if reason else []
 
 

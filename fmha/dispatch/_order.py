@@ -1,14 +1,11 @@
 """The built-in backends, and the order in which each target tries them."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._core.decoding import is_decoding
-from fmha._core.problem import Problem
-from fmha._core.target import Target
-from fmha.backends.ck._variants import has_dedicated_instance
-from fmha.dispatch._growing import is_growing
+from fmha._spec.extents import FEW_QUERIES, is_decoding
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target
+from fmha.backends import ck
 
 # Each is a package in fmha.backends that exports FwOp and, if it trains, BwOp.
 BUILT_IN = (
@@ -64,10 +61,7 @@ def built_in_order(
     general.sort(key=_demoted(target, problem, direction).__contains__)
     if not is_decoding(problem):
         return (*general, *split_k, fallback)
-    # Where cuDNN goes before Triton's other kernels, it goes before its decoder too.
-    if "cudnn" in general and general.index("cudnn") < general.index("triton"):
-        split_k = (split_k[0], "cudnn", *split_k[1:])
-    return tuple(dict.fromkeys((*split_k, *general, fallback)))
+    return (*split_k, *general, fallback)
 
 
 def _may_be_wrong(name: str, problem: Problem, direction: str) -> bool:
@@ -84,12 +78,12 @@ def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
     # Their backwards make the host wait, to learn whether the scores were too large for them.
     if direction == "backward" or problem.out_dtype != problem.q.dtype:
         names.update(_WRAPPED)
-    if target.vendor == "amd" and not has_dedicated_instance(problem):
+    if target.vendor == "amd" and not ck.has_dedicated_instance(problem):
         names.add("ck")
     if problem.mask.layout is not None:
         names.add("flash")  # It takes some tens of small launches to make a layout safe for it.
-    if is_growing(problem):
-        names.add("cudnn")  # It plans each new shape for 0.1 s or more.
+    if problem.q.shape[1] <= FEW_QUERIES:
+        names.add("cudnn")  # It plans each new shape for 0.1 s or more, and a cache may grow.
     is_float32 = problem.q.dtype == torch.float32
     is_exact = is_float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     is_slower = direction == "forward" and problem.q.shape[-1] > _WIDEST_FAST_FLOAT32

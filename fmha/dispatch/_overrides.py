@@ -1,14 +1,12 @@
 """`force` and `disable`, and their environment variables."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
+from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
 from fmha.dispatch import _blocks, _registry
 
 

@@ -1,7 +1,5 @@
 """`record` and ``FMHA_LOG``: the decisions that real calls made."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -10,12 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fmha._spec.target import Target, parse_target
 from fmha.dispatch import _blocks
 from fmha.dispatch._decision import Decision
 from fmha.dispatch._text import plural, table
 
-# Each is called with the decision of every call.
-observers: list[Callable[[Decision], None]] = []
+Elsewhere = Callable[[Target], Decision]  # What another target would have decided for a call.
+Observer = Callable[[Decision, Elsewhere], None]
+observers: list[Observer] = []  # Each hears of every call.
 _MOST_ROWS = 20
 _MOST_LOGGED = 2048  # Decisions that FMHA_LOG remembers having printed.
 
@@ -29,7 +29,8 @@ class RecordEntry:
 class Record:
     """Decisions grouped by ops and shape, in order of first appearance. Print it."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None = None) -> None:
+        self._target = target
         self._entries: dict[tuple[object, ...], RecordEntry] = {}
         self._lock = threading.Lock()
 
@@ -55,7 +56,8 @@ class Record:
         groups: dict[str, list[RecordEntry]] = {}
         for entry in self:
             groups.setdefault(_heading(entry.decision), []).append(entry)
-        lines = [f"fmha ran {plural(self.calls, 'attention call')}."]
+        verb = "ran" if self._target is None else "would run"
+        lines = [f"fmha {verb} {plural(self.calls, 'attention call')}."]
         for heading, entries in groups.items():
             entries.sort(key=lambda entry: -entry.count)
             rows = [(f"{entry.count:,} x", entry.decision.call.line()) for entry in entries]
@@ -74,7 +76,7 @@ class Record:
 
 
 def _heading(decision: Decision) -> str:
-    names = " + ".join(op.NAME for op in (decision.forward, decision.backward) if op)
+    names = " + ".join(op.NAME for op in (decision.forward, decision.backward) if op) or "nothing"
     forced = f", forced by {decision.forced_by}" if decision.forced_by else ""
     return f"{names} on {decision.target}{forced}"
 
@@ -88,14 +90,19 @@ def _notes(decision: Decision) -> list[str]:
 
 
 @contextlib.contextmanager
-def record() -> Iterator[Record]:
-    """Collects the decision of every call that this thread, or its backward, makes in the block."""
-    report = Record()
+def record(target: str | Target | None = None) -> Iterator[Record]:
+    """Collects the decision of every call that this thread, or its backward, makes in the block.
+
+    With a `target`, named as for `explain`, the calls still run here, but the record holds what
+    that machine would have chosen.
+    """
+    where = None if target is None else parse_target(target)
+    report = Record(where)
     with _blocks.block() as number:
 
-        def observe(decision: Decision) -> None:
+        def observe(decision: Decision, elsewhere: Elsewhere) -> None:
             if number in _blocks.entered():
-                report._add(decision)
+                report._add(decision if where is None else elsewhere(where))
 
         observers.append(observe)
         try:
@@ -104,16 +111,16 @@ def record() -> Iterator[Record]:
             observers.remove(observe)
 
 
-def notify(decision: Decision) -> None:
+def notify(decision: Decision, elsewhere: Elsewhere) -> None:
     # Over a copy: another thread that leaves its block would make this one skip an observer.
     for observe in observers.copy():
-        observe(decision)
+        observe(decision, elsewhere)
 
 
-def _log_to_stderr() -> Callable[[Decision], None]:
+def _log_to_stderr() -> Observer:
     seen: set[tuple[object, ...]] = set()
 
-    def observe(decision: Decision) -> None:
+    def observe(decision: Decision, elsewhere: Elsewhere) -> None:
         if decision._group not in seen:
             if len(seen) >= _MOST_LOGGED:
                 seen.clear()

@@ -1,7 +1,5 @@
 """The backends that the dispatcher knows: ours, and those that others register."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import importlib.metadata
@@ -11,11 +9,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from fmha._core import ops
-from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase, BwOpType, FwOpType
-from fmha._core.problem import Problem
-from fmha._core.target import Target
-from fmha.backends import _absent
+from fmha._ops import base
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase, BwOpType, FwOpType
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target
 from fmha.dispatch._order import BUILT_IN, FALLBACK, built_in_order
 
 ENTRY_POINT_GROUP = "fmha.backends"
@@ -152,13 +149,10 @@ def ordered(
     return tried, list(by_name.values())
 
 
-def any_reads_inputs(others: Iterable[type[AttentionOpBase] | None]) -> bool:
+def any_reads_inputs(*others: Any) -> bool:
     """Whether a registered op, or one of `others`, looks at `Inputs` and not only a `Problem`."""
     _load_plugins()
-    return any(
-        op is not None and (op._overrides_apply or op._overrides_reasons or op._lists_bias_types)
-        for op in (*ALL_FW_OPS, *ALL_BW_OPS, *others)
-    )
+    return any(op and op._style.reads_inputs for op in (*ALL_FW_OPS, *ALL_BW_OPS, *others))
 
 
 def backend_name(op: type[AttentionOpBase]) -> str:
@@ -167,8 +161,8 @@ def backend_name(op: type[AttentionOpBase]) -> str:
 
 def resolve(name: str) -> tuple[FwOpType | None, BwOpType | None]:
     """The ops that a backend's name, an op's ``NAME`` or an op's key stands for."""
-    if name in ops.OPS_BY_KEY:
-        return split_ops(ops.OPS_BY_KEY[name])
+    if name in base.OPS_BY_KEY:
+        return split_ops(base.OPS_BY_KEY[name])
     known = backends()
     for backend in known:
         if name == backend.name:
@@ -176,10 +170,8 @@ def resolve(name: str) -> tuple[FwOpType | None, BwOpType | None]:
     for op in (op for backend in known for op in backend.ops):
         if name == op.NAME:
             return split_ops(op)
-    if name == "flash3":
-        return split_ops(importlib.import_module("fmha.flash3"))
-    if name in _absent.MODULES:
-        return split_ops(_absent.MODULES[name])
+    if name in ("flash3", "cutlass_blackwell"):  # xFormers' names, which no target tries.
+        return split_ops(importlib.import_module(f"fmha.{name}"))
     raise ValueError(_unknown(name, _backends))
 
 
@@ -200,7 +192,7 @@ def _registered(op: Any) -> Backend:
 def _publish() -> None:
     ALL_FW_OPS[:] = [backend.forward for backend in _backends.values() if backend.forward]
     ALL_BW_OPS[:] = [backend.backward for backend in _backends.values() if backend.backward]
-    for listener in ops.change_listeners:
+    for listener in base.change_listeners:
         listener()
 
 

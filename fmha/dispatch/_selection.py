@@ -1,15 +1,12 @@
 """Chooses the ops for a call: the first, in the target's order, with no reason against it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from fmha._core import capability
-from fmha._core.capability import Call
-from fmha._core.ops import AttentionOpBase, BwOpType, FwOpType
-from fmha._core.target import assume_target
+from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
+from fmha._ops.capability import Question
+from fmha._spec.request import Request
 from fmha.dispatch import _failures, _overrides, _registry
 from fmha.dispatch._decision import Candidate, Decision
 from fmha.dispatch._summary import CallSummary
@@ -18,37 +15,17 @@ _Op = type[AttentionOpBase]
 ONLY_WHEN_FORCED = "runs only when forced"
 
 
-def reasons_against(op: _Op, call: Call) -> list[str]:
+def reasons_against(op: _Op, question: Question) -> list[str]:
     """A faulty op is passed over, with its error as the reason, so that the others still run."""
     try:
-        if not op._overrides_reasons:
-            return capability.declared_reasons(op, call)
-        with assume_target(call.target):
-            reasons = list(op.not_supported_reasons(call.inputs))
-            if not reasons and "supports" in op._overridden and not op.supports(call.inputs):
-                reasons.append("its supports() returns False")
-        # A check that was written for xFormers cannot know to refuse these.
-        return list(dict.fromkeys([*reasons, *capability.modifier_reasons(op, call.problem)]))
+        return op._reasons(question)
     except Exception as error:
         return [f"its capability check raised {type(error).__name__}: {error}"]
 
 
-def dropout_generator(op: _Op) -> str | None:
-    """None for an op in xFormers' style, which names its backward op only once it has run."""
-    return op.DROPOUT_GENERATOR if op._implements_run else None
-
-
-def lse_reasons(backward: _Op, call: Call, is_packed: bool) -> list[str]:
-    layout = call.problem.mask.layout
-    if backward._implements_run or layout is None or layout.num_sequences < 2:
-        return []
-    given, wanted = ("packed" if x else "padded" for x in (is_packed, backward.VARLEN_LSE_PACKED))
-    return [] if given == wanted else [f"the forward's LSE is {given}; needs it {wanted}"]
-
-
-def _pairing_reasons(forward: _Op, backward: _Op, call: Call) -> list[str]:
-    reasons = lse_reasons(backward, call, forward.VARLEN_LSE_PACKED)
-    if call.problem.p and dropout_generator(forward) != dropout_generator(backward):
+def _pairing_reasons(forward: _Op, backward: _Op, question: Question) -> list[str]:
+    reasons = backward._lse_reasons(question, forward.VARLEN_LSE_PACKED)
+    if question.problem.p and forward._dropout_generator() != backward._dropout_generator():
         reasons.append(f"cannot repeat the dropout of {forward.NAME}")
     return reasons
 
@@ -56,17 +33,11 @@ def _pairing_reasons(forward: _Op, backward: _Op, call: Call) -> list[str]:
 class Selection:
     """One run of the dispatcher. With `exhaustive` it asks every op, not only until one accepts."""
 
-    def __init__(
-        self,
-        call: Call,
-        forward: FwOpType | None,
-        backward: BwOpType | None,
-        overrides: str,
-        exhaustive: bool = False,
-    ) -> None:
-        self.call = call
+    def __init__(self, question: Question, request: Request, exhaustive: bool = False) -> None:
+        self.question, self._request = question, request
+        forward, backward = request.forward, request.backward
         self._exhaustive = exhaustive
-        self._rules = _overrides.parse(overrides)
+        self._rules = _overrides.parse(request.overrides)
         # An op that the call itself names is never replaced.
         self._forced: dict[str, Any] = {
             "forward": forward or self._rules.forward,
@@ -75,22 +46,52 @@ class Selection:
         self.forced_by = _overrides.OP_ARGUMENT if forward or backward else None
         if self.forced_by is None and any(self._forced.values()):
             self.forced_by = self._rules.forced_by
-        self._own_reasons = functools.cache(functools.partial(reasons_against, call=call))
+        self._own_reasons = functools.cache(functools.partial(reasons_against, question=question))
         self.candidates: list[Candidate] = []
 
     def is_forced(self, direction: str) -> bool:
         return self._forced[direction] is not None
 
-    def decide(self, needs_gradient: bool) -> Decision:
-        forward = self.choose("forward", self._unpaired if needs_gradient else lambda op: [])
-        backward = None
-        if needs_gradient and forward is not None:
-            backward = self.choose("backward", lambda op: _pairing_reasons(forward, op, self.call))
-        return self.decision(forward, backward)
+    def decide(self) -> Decision:
+        """An op that could not be found is None in the result."""
+        question, trains = self.question, self._request.needs_gradient
+        forward = backward = None
+        if self._request.is_backward:
+            forward, backward = self._after_the_forward()
+        elif (forward := self.choose("forward", self._unpaired)) and trains:
+            backward = self.choose("backward", lambda op: _pairing_reasons(forward, op, question))
+        summary = CallSummary.of(question)
+        return Decision(
+            summary, question.target, forward, backward, self.candidates, self.forced_by
+        )
 
-    def decision(self, forward: FwOpType | None, backward: BwOpType | None) -> Decision:
-        summary, target = CallSummary.of(self.call), self.call.target
-        return Decision(summary, target, forward, backward, self.candidates, self.forced_by)
+    def insist(self) -> Decision:
+        """`decide`, but raises unless the call can run."""
+        decision, request = self.decide(), self._request
+        if decision.forward is None and not request.is_backward:
+            raise self.refusal("forward")
+        if request.needs_gradient and decision.backward is None:
+            forward = None if request.is_backward else decision.forward
+            pins_its_own = forward and request.p and forward._dropout_generator() is None
+            if self.is_forced("backward") or not pins_its_own:
+                raise self.refusal("backward")
+        return decision
+
+    def _after_the_forward(self) -> tuple[FwOpType | None, BwOpType | None]:
+        request, question = self._request, self.question
+        forward, earlier = request.chosen
+        if request.p and forward is None and earlier is None:
+            forward = self.choose("forward", self._unpaired)  # A compiled graph does not say.
+
+        def more_reasons(op: _Op) -> list[str]:
+            reasons = [] if op is earlier else op._lse_reasons(question, request.has_packed_lse)
+            if request.p and (drew := earlier or forward) and op is not drew:
+                generator = drew._dropout_generator()
+                if generator is None or generator != op._dropout_generator():
+                    reasons.append(f"cannot repeat the dropout of {drew.NAME}")
+            return reasons
+
+        return forward, self.choose("backward", more_reasons)
 
     def choose(self, direction: str, more_reasons: Callable[[_Op], list[str]]) -> Any:
         chosen = None
@@ -107,7 +108,7 @@ class Selection:
 
     def refusal(self, direction: str) -> Exception:
         """What to raise when `choose` found nothing. Programs catch these types and texts."""
-        inputs, name = self.call.inputs, f"memory_efficient_attention_{direction}"
+        inputs, name = self.question.inputs, f"memory_efficient_attention_{direction}"
         lines = [f"No operator found for `{name}` with inputs:"]
         if self.is_forced(direction):
             lines = [f"Operator `{name.removesuffix('_forward')}` does not support inputs:"]
@@ -128,43 +129,47 @@ class Selection:
         """Each op to ask, and whether it may be chosen."""
         if self.is_forced(direction):
             return [(self._forced[direction], True)]
-        tried, others = _registry.ordered(self.call.target, self.call.problem, direction)
+        tried, others = _registry.ordered(self.question.target, self.question.problem, direction)
         pairs = [(getattr(backend, direction), backend in tried) for backend in tried + others]
-        return [(op, is_automatic) for op, is_automatic in pairs if op is not None]
+        earlier = self._request.chosen[1] if direction == "backward" else None
+        first = [] if earlier is None else [(earlier, True)]
+        return first + [pair for pair in pairs if pair[0] not in (None, earlier)]
 
     def _reasons(self, op: _Op) -> list[str]:
         if self.is_forced(op._DIRECTION):
             return self._own_reasons(op)
+        if op is self._request.chosen[1] and not op._style.has_run:
+            return _failures.reasons_against(op, self.question)  # Its forward may have pinned it.
         if op in self._rules.disabled:
             return [f"disabled by {self._rules.disabled[op]}"]
         return (
             self._own_reasons(op)
-            or _failures.reasons_against(op, self.call)
+            or _failures.reasons_against(op, self.question)
             or self._stand_in_reasons(op)
         )
 
     def _stand_in_reasons(self, op: _Op) -> list[str]:
         """A forward that fails has drawn its seed, and checkpointing will draw only that again."""
-        if not self.call.problem.p or op._DIRECTION != "forward":
+        if not self.question.problem.p or op._DIRECTION != "forward":
             return []
-        if dropout_generator(op) == AttentionOpBase.DROPOUT_GENERATOR:
+        if op._dropout_generator() == AttentionOpBase.DROPOUT_GENERATOR:
             return []
         return [
             f"its dropout cannot stand in for that of {other.NAME}"
             for other, _ in self.candidates
-            if _failures.reasons_against(other, self.call)
+            if _failures.reasons_against(other, self.question)
         ][:1]
 
     def _unpaired(self, forward: _Op) -> list[str]:
         """Passes over a forward op that none of the capable backward ops can follow."""
-        if self.is_forced("forward"):
+        if self.is_forced("forward") or not self._request.needs_gradient:
             return []
-        if self.call.problem.p and dropout_generator(forward) is None:
+        if self.question.problem.p and forward._dropout_generator() is None:
             return []
         blocked = []
         for op, is_automatic in self._ops("backward"):
             if is_automatic and not self._reasons(op):
-                if not (reasons := _pairing_reasons(forward, op, self.call)):
+                if not (reasons := _pairing_reasons(forward, op, self.question)):
                     return []
                 blocked.append(f"{op.NAME}: {reasons[0]}")
         return [f"no backward op can follow it ({blocked[0]})"] if blocked else []

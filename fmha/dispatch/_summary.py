@@ -1,13 +1,13 @@
 """A call in words and numbers, holding none of its tensors."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.capability import Call, dtype_name
-from fmha._core.mask import Band, MaskSpec
+from fmha._ops.capability import Question
+from fmha._spec.formats import dtype_name
+from fmha._spec.mask import Band, MaskSpec
+from fmha._spec.scores import MODIFIERS, scores_of
 from fmha.dispatch._text import plural
 
 
@@ -24,15 +24,14 @@ class CallSummary(NamedTuple):
     options: list[str]
 
     @classmethod
-    def of(cls, call: Call) -> CallSummary:
-        inputs, problem = call[:2]
+    def of(cls, question: Question) -> "CallSummary":
+        inputs, problem = question[:2]
         bias, layout = inputs.attn_bias, problem.mask.layout
         out_dtype = inputs.get_output_dtype()
         options = {
             f"dropout {problem.p:g}": problem.p,
             f"scale {problem.scale:g}": inputs.scale is not None,
-            f"softcap {problem.softcap or 0:g}": problem.softcap,
-            "ALiBi": problem.alibi_slopes is not None,
+            **{MODIFIERS[name].label.format(x): True for name, x in scores_of(problem).items()},
             "partial": inputs.is_partial,
             f"{dtype_name(out_dtype)} output": out_dtype != inputs.query.dtype,
             "deterministic": problem.deterministic,
@@ -45,7 +44,7 @@ class CallSummary(NamedTuple):
             heads=problem.q.shape[2] * problem.q.shape[3],
             kv_heads=problem.k.shape[2],
             bias_type=None if bias is None else type(bias).__name__,
-            mask=_describe_mask(problem.mask, inputs.query.ndim, call.needs_bias_grad),
+            mask=_describe_mask(problem.mask, inputs.query.ndim, question.needs_bias_grad),
             sequences=layout and layout.num_sequences,
             options=[option for option, is_on in options.items() if is_on],
         )

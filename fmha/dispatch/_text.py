@@ -1,7 +1,5 @@
 """Plain-text layout for reports. ASCII only, so that they survive any log or terminal."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Collection, Sequence
 

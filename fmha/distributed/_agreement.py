@@ -3,8 +3,6 @@
 Ranks that disagreed about a call would wait for messages that never come, or misread those that do.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

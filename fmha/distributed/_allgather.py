@@ -1,16 +1,13 @@
 """All-gather: a rank fetches every key at once, and lets them go again until the backward."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fmha._autograd.arguments import Arguments
 from fmha.distributed import _blockwise
 from fmha.distributed._blocks import Block, plan_blocks
 from fmha.distributed._blockwise import Attend, Differentiate, accumulator
-from fmha.distributed._call import Call, Tensor
+from fmha.distributed._call import LocalCall, RankCall, Tensor
 from fmha.distributed._gather import gather_rows, scatter_sum
 from fmha.distributed._link import Link
 from fmha.distributed._pattern import Pattern
@@ -26,11 +23,11 @@ def _blocks(pattern: Pattern, lengths: tuple[int, int], rank: int, ranks: int) -
     return plan_blocks(divide(queries, ranks)[rank], contiguous(keys, 1)[0], pattern)
 
 
-def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
+def local_calls(link: Link, call: RankCall) -> Iterator[LocalCall]:
     return _blockwise.local_calls(_blocks(call.pattern, call.lengths, link.rank, link.size), call)
 
 
-def attend(link: Link, call: Call) -> Tensor:
+def attend(link: Link, call: RankCall) -> Tensor:
     shards = divide(call.pattern.documents or (call.lengths[1],), link.size)
     blocks = _blocks(call.pattern, call.lengths, link.rank, link.size)
     return _blockwise.attend(link, _Gathered(link, shards, blocks), call)

@@ -1,7 +1,5 @@
 """Turns attention between two shards into as few ordinary calls as the mask allows."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Band, Layout, MaskPart, MaskSpec
+from fmha._spec.mask import Band, Layout, MaskPart, MaskSpec
 from fmha.distributed._pattern import Pattern
-from fmha.distributed._sharding import Piece, Shard
+from fmha.distributed._sharding import Shard, Stretch
 
 _Reach = tuple[int | None, int | None]  # Left and right of the bottom-right diagonal.
 _UNMASKED: _Reach = (None, None)
@@ -62,11 +60,11 @@ def plan_blocks(queries: Shard, keys: Shard, pattern: Pattern) -> list[Block]:
     return [_block(chain) for chain in _chains(rectangles, pattern.documents is not None)]
 
 
-def _strip(query: Piece, keys: Sequence[Piece], pattern: Pattern) -> list[_Rectangle]:
+def _strip(query: Stretch, keys: Sequence[Stretch], pattern: Pattern) -> list[_Rectangle]:
     return _join([each for key in keys if (each := _visible(query, key, pattern))])
 
 
-def _visible(query: Piece, key: Piece, pattern: Pattern) -> _Rectangle | None:
+def _visible(query: Stretch, key: Stretch, pattern: Pattern) -> _Rectangle | None:
     """The smallest rectangle around the visible pairs.
 
     Its last query then sees its last key, so the band reaches no negative distance from there.

@@ -1,27 +1,28 @@
 """One rank's validated attention call, and what a strategy does with it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from fmha._autograd import operators
-from fmha._autograd.arguments import Arguments, flatten
-from fmha._core.geometry import is_expanded
-from fmha._core.inputs import Bias
-from fmha._core.mask import MaskSpec
-from fmha.dispatch._routes import Options
+from fmha._call.lowering import examine
+from fmha._spec.geometry import is_expanded
+from fmha._spec.mask import MaskSpec
+from fmha._spec.problem import Tensors
+from fmha._spec.request import Request
+from fmha._spec.scores import MODIFIERS
+from fmha.attn_bias._base import Bias
+from fmha.dispatch._selection import Selection
 from fmha.distributed._link import Link
 from fmha.distributed._pattern import Pattern
 from fmha.distributed._repeats import Vote, is_trained, one_head
 from fmha.distributed._sharding import Shard
 
 Tensor = torch.Tensor
+LocalCall = tuple[Request, Tensors]  # Attention on what one rank holds at some moment.
 
 
-class Call(NamedTuple):
+class RankCall(NamedTuple):
     """Rank 4 with equal heads, or rank 5 with one key head in a group.
 
     That head is still expanded only where the repeats are owed a gradient.
@@ -30,12 +31,11 @@ class Call(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    sinks: Tensor | None
-    slopes: Tensor | None  # ALiBi's, float32 [sequences or 1, heads].
+    scores: Tensors  # The modifiers that are tensors: [heads], or [sequences or 1, heads].
     attn_bias: Bias
     pattern: Pattern
-    options: Options
-    needs_gradient: bool
+    op: Any  # As the caller gave it.
+    request: Request  # Without the mask.
     vote: Vote
     lengths: tuple[int, int] = (0, 0)  # All ranks' queries and keys, once they have agreed.
 
@@ -45,27 +45,34 @@ class Strategy(Protocol):
 
     def divide(self, documents: tuple[int, ...], ranks: int, /) -> tuple[Shard, ...]: ...
 
-    def check(self, call: Call, ranks: int, /) -> None:
+    def check(self, call: RankCall, ranks: int, /) -> None:
         """Raises `ValueError` for what only this strategy cannot take."""
 
-    def local_calls(self, link: Link, call: Call, /) -> Iterable[Arguments]:
+    def local_calls(self, link: Link, call: RankCall, /) -> Iterable[LocalCall]:
         """The calls that `attend` would dispatch, on uninitialised tensors."""
 
-    def attend(self, link: Link, call: Call, /) -> Tensor: ...
+    def attend(self, link: Link, call: RankCall, /) -> Tensor: ...
+
+
+def local_call(request: Request, q: Tensor, k: Tensor, v: Tensor, mask: MaskSpec) -> LocalCall:
+    request = request._replace(band=mask.band, layout=mask.layout and mask.layout.form)
+    return request, {"q": q, "k": k, "v": v, **mask.tensors()}
 
 
 def unfilled(
-    call: Call, shapes: Iterable[Sequence[int]], mask: MaskSpec, options: Options
-) -> Arguments:
+    call: RankCall, shapes: Iterable[Sequence[int]], mask: MaskSpec, request: Request
+) -> LocalCall:
     q, k, v = (call.q.new_empty(shape) for shape in shapes)
-    slopes = None if call.slopes is None else call.slopes[:, : q.shape[2:-1].numel()]
-    return flatten((q, k, v), mask, None, options, call.needs_gradient, slopes=slopes)
+    request, tensors = local_call(request, q, k, v, mask)
+    heads = q.shape[2:-1].numel()
+    own = {name: x[..., :heads] for name, x in call.scores.items() if MODIFIERS[name].declared_by}
+    return request, tensors | own
 
 
-def check_ops(calls: Iterable[Arguments]) -> None:
+def check_ops(calls: Iterable[LocalCall]) -> None:
     """Raises what the dispatcher would."""
-    for arguments in calls:
-        operators.dispatch(arguments)
+    for request, tensors in calls:
+        Selection(examine(request, tensors, None)[1], request).insist()
 
 
 def with_rows(x: Tensor, rows: int) -> tuple[int, ...]:
@@ -73,7 +80,7 @@ def with_rows(x: Tensor, rows: int) -> tuple[int, ...]:
 
 
 def canonical(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Differentiable views in the form of a `Call`."""
+    """Differentiable views in the form of a `RankCall`."""
     if query.ndim == 3:
         return query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
     if query.shape[-2] > 1 and all(x.shape[-2] == 1 or is_expanded(x) for x in (key, value)):

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fmha._api import _options
-from fmha._core.inputs import Bias
-from fmha._core.ops import AttentionOp, FwOpType
+from fmha._ops.base import AttentionOp, FwOpType
+from fmha._spec.scores import MODIFIERS, Scores
+from fmha.attn_bias._base import Bias
 from fmha.distributed import _allgather, _ring, _ulysses, _validation
 from fmha.distributed._agreement import Statement, agree
-from fmha.distributed._call import Call, Strategy, Tensor, check_ops
+from fmha.distributed._call import RankCall, Strategy, Tensor, check_ops
 from fmha.distributed._gather import Unshard
 from fmha.distributed._link import Link
 from fmha.distributed._orders import History
@@ -22,6 +22,7 @@ from fmha.distributed._sharding import Shard, positions
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+    from typing_extensions import Unpack
 
 _STRATEGIES: dict[str, Strategy] = {"ring": _ring, "allgather": _allgather, "ulysses": _ulysses}
 
@@ -114,9 +115,7 @@ class ContextParallel:
         *,
         op: AttentionOp | FwOpType | str | None = None,
         output_dtype: torch.dtype | None = None,
-        softcap: float | None = None,
-        alibi_slopes: Tensor | None = None,
-        sinks: Tensor | None = None,
+        **scores: Unpack[Scores],
     ) -> Tensor:
         """This rank's rows of `fmha.memory_efficient_attention` over the whole sequence.
 
@@ -129,19 +128,16 @@ class ContextParallel:
                 wrong or the ranks disagree.
         """
         if torch.compiler.is_compiling():
-            keywords = {"op": op, "output_dtype": output_dtype, "softcap": softcap, "sinks": sinks}
-            keywords["alibi_slopes"] = alibi_slopes
+            keywords = {"op": op, "output_dtype": output_dtype, **scores}
             return _eagerly(self.attention, query, key, value, attn_bias, p, scale, **keywords)
         link, strategy = self._link, self._strategy
 
-        def check() -> tuple[Call, Statement]:
-            options = _options(p, scale, output_dtype, op, softcap)
-            call = _validation.check_call(
-                (query, key, value), attn_bias, options, sinks, alibi_slopes
-            )
+        def check() -> tuple[RankCall, Statement]:
+            options = attn_bias, p, scale, op, output_dtype
+            call = _validation.check_call((query, key, value), *options, **scores)
             strategy.check(call, link.size)
             self._history.check(call.pattern.documents, query.shape[1])
-            is_forced = bool(options.forward or options.backward or options.overrides)
+            is_forced = bool(op or call.request.overrides)
             facts = self._facts("attention", call.pattern) | _facts_of(call)
             return call, Statement(facts, [query.shape[1], key.shape[1], is_forced])
 
@@ -181,18 +177,18 @@ def _describe(x: Tensor, axis: int = 1) -> str:
     return f"{x.dtype} [{', '.join(sizes)}] on {x.device.type}"
 
 
-def _facts_of(call: Call) -> dict[str, object]:
-    tensors = {"query": call.q, "key": call.k, "value": call.v, "sinks": call.sinks}
-    trained = [name for name, x in tensors.items() if x is not None and x.requires_grad]
-    options = call.options
+def _facts_of(call: RankCall) -> dict[str, object]:
+    tensors = {"query": call.q, "key": call.k, "value": call.v, **call.scores}
+    trained = [name for name, x in tensors.items() if x.requires_grad]
+    request = call.request
+    scores: dict[str, object] = {name: list(x.shape) for name, x in call.scores.items()}
+    scores |= {name: float(x) for name, x in request.numbers}
     return {
         "query": _describe(call.q),
         "key": _describe(call.k),
         "value": _describe(call.v),
-        "sinks": call.sinks is not None,
-        "alibi_slopes": call.slopes is not None and list(call.slopes.shape),
-        "requires_grad": trained if call.needs_gradient else [],
-        "scale": None if options.scale is None else float(options.scale),
-        "softcap": None if options.softcap is None else float(options.softcap),
-        "output_dtype": options.output_dtype or call.q.dtype,
+        "requires_grad": trained if request.needs_gradient else [],
+        "scale": None if request.scale is None else float(request.scale),
+        **{name: scores.get(name) for name in MODIFIERS},
+        "output_dtype": request.output_dtype or call.q.dtype,
     }

@@ -1,7 +1,5 @@
 """Between shards and the whole sequence, along axis 0."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fmha._core.execution import on_device
+from fmha._spec.target import on_device
 
 Tensor = torch.Tensor
 _HOST = torch.device("cpu")

@@ -3,20 +3,14 @@
 A loader may cut batches ahead of their use, so any order that was cut lately is accepted.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import reprlib
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from fmha.distributed._link import Link
 from fmha.distributed._sharding import Shard
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 Divide = Callable[[tuple[int, ...], int], tuple[Shard, ...]]
 _REMEMBERED = 2**16
@@ -58,7 +52,7 @@ class _Orders:
         return self._by_length.get(length, {})
 
 
-_of_groups: weakref.WeakKeyDictionary[ProcessGroup, _Orders] = weakref.WeakKeyDictionary()
+_of_groups: weakref.WeakKeyDictionary[object, _Orders] = weakref.WeakKeyDictionary()
 
 
 class History:

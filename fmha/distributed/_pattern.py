@@ -1,7 +1,5 @@
 """The masks that context parallelism takes, as plain numbers that ranks can compare."""
 
-from __future__ import annotations
-
 import reprlib
 from typing import NamedTuple
 

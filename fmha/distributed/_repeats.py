@@ -1,17 +1,15 @@
 """Keys and values that repeat one head, which alone is sent.
 
 Their gradient travels as the sum over the repeats where nothing can see more than that sum, as
-`fmha._core.repeats` proves it. Both forms have to be sent and received alike, so the ranks vote.
+`fmha._call.repeats` proves it. Both forms have to be sent and received alike, so the ranks vote.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
 import torch
 
-from fmha._core.geometry import is_expanded
-from fmha._core.repeats import Expansion, SumOverHeads, expansion_of
+from fmha._call.repeats import Expansion, SumOverHeads, expansion_of
+from fmha._spec.geometry import is_expanded
 from fmha.distributed._link import Link
 
 Tensor = torch.Tensor
@@ -22,7 +20,7 @@ def one_head(x: Tensor) -> Tensor:
 
 
 def as_sent(x: Tensor) -> Tensor:
-    """The key or value of a `Call`, without its repeats."""
+    """The key or value of a `RankCall`, without its repeats."""
     return one_head(x) if x.ndim == 5 else x
 
 

@@ -5,17 +5,14 @@ step reads are sent, and a step that the mask empties sends nothing. Messages ca
 ranks must start their exchanges in one order: each goes through the same steps, idle or not.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fmha._autograd.arguments import Arguments
 from fmha.distributed import _blockwise
 from fmha.distributed._blocks import Block, plan_blocks
 from fmha.distributed._blockwise import Attend, Differentiate, accumulator
-from fmha.distributed._call import Call, Tensor, with_rows
+from fmha.distributed._call import LocalCall, RankCall, Tensor, with_rows
 from fmha.distributed._link import Arrival, Link
 from fmha.distributed._pattern import Pattern
 from fmha.distributed._sharding import zigzag
@@ -50,12 +47,12 @@ def schedule(pattern: Pattern, lengths: tuple[int, int], rank: int, ranks: int) 
     return steps
 
 
-def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
+def local_calls(link: Link, call: RankCall) -> Iterator[LocalCall]:
     steps = schedule(call.pattern, call.lengths, link.rank, link.size)
     return _blockwise.local_calls((block for step in steps for block in step.blocks), call)
 
 
-def attend(link: Link, call: Call) -> Tensor:
+def attend(link: Link, call: RankCall) -> Tensor:
     steps = schedule(call.pattern, call.lengths, link.rank, link.size)
     return _blockwise.attend(link, _Ring(link, steps), call)
 

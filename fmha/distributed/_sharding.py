@@ -4,8 +4,6 @@ That depends on the documents and never on the band, so layers with different wi
 sharding. A rank's pieces keep the order that they have in the sequence.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -19,7 +17,7 @@ import torch
 _SHORT_DOCUMENT = 1 / 4
 
 
-class Piece(NamedTuple):
+class Stretch(NamedTuple):
     """Positions ``begin:end`` of the whole sequence, all in one document."""
 
     document: int
@@ -28,7 +26,7 @@ class Piece(NamedTuple):
     first: int  # The row of `begin` in the shard.
 
 
-Shard = tuple[Piece, ...]
+Shard = tuple[Stretch, ...]
 
 
 def shard_sizes(length: int, ranks: int) -> list[int]:
@@ -78,13 +76,13 @@ def _divide(documents: Sequence[int], ranks: int, shortest_cut: float) -> tuple[
 
 
 def _as_shard(spans: list[tuple[int, int, int]]) -> Shard:
-    pieces: list[Piece] = []
+    pieces: list[Stretch] = []
     rows = 0
     for document, begin, end in sorted(spans):
         if pieces and (pieces[-1].document, pieces[-1].end) == (document, begin):
             pieces[-1] = pieces[-1]._replace(end=end)
         elif begin < end:
-            pieces.append(Piece(document, begin, end, rows))
+            pieces.append(Stretch(document, begin, end, rows))
         rows += end - begin
     return tuple(pieces)
 

@@ -4,18 +4,15 @@ Ranks form a grid. Its first axis divides the groups of heads. Where groups are 
 its second divides the query heads of a group, and those ranks each get that group's one key head.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fmha._api import _attend
-from fmha._autograd.arguments import Arguments
+from fmha._call.attend import attend as attend_locally
 from fmha.attn_bias._lowering import lower
-from fmha.distributed._call import Call, Tensor, unfilled
+from fmha.distributed._call import LocalCall, RankCall, Tensor, unfilled
 from fmha.distributed._link import Link
 from fmha.distributed._repeats import Vote, as_sent, gradient_for
 from fmha.distributed._sharding import contiguous, shard_sizes
@@ -23,7 +20,7 @@ from fmha.distributed._sharding import contiguous, shard_sizes
 divide = contiguous  # Every rank runs the whole mask, so the order of rows balances nothing.
 
 
-def check(call: Call, ranks: int) -> None:
+def check(call: RankCall, ranks: int) -> None:
     if (heads := math.prod(call.q.shape[2:-1])) % ranks:
         raise ValueError(
             f"strategy='ulysses' divides the query's heads among the ranks, but there are {heads} "
@@ -51,16 +48,16 @@ def _for_attention(x: Tensor, rank: int) -> Tensor:
     return x.transpose(0, 1) if rank == 5 else x.transpose(0, 1).squeeze(3)
 
 
-def local_calls(link: Link, call: Call) -> Iterator[Arguments]:
+def local_calls(link: Link, call: RankCall) -> Iterator[LocalCall]:
     grid, (queries, keys) = _grid(call.q, link.size), call.lengths
     q, k, v = (
         _for_attention(x.new_empty(()).expand(length, *_by_rank(x, grid).shape[3:]), x.ndim)
         for x, length in ((call.q, queries), (as_sent(call.k), keys), (as_sent(call.v), keys))
     )
-    yield unfilled(call, (q.shape, k.shape, v.shape), lower(call.attn_bias, q, k), call.options)
+    yield unfilled(call, (q.shape, k.shape, v.shape), lower(call.attn_bias, q, k), call.request)
 
 
-def attend(link: Link, call: Call) -> Tensor:
+def attend(link: Link, call: RankCall) -> Tensor:
     grid = _grid(call.q, link.size)
     query_rows, key_rows = (shard_sizes(length, link.size) for length in call.lengths)
 
@@ -71,14 +68,12 @@ def attend(link: Link, call: Call) -> Tensor:
     else:
         k, v = by_key.heads_for_rows(call.k), by_key.heads_for_rows(call.v)
 
-    def own_numbers(x: Tensor) -> Tensor:
-        """From a number for each head, or for each sequence and head."""
+    request, keywords = call.request, dict(call.request.numbers)
+    for name, x in call.scores.items():
         dealt = _by_rank(x.reshape(1, -1, *call.q.shape[2:-1], 1), grid)
-        return dealt.flatten(0, 1)[link.rank].reshape(-1, *q.shape[2:-1])
-
-    sinks = None if call.sinks is None else own_numbers(call.sinks)[0]
-    slopes = None if call.slopes is None else own_numbers(call.slopes)
-    out = _attend(q, k, v, call.attn_bias, call.options, False, None, sinks, slopes)[0]
+        keywords[name] = dealt.flatten(0, 1)[link.rank].reshape(*x.shape[:-1], -1)
+    options = request.p, request.scale, call.op, request.output_dtype
+    out = attend_locally(q, k, v, call.attn_bias, *options, keywords)[0]
     if call.vote.is_needed:  # The local backward goes by the result.
         vote, device = call.vote, out.device
         out.register_hook(lambda _: vote.take(link, device))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fmha._core import autocast, validation
-from fmha._core.alibi import lower_slopes
-from fmha._core.inputs import Bias
-from fmha._core.scalars import python_number
-from fmha._core.sinks import check_sinks
+from fmha._call import autocast
+from fmha._call.describe import describe
+from fmha._spec import validation
+from fmha._spec.scalars import python_number
+from fmha._spec.scores import MODIFIERS, check_scores
 from fmha.attn_bias import BlockDiagonalMask
-from fmha.dispatch._routes import Options
-from fmha.distributed._call import Call, Tensor, canonical
+from fmha.attn_bias._base import Bias
+from fmha.distributed._call import RankCall, Tensor, canonical
 from fmha.distributed._pattern import Pattern, pattern_of
 from fmha.distributed._repeats import Vote
 from fmha.distributed._sharding import shard_sizes
@@ -59,20 +59,20 @@ def sequence_axis(x: Tensor, dim: int | None) -> int:
 def check_call(
     tensors: tuple[Tensor, Tensor, Tensor],
     attn_bias: Bias,
-    options: Options,
-    sinks: Tensor | None = None,
-    slopes: Tensor | None = None,
-) -> Call:
+    p: float = 0.0,
+    scale: float | None = None,
+    op: Any = None,
+    output_dtype: torch.dtype | None = None,
+    **keywords: Any,
+) -> RankCall:
     """What one rank can check alone."""
     validation.check_types(*tensors)
     query, key, value = autocast.cast_inputs(*tensors)
     validation.check_tensors(query, key, value)
-    validation.check_options(options.p, options.scale, options.output_dtype)
-    validation.check_softcap(options.softcap)
-    if sinks is not None:
-        check_sinks(sinks, query)
-    if options.p:
-        raise ValueError(f"p is {options.p}, but context parallelism has no dropout; pass p=0.")
+    request, named = describe(query, key, value, None, p, scale, op, output_dtype, keywords)
+    validation.check_options(request.p, request.scale, output_dtype)
+    if request.p:
+        raise ValueError(f"p is {request.p}, but context parallelism has no dropout; pass p=0.")
     if key.dtype not in _DTYPES:
         raise ValueError(f"key is {key.dtype}; context parallelism needs one of {_DTYPES}.")
     for name, x in (("query", query), ("key", key), ("value", value)):
@@ -85,17 +85,18 @@ def check_call(
             f"attn_bias packs its documents end to end in a batch of 1, but query is "
             f"{list(query.shape)}; shard x.flatten(0, 1)[None] instead."
         )
-    if slopes is not None:
-        layout, length = None, sum(pattern.documents or ())
-        if isinstance(attn_bias, BlockDiagonalMask):
-            layout = attn_bias._layout(length, length, query.device)
-        slopes = lower_slopes(slopes, query, layout)
-    needs_gradient = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (query, key, value, sinks)
-    )
+    scores, layout = {name: x for name, x in named.items() if name in MODIFIERS}, None
+    if isinstance(attn_bias, BlockDiagonalMask) and any(MODIFIERS[x].by_sequence for x in scores):
+        length = sum(pattern.documents or ())
+        layout = attn_bias._layout(length, length, query.device)
+    check_scores(dict(request.numbers) | scores, query, layout)
+    heads = query.shape[2:-1].numel()
+    scores = {
+        n: x.reshape((-1, heads) if MODIFIERS[n].by_sequence else heads) for n, x in scores.items()
+    }
     q, k, v = canonical(query, key, value)
     vote = Vote(key, value) if q.ndim == 5 else Vote()
-    return Call(q, k, v, sinks, slopes, attn_bias, pattern, options, needs_gradient, vote)
+    return RankCall(q, k, v, scores, attn_bias, pattern, op, request, vote)
 
 
 def whole_length(name: str, rows: Sequence[int], pattern: Pattern) -> int:

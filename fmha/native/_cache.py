@@ -8,8 +8,6 @@ has names of its own, and no entry is ever replaced or deleted, since another no
 mapped.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -42,11 +40,11 @@ class Builder(NamedTuple):
     compiler: str  # Its version, which is also that of the GPU runtime that the entry calls.
 
     @staticmethod
-    def here(toolchain: Toolchain) -> Builder:
+    def here(toolchain: Toolchain) -> "Builder":
         return Builder(platform.machine(), "".join(platform.libc_ver()), toolchain.version)
 
     @staticmethod
-    def of(library: Path) -> Builder | None:
+    def of(library: Path) -> "Builder | None":
         match = _ENTRY.fullmatch(library.name)
         return Builder(*match.groups()) if match else None
 

@@ -1,7 +1,5 @@
 """Turns one unit of source into a shared library."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -50,7 +48,7 @@ class Unit(NamedTuple):
         )
 
 
-class Selection(NamedTuple):
+class BuildScope(NamedTuple):
     """The calls to build for. A native op answers ``_native_units(target, selection)``."""
 
     dtypes: Sequence[torch.dtype]

@@ -1,7 +1,5 @@
 """Finds and obtains the headers that third_party/composable_kernel.toml pins."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

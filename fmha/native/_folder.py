@@ -1,7 +1,5 @@
 """Where the kernel cache is, and whether code from it can be trusted."""
 
-from __future__ import annotations
-
 import os
 import stat
 import tempfile

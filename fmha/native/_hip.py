@@ -1,25 +1,19 @@
 """What building and loading take on AMD GPUs: hipcc, its flags, hipify and torch's HIP runtime."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
 import re
-import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from fmha.native import _composable_kernel
-from fmha.native._toolchain import Toolchain, included_headers, source_root
+from fmha.native._toolchain import Compiler, Toolchain, included_headers, source_root
 
 _OLDEST_HIP = (6, 2)
-_INSTALL_HIPCC = "install ROCm's HIP SDK, or set FMHA_HIPCC to its hipcc"
 
 _FLAGS = (
     "-std=c++20",
@@ -49,21 +43,20 @@ def flags(arch: str, uses_ck: bool) -> tuple[str, ...]:
 @functools.cache
 def find_toolchain(uses_ck: bool) -> Toolchain:
     """The first usable hipcc, with composable_kernel's headers if asked. Never raises."""
-    reasons = []
-    refusals = []
-    for hipcc in _hipcc_candidates():
-        version = _hipcc_version(hipcc)
-        refusal = _hipcc_refusal(version) if os.path.exists(hipcc) else "was not found"
-        if refusal is None:
-            break
-        refusals.append(f"{hipcc} {refusal}")
-    else:
-        reasons.append(f"{'; '.join(refusals) or 'hipcc was not found'}: {_INSTALL_HIPCC}")
+    fix = "install ROCm's HIP SDK, or set FMHA_HIPCC to its hipcc"
+    banner, too_new = (
+        r"HIP version: *(\d+)\.(\d+)\.(\d+)",
+        "newer than torch's runtime, which is HIP {}",
+    )
+    homes = filter(None, map(os.environ.get, ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")))
+    places = [*(f"{x}/bin/hipcc" for x in (*homes, sys.prefix)), "hipcc", "/opt/rocm/bin/hipcc"]
+    compiler = Compiler("hipcc", "HIP", banner, _OLDEST_HIP, too_new, fix)
+    reasons, hipcc, version = compiler.find(places, runtime_major())
     if uses_ck and (reason := _composable_kernel.missing_reason()):
         reasons.append(reason)
     if reasons:
         return Toolchain(tuple(reasons))
-    return Toolchain((), hipcc, ".".join(map(str, version)), _composable_kernel.include_folder())
+    return Toolchain((), hipcc, version, _composable_kernel.include_folder())
 
 
 def stage(source: str, toolchain: Toolchain, scratch: Path) -> list[str]:
@@ -119,34 +112,3 @@ def share_runtime() -> None:
 def runtime_major() -> int:
     """0 in a build of torch without HIP, which may still compile for another."""
     return int((torch.version.hip or "0").partition(".")[0])
-
-
-def _hipcc_candidates() -> Iterator[Path]:
-    if chosen := os.environ.get("FMHA_HIPCC"):
-        yield Path(chosen)
-        return
-    homes = filter(None, map(os.environ.get, ("ROCM_PATH", "ROCM_HOME", "HIP_PATH")))
-    places = [*(f"{home}/bin/hipcc" for home in (*homes, sys.prefix)), "hipcc"]
-    found = map(shutil.which, [*places, "/opt/rocm/bin/hipcc"])
-    yield from dict.fromkeys(Path(path) for path in found if path)
-
-
-def _hipcc_version(hipcc: Path) -> tuple[int, ...]:
-    """Empty if the program does not answer as hipcc does."""
-    try:
-        banner = subprocess.run([hipcc, "--version"], capture_output=True, text=True, timeout=20)
-    except (OSError, UnicodeError, subprocess.TimeoutExpired):
-        return ()
-    match = re.search(r"HIP version: *(\d+)\.(\d+)\.(\d+)", banner.stdout)
-    return tuple(map(int, match.groups())) if match else ()
-
-
-def _hipcc_refusal(version: tuple[int, ...]) -> str | None:
-    if not version:
-        return "does not run as hipcc"
-    if version < _OLDEST_HIP:
-        return "is HIP {}.{}, older than {}.{}".format(*version[:2], *_OLDEST_HIP)
-    runtime = runtime_major()
-    if runtime and version[0] > runtime:
-        return f"is HIP {version[0]}, newer than torch's runtime, which is HIP {runtime}"
-    return None

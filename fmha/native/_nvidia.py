@@ -1,8 +1,6 @@
 """The NVIDIA GPUs that the kernels compile for, and the nvcc that each needs."""
 
-from __future__ import annotations
-
-from fmha._core.target import Target
+from fmha._spec.target import Target
 from fmha.native import _cache
 from fmha.native._toolchain import find_toolchain
 

@@ -1,7 +1,5 @@
 """Writes the few lines of C++ that turn a template of ``csrc`` into an exported function."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,6 +1,4 @@
-"""The current stream, and the counters that persistent kernels draw their work from."""
-
-from __future__ import annotations
+"""The counters that persistent kernels draw their work from."""
 
 import contextlib
 import threading
@@ -9,11 +7,6 @@ import torch
 
 _COUNTER_WORDS = 2
 _counters: dict[tuple[int, int], torch.Tensor] = {}
-
-
-def current_stream(device: int) -> int:
-    # torch.cuda.current_stream builds an object, which takes longer than the launch.
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def work_counters(device: int, stream: int) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """Finds the sources of native kernels, and for NVIDIA GPUs nvcc and CUTLASS."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib.util
@@ -9,13 +7,12 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 CUTLASS_VERSION = (4, 2, 0)
 _OLDEST_NVCC = (12, 3)
-_INSTALL_NVCC = "install the [cuda] extra of fmha, or set FMHA_NVCC to a CUDA compiler"
 _PACKAGE = Path(__file__).parent
 
 
@@ -48,19 +45,57 @@ def included_headers(source: str, root: Path) -> set[Path]:
     return found
 
 
+class Compiler(NamedTuple):
+    """How to find nvcc or hipcc, and which of its versions will do."""
+
+    name: str
+    platform: str
+    banner: str  # Matches the three numbers of the version in what ``--version`` prints.
+    oldest: tuple[int, int]
+    too_new: str  # Why a version past the runtime's major one, which it is given, cannot run.
+    fix: str
+
+    def find(self, places: Iterable[object], runtime: int) -> tuple[list[str], Path, str]:
+        """No reasons, the first usable one and its version; or else why there is none."""
+        candidates: Iterable[str] = filter(None, map(shutil.which, map(str, places)))
+        if chosen := os.environ.get(f"FMHA_{self.name.upper()}"):
+            candidates = [chosen]
+        refusals = []
+        for path in map(Path, dict.fromkeys(candidates)):
+            version = self._version(path)
+            if not version:
+                refusal = (
+                    f"does not run as {self.name}" if os.path.exists(path) else "was not found"
+                )
+            elif version < self.oldest:
+                refusal = "is {} {}.{}, older than {}.{}"
+                refusal = refusal.format(self.platform, *version[:2], *self.oldest)
+            elif runtime and version[0] > runtime:
+                refusal = f"is {self.platform} {version[0]}, {self.too_new.format(runtime)}"
+            else:
+                return [], path, ".".join(map(str, version))
+            refusals.append(f"{path} {refusal}")
+        return [f"{'; '.join(refusals) or f'{self.name} was not found'}: {self.fix}"], Path(), ""
+
+    def _version(self, path: Path) -> tuple[int, ...]:
+        try:
+            answer = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=20)
+        except (OSError, UnicodeError, subprocess.TimeoutExpired):
+            return ()
+        match = re.search(self.banner, answer.stdout)
+        return tuple(map(int, match.groups())) if match else ()
+
+
 @functools.cache
 def find_toolchain() -> Toolchain:
     """The first usable nvcc, with the CUTLASS headers. Never raises."""
-    reasons = []
-    refusals = []
-    for nvcc in _nvcc_candidates():
-        version = _nvcc_version(nvcc)
-        refusal = _nvcc_refusal(version) if os.path.exists(nvcc) else "was not found"
-        if refusal is None:
-            break
-        refusals.append(f"{nvcc} {refusal}")
-    else:
-        reasons.append(f"{'; '.join(refusals) or 'nvcc was not found'}: {_INSTALL_NVCC}")
+    fix = "install the [cuda] extra of fmha, or set FMHA_NVCC to a CUDA compiler"
+    too_new = "and the driver runs only up to CUDA {}"
+    compiler = Compiler("nvcc", "CUDA", r"\bV(\d+)\.(\d+)\.(\d+)", _OLDEST_NVCC, too_new, fix)
+    homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
+    homes += [folder / "cu13" for folder in _package_folders("nvidia")]
+    places = [*(home / "bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    reasons, nvcc, version = compiler.find(places, driver_cuda_major())
     if not shutil.which(os.environ.get("NVCC_CCBIN", "g++")):
         reasons.append("nvcc needs a host compiler and g++ was not found: install it")
     cutlass = next((path for path in _cutlass_candidates() if _is_pinned_cutlass(path)), None)
@@ -72,43 +107,12 @@ def find_toolchain() -> Toolchain:
         )
     if reasons or cutlass is None:
         return Toolchain(tuple(reasons))
-    return Toolchain((), nvcc, ".".join(map(str, version)), cutlass)
+    return Toolchain((), nvcc, version, cutlass)
 
 
 def _package_folders(name: str) -> list[Path]:
     spec = importlib.util.find_spec(name)
     return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
-
-
-def _nvcc_candidates() -> Iterator[Path]:
-    if chosen := os.environ.get("FMHA_NVCC"):
-        yield Path(chosen)
-        return
-    homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
-    homes += [folder / "cu13" for folder in _package_folders("nvidia")]
-    places = [*(home / "bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    yield from dict.fromkeys(Path(found) for found in map(shutil.which, map(str, places)) if found)
-
-
-def _nvcc_version(nvcc: Path) -> tuple[int, ...]:
-    """Empty if the program does not answer as nvcc does."""
-    try:
-        banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=20)
-    except (OSError, UnicodeError, subprocess.TimeoutExpired):
-        return ()
-    match = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", banner.stdout)
-    return tuple(map(int, match.groups())) if match else ()
-
-
-def _nvcc_refusal(version: tuple[int, ...]) -> str | None:
-    if not version:
-        return "does not run as nvcc"
-    if version < _OLDEST_NVCC:
-        return "is CUDA {}.{}, older than {}.{}".format(*version[:2], *_OLDEST_NVCC)
-    driver = driver_cuda_major()
-    if driver and version[0] > driver:
-        return f"is CUDA {version[0]}, and the driver runs only up to CUDA {driver}"
-    return None
 
 
 @functools.cache

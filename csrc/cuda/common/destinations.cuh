@@ -42,7 +42,7 @@ FMHA_DEVICE float dq_factor(const fmha_problem& problem, const Site& site) {
 FMHA_DEVICE void store_lse(Sequences call, const Site& site, int row, int rows,
                            const float (&lse)[2]) {
   const int lower = lane_index() % 2, own_row = lane_row() + 8 * lower;
-  if (lane_index() % 4 < 2 && own_row < rows) {
+  if (lane_index() % 4 < 2 && own_row < rows && call.buffers.lse) {
     call.buffers.lse[site.lse_index(call.problem, row + own_row)] = lower ? lse[1] : lse[0];
   }
 }

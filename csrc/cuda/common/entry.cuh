@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdio>
+#include <tuple>
 
 // Exports `function(problem, buffers, stream)`, run on `problem.device`, under a C name.
 #define FMHA_EXPORT(symbol, Problem, Buffers, ...)                             \
@@ -67,11 +68,6 @@ Error launch(void (*kernel)(Params), const Params& params, LaunchShape shape, cu
                                 arguments, shape.shared_bytes, stream),
                "launching a kernel");
 #else
-  if (shape.shared_bytes > 0) {
-    FMHA_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                        shape.shared_bytes),
-                   "reserving shared memory"));
-  }
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
@@ -81,6 +77,22 @@ Error launch(void (*kernel)(Params), const Params& params, LaunchShape shape, cu
   config.stream = stream;
   config.attrs = &overlap;
   config.numAttrs = shape.overlaps_previous ? 1 : 0;
+
+  // A kernel's shared memory must be reserved on each device, which is too slow for every launch.
+  static thread_local std::tuple<decltype(kernel), int, int> reserved;
+  int device = 0;
+  cudaGetDevice(&device);
+  const std::tuple wanted{kernel, device, shape.shared_bytes};
+  if (shape.shared_bytes > 0) {
+    if (reserved == wanted) {
+      if (cudaLaunchKernelEx(&config, kernel, params) == cudaSuccess) return nullptr;
+      // The device may have been reset since. Any other error comes again below.
+    }
+    FMHA_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        shape.shared_bytes),
+                   "reserving shared memory"));
+    reserved = wanted;
+  }
   return check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
 #endif
 }

@@ -75,15 +75,18 @@ class KeyBias {
 
   // scores = scores * factor + bias
   FMHA_DEVICE void scale_and_add(Sequences call, Fragment<kColumns>& scores, float factor) const {
+    float values[kValues];  // Widened first, so that the loop below has no branch.
+    FMHA_UNROLL
+    for (int i = 0; i < kValues; ++i) values[i] = value(call, i);
     FMHA_UNROLL
     for (int i = 0; i < scores.kPerRow; ++i) {
       float bias[2];
       if constexpr (kTransposed) {
-        bias[0] = value(call, 0);
-        bias[1] = value(call, 1);
+        bias[0] = values[0];
+        bias[1] = values[1];
       } else {
         const int holder = i / 2 % 8 * 4 + lane_index() % 4;
-        bias[0] = bias[1] = __shfl_sync(kAllLanes, value(call, i / 16 * 2 + i % 2), holder);
+        bias[0] = bias[1] = __shfl_sync(kAllLanes, values[i / 16 * 2 + i % 2], holder);
       }
       FMHA_UNROLL
       for (int r = 0; r < 2; ++r) scores.at(r, i) = fmaf(scores.at(r, i), factor, bias[r]);
@@ -107,11 +110,12 @@ class KeyBias {
   }
 
   FMHA_DEVICE float value(Sequences call, int i) const {
-    if (call.problem.bias_is_mask) return bits_[i] ? 0.f : -kInfinity;
+    float number = __uint_as_float(bits_[i]);
     if constexpr (!std::is_same_v<Element, float>) {
-      if (!call.problem.bias_is_float32) return unpack<Element>(bits_[i]).x;
+      number = call.problem.bias_is_float32 ? number : unpack<Element>(bits_[i]).x;
     }
-    return __uint_as_float(bits_[i]);
+    const float as_mask = bits_[i] ? 0.f : -kInfinity;
+    return call.problem.bias_is_mask ? as_mask : number;
   }
 };
 

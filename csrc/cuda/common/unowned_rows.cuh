@@ -28,6 +28,7 @@ class UnownedRows {
     const int element_bytes = problem.out_is_float32 ? sizeof(float) : sizeof(Element);
     for_each_run(call_.packed_queries(), [&](Span rows) {
       clear(call_.buffers.out, rows, heads * problem.value_dim * element_bytes);
+      if (!call_.buffers.lse) return;
       FMHA_NO_UNROLL
       for (int64_t row = rows.start + thread_; row < rows.start + rows.length; row += threads_) {
         FMHA_NO_UNROLL

@@ -76,7 +76,7 @@ class Destination {
     const int64_t all_heads = p.groups * p.heads, token = int64_t{at.batch} * p.queries + query;
     const int64_t item = (token * all_heads + head) * p.head_dim;
     out_ = static_cast<char*>(p.buffers.out) + item * (p.out_is_float32 ? 4 : 2);
-    lse_ = p.buffers.lse + (at.batch * all_heads + head) * p.queries + query;
+    lse_index_ = (at.batch * all_heads + head) * p.queries + query;
     if (p.buffers.sinks) sink_ = rounded_product(p.buffers.sinks[head], kLog2E);
   }
 
@@ -87,7 +87,7 @@ class Destination {
     FMHA_UNROLL
     for (float& value : partial.columns.values) value *= inverse;
     store(p, column, partial.columns);
-    if (column == 0) *lse_ = (max + log2f(sum)) * kLn2;
+    if (column == 0 && p.buffers.lse) p.buffers.lse[lse_index_] = (max + log2f(sum)) * kLn2;
   }
 
   // The whole row, with 0 and an LSE of -inf, or with NaN.
@@ -96,7 +96,7 @@ class Destination {
     for (int column = 0; column < p.head_dim; column += Columns::kCount) {
       store(p, column, {{value, value, value, value}});
     }
-    *lse_ = value - kInfinity;
+    if (p.buffers.lse) p.buffers.lse[lse_index_] = value - kInfinity;
   }
 
  private:
@@ -111,7 +111,7 @@ class Destination {
   }
 
   char* out_;
-  float* lse_;
+  int64_t lse_index_;
   float sink_ = 0;
 };
 

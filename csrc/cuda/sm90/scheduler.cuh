@@ -1,17 +1,19 @@
-// Deals tiles to persistent blocks.
+// Deals tiles to persistent blocks, each of which stays on its multiprocessor and works on many.
 //
-// Blocks draw tickets from one counter, so a block that finishes early takes more. Tickets run
-// through sections of heads; within a section, through the tiles by rank, heads fastest. Blocks
-// with neighbouring tickets thus find each other's operands in the L2 cache.
+// A block gets its next tile by drawing a ticket: a number from a counter that all blocks share. So
+// a block that finishes early takes more. The scheduler maps a ticket to a sequence, a head, and a
+// place among that head's tiles. Callers put the longest tile in place 0, and for one head an
+// earlier place always has an earlier ticket.
 //
-// Callers give rank 0 to the longest tile. So that the card drains on short ones, the last sections
-// take turns, each dealing a quarter of the tiles it has left. Turns of single tiles would balance
+// A section is a few heads whose operands fit in the L2 cache together. Tickets go through one
+// section at a time, place by place, heads fastest, so neighbouring tickets share operands.
+//
+// The card should end on short tiles, or it would wait for one long one. So the last sections take
+// turns, each dealing a quarter of the tiles that it has left. Turns of single tiles would balance
 // better, but part the neighbours.
 //
-// A tile that waits for the rank before it should instead start well after that one. With `spaced`,
-// all sections form bundles that take turns of single tiles.
-//
-// For one head, a lower rank always has an earlier ticket.
+// In a deterministic backward, a tile waits for the place before it, and should start well after
+// that one. With `spaced`, all sections form bundles that take turns of single tiles.
 #pragma once
 
 #include "cuda/common/base.cuh"
@@ -21,7 +23,7 @@ namespace fmha::sm90 {
 struct Assignment {
   int sequence;  // Negative when the work has run out.
   int head;
-  int rank;
+  int place;
 };
 
 struct Schedule {
@@ -67,7 +69,7 @@ class Scheduler {
       const unsigned run = schedule.batch_fastest ? schedule.section_heads : schedule.heads;
       const unsigned runs = flat.head / run, passes = runs / schedule.sequences;
       return {static_cast<int>(runs - passes * schedule.sequences),
-              static_cast<int>(flat.head - (runs - passes) * run), flat.rank};
+              static_cast<int>(flat.head - (runs - passes) * run), flat.place};
     }
     for (; window_sequence_ < schedule.sequences; window_sequence_ += kWarpSize) {
       const int own = window_sequence_ + lane_index();
@@ -78,7 +80,7 @@ class Scheduler {
         const int found_tiles = __shfl_sync(kAllLanes, tiles, passed);
         const int begin = __shfl_sync(kAllLanes, end, passed) - found_tiles * schedule.heads;
         const Assignment found = locate(schedule, ticket - begin, schedule.heads, found_tiles);
-        return {window_sequence_ + passed, found.head, found.rank};
+        return {window_sequence_ + passed, found.head, found.place};
       }
       window_ticket_ = __shfl_sync(kAllLanes, end, kWarpSize - 1);
     }
@@ -90,24 +92,24 @@ class Scheduler {
                                        unsigned tiles) {
     const unsigned size = schedule.section_heads, sections = heads / size;
     const unsigned draining = min(ceil_div(schedule.drain_tiles, size * tiles), sections);
-    const unsigned slot = ticket / size;  // One rank of one section.
-    unsigned section = slot / tiles, rank = slot % tiles;
+    const unsigned slot = ticket / size;  // One place of one section.
+    unsigned section = slot / tiles, place = slot % tiles;
     if (schedule.spaced && draining > 1) {
       // The last bundle also takes the sections that are left over.
       const unsigned first = min(section / draining, sections / draining - 1) * draining;
       const unsigned bundle = sections - first < 2 * draining ? sections - first : draining;
       const unsigned within = slot - first * tiles;
       section = first + within % bundle;
-      rank = within / bundle;
+      place = within / bundle;
     } else if (section >= sections - draining) {
       unsigned within = slot - (sections - draining) * tiles, turn;
-      for (rank = 0; turn = ceil_div(tiles - rank, 4), within >= turn * draining; rank += turn) {
+      for (place = 0; turn = ceil_div(tiles - place, 4), within >= turn * draining; place += turn) {
         within -= turn * draining;
       }
       section = sections - draining + within / turn;
-      rank += within % turn;
+      place += within % turn;
     }
-    return {0, static_cast<int>(section * size + ticket % size), static_cast<int>(rank)};
+    return {0, static_cast<int>(section * size + ticket % size), static_cast<int>(place)};
   }
 
   FMHA_DEVICE static int running_total(int value) {

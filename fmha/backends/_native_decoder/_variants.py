@@ -1,16 +1,14 @@
 """Which instances of the kernel exist, and how each is shaped on a GPU."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.quantization import CacheFormat
-from fmha._core.target import Target
-from fmha.native._compile import Selection, Unit
+from fmha._spec.formats import Format
+from fmha._spec.target import Target
+from fmha.native._compile import BuildScope, Unit
 
 SYMBOL = "fmha_decode"
 HEAD_SIZES = (32, 64, 128, 256)
@@ -28,7 +26,7 @@ class Variant(NamedTuple):
     """The arguments of ``Config`` in ``csrc/cuda/decoder/config.cuh``."""
 
     dtype: torch.dtype
-    format: CacheFormat
+    format: Format
     head_size: int
     teams: int
     stages: int
@@ -45,20 +43,20 @@ class Variant(NamedTuple):
     def config(self, target: Target) -> str:
         """The C++ type, in the namespace ``fmha::decoder``."""
         formats = {
-            CacheFormat.HALF: "Unquantized",
-            CacheFormat.FP8: "Float8<8>" if target.vendor == "amd" else "Float8<7>",
-            CacheFormat.INT4: "Int4",
+            Format.PLAIN: "Unquantized",
+            Format.FP8: "Float8<8>" if target.vendor == "amd" else "Float8<7>",
+            Format.INT4: "Int4",
         }
         arguments = (_ELEMENTS[self.dtype][1], formats[self.format], *map(str, self[2:]))
         return f"Config<{', '.join(arguments)}>"
 
 
 @functools.cache
-def choose(dtype: torch.dtype, format: CacheFormat, head_size: int, target: Target) -> Variant:
+def choose(dtype: torch.dtype, format: Format, head_size: int, target: Target) -> Variant:
     """As many blocks as a processor holds. On an H100 more than two stages were slower."""
     narrowest = 8 * format.value  # A row is at least 32 bytes.
     size = next(size for size in HEAD_SIZES if size >= max(head_size, narrowest))
-    coefficients = 0 if format is CacheFormat.HALF else 8
+    coefficients = 0 if format is Format.PLAIN else 8
     key_bytes = 2 * 4 * size // format.value + coefficients
     row_bytes = 4 * size + 40  # Of the results, which take the place of the stages.
     if target.vendor == "amd":  # Copies are not asynchronous there, so one stage is enough.
@@ -88,14 +86,14 @@ def unit(variant: Variant, target: Target) -> Unit:
         f"FMHA_EXPORT({SYMBOL}, fmha_decode_problem, fmha_decode_buffers,\n"
         f"            decode<{variant.config(target)}, {overlaps}>)\n"
     )
-    cache = "" if variant.format is CacheFormat.HALF else f"-{variant.format.name.lower()}"
+    cache = "" if variant.format is Format.PLAIN else f"-{variant.format.name.lower()}"
     name = f"{prefix(target)}{_ELEMENTS[variant.dtype][0]}{cache}-k{variant.head_size}"
     return Unit(name, target.arch.removeprefix("sm"), source)
 
 
-def units(target: Target, selection: Selection) -> list[Unit]:
+def units(target: Target, selection: BuildScope) -> list[Unit]:
     """Every library that the selected calls may load, whatever the format of their cache."""
     pairs = selection.head_sizes or zip(HEAD_SIZES, HEAD_SIZES, strict=True)
     sizes = [key for key, value in pairs if key == value <= max(HEAD_SIZES)]
-    every = itertools.product(selection.dtypes, CacheFormat, sizes)
+    every = itertools.product(selection.dtypes, Format, sizes)
     return list(dict.fromkeys(unit(choose(*each, target), target) for each in every))

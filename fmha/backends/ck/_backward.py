@@ -1,15 +1,15 @@
-"""Launches the backward kernels, and reduces what they write."""
-
-from __future__ import annotations
+"""Plans the backward kernels, and the sums of what they write."""
 
 import math
 
 import torch
 
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
-from fmha.backends._native_training._alignment import readable
+from fmha._ops.draft import Draft
+from fmha._spec.addressing import unexpanded
+from fmha._spec.problem import Problem
+from fmha.backends._native_training import prepare_inputs
 from fmha.backends.ck import _limits
-from fmha.backends.ck._arguments import launch, readable_bias
+from fmha.backends.ck._arguments import launch, prepare_bias
 from fmha.backends.ck._variants import Variant
 
 _LARGEST_BIAS = 2.0**127  # As kLargestBias in csrc/hip/row_pass.hpp.
@@ -31,45 +31,36 @@ def accumulator_bytes(problem: Problem) -> int:
     return 4 * problem.q.numel() + per_head
 
 
-def backward(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-    grad_out = saved.grad_out.to(problem.q.dtype)
-    if _limits.span_bytes(grad_out.shape[1], grad_out.stride(1)) >= _limits.MAX_SPAN_BYTES:
-        grad_out = grad_out.contiguous()
-    names = ("q", "k", "v", "out", "grad_out")
-    inputs, strides = zip(*map(readable, (*problem[:3], saved.out, grad_out)), strict=True)
-    fields = dict(zip(names, strides, strict=True), out_is_float32=saved.out.dtype.itemsize == 4)
-    q, k, v = inputs[:3]
-    batch, queries, groups, heads, key_dim = q.shape
-    keys = k.shape[1]
+def plan(draft: Draft) -> None:
+    problem, variant = draft.problem, Variant.of(draft.problem)
+    batch, queries, groups, heads, key_dim = problem.q.shape
+    keys, dtype, bias = problem.k.shape[1], variant.dtype, problem.mask.bias
+    if _limits.span_bytes(queries, draft.operands["grad_out"].strides[1]) >= _limits.MAX_SPAN_BYTES:
+        draft.make_dense("grad_out", dtype)
+    prepare_inputs(draft)
+    if bias is not None and variant.may_swamp:
+        draft.prepare("bias", _clamped)
+    prepare_bias(draft, variant)
 
-    variant = Variant.of(problem)
-    bias = readable_bias(problem, variant)
-    if bias is not None and problem.mask.bias is not None and variant.may_swamp:
-        hidden = bias == -math.inf
-        bias = bias.clamp(-_LARGEST_BIAS, _LARGEST_BIAS).contiguous()
-        bias.masked_fill_(hidden, -math.inf)
-    dbias = q.new_zeros(batch, groups, heads, queries, keys) if saved.needs_bias_grad else None
-    dq = q.new_zeros((batch, groups, heads, queries, key_dim), dtype=torch.float32)
-    # No block visits padding, or the keys of a sequence without queries.
-    new = q.new_empty if problem.mask.layout is None else q.new_zeros
-    per_head = (heads,) * (heads > 1)
-    dk, dv = (new((batch, keys, groups, *per_head, x.shape[-1])) for x in (k, v))
-    launch(
-        "backward",
-        problem,
-        fields,
-        **dict(zip(names, inputs, strict=True)),
-        lse=saved.lse.contiguous(),
-        grad_lse=None if saved.grad_lse is None else saved.grad_lse.contiguous(),
-        bias=bias,
-        dq=dq,
-        dk=dk,
-        dv=dv,
-        grad_bias=dbias,
-        workspace=q.new_empty(workspace_bytes(problem), dtype=torch.uint8),
-    )
-    if per_head:
-        dk, dv = dk.sum(3), dv.sum(3)
-    if dbias is not None and problem.mask.bias is not None:
-        dbias = dbias.sum_to_size(problem.mask.bias.shape)
-    return ProblemGradients(q.new_empty(q.shape).copy_(dq.movedim(3, 1)), dk, dv, dbias)
+    if draft.needs_bias_grad:
+        draft.allocate("grad_bias", (batch, groups, heads, queries, keys), dtype, zeroed=True)
+    draft.allocate("dq", (batch, groups, heads, queries, key_dim), torch.float32, zeroed=True)
+    for name, x in ("dk", problem.k), ("dv", problem.v):
+        shape = batch, keys, groups, *(heads,) * (heads > 1), x.shape[-1]
+        # No block visits padding, or the keys of a sequence without queries.
+        draft.allocate(name, shape, dtype, zeroed=problem.mask.layout is not None)
+    draft.allocate("workspace", [workspace_bytes(problem)], torch.uint8)
+    launch(draft, variant, "backward")
+    draft.release("workspace")
+    for name in ("dk", "dv") * (heads > 1):
+        draft.finish(name, lambda x: x.sum(3))
+    draft.finish("dq", lambda x: x.movedim(3, 1).to(dtype, memory_format=torch.contiguous_format))
+    if bias is not None and draft.needs_bias_grad:
+        bias_shape = bias.shape
+        draft.finish("dbias", lambda x: x.sum_to_size(bias_shape), "grad_bias")
+
+
+def _clamped(bias: torch.Tensor) -> torch.Tensor:
+    bias = unexpanded(bias)
+    clamped = bias.clamp(-_LARGEST_BIAS, _LARGEST_BIAS).contiguous()
+    return clamped.masked_fill_(bias == -math.inf, -math.inf)

@@ -1,12 +1,11 @@
 """What composable_kernel's source rules out, as reasons."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
-from fmha._core.capability import dtype_name
-from fmha._core.problem import Problem
-from fmha.backends._native_training._params import MAX_LENGTH, Signature
+from fmha._spec.extents import Extents
+from fmha._spec.formats import dtype_name
+from fmha._spec.problem import Problem
+from fmha.backends._native_training import MAX_LENGTH
 from fmha.backends.ck._arguments import DROPOUT_STEPS, dropout_rate
 
 # A buffer instruction takes its offset in bytes, and CK marks an invalid one with the top bit.
@@ -23,7 +22,7 @@ def span_bytes(rows: int, stride: int) -> int:
 
 
 def reasons(problem: Problem, direction: str) -> Iterator[str]:
-    call = Signature.of(problem)
+    call = Extents.of(problem)
     for size in sorted({call.key_dim, call.value_dim}):
         if size % _HEAD_MULTIPLE:
             yield f"head size is {size}; needs a multiple of {_HEAD_MULTIPLE}"
@@ -33,8 +32,9 @@ def reasons(problem: Problem, direction: str) -> Iterator[str]:
     if p and (p == 1 or abs(dropout_rate(p) - p) > _DROPOUT_TOLERANCE * min(p, 1 - p)):
         yield f"p is {p:g}; needs one close to a multiple of 1/{DROPOUT_STEPS}, and below 1"
     bias = problem.mask.bias
-    if bias is not None and bias.dtype != call.dtype:
-        yield f"the bias is {dtype_name(bias.dtype)}; needs the query's, {dtype_name(call.dtype)}"
+    if bias is not None and bias.dtype != problem.q.dtype:
+        found, wanted = dtype_name(bias.dtype), dtype_name(problem.q.dtype)
+        yield f"the bias is {found}; needs the query's, {wanted}"
     scores = (call.batch, call.groups, call.heads, call.queries, call.keys)
     trains_bias = direction == "backward" and bias is not None and bias.requires_grad
     if trains_bias and bias is not None and bias.shape != scores:
@@ -45,7 +45,7 @@ def reasons(problem: Problem, direction: str) -> Iterator[str]:
     yield from _size_reasons(problem, call, direction)
 
 
-def _size_reasons(problem: Problem, call: Signature, direction: str) -> Iterator[str]:
+def _size_reasons(problem: Problem, call: Extents, direction: str) -> Iterator[str]:
     heads = call.groups * call.heads
     sides = {
         "sequences": call.sequences,

@@ -1,23 +1,22 @@
 """What the composable_kernel instances can run."""
 
-from __future__ import annotations
-
 import itertools
 
 import torch
 
-from fmha._core.capability import either
-from fmha._core.mask import MaskPart
-from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources
-from fmha._core.target import Target
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
+from fmha._ops.capability import either
+from fmha._ops.draft import Draft
+from fmha._ops.steps import problem_at_run_time
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem, Resources, Tensors
+from fmha._spec.target import Target
+from fmha.backends import _native_training, _seen_keys
 from fmha.backends._confined import Confined
-from fmha.backends._native_training import _alignment
-from fmha.backends._seen_keys import narrowed, widened
-from fmha.backends.ck import _arguments, _backward, _forward, _limits, _variants
+from fmha.backends.ck import _arguments, _backward, _limits, _variants
 from fmha.backends.ck._variants import ARCHITECTURES, Variant
 from fmha.native import _hip, _load
-from fmha.native._compile import Selection, Unit
+from fmha.native._compile import BuildScope, Unit
 
 
 class _CkOp(AttentionOpBase):
@@ -36,7 +35,7 @@ class _CkOp(AttentionOpBase):
     DROPOUT_GENERATOR = "ck"
 
     @classmethod
-    def _native_units(cls, target: Target, selection: Selection) -> list[Unit]:
+    def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
         if target.arch not in ARCHITECTURES:
             return []
         sizes = [max(pair) for pair in selection.head_sizes or ()]
@@ -72,7 +71,7 @@ class _CkOp(AttentionOpBase):
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
-        copies = _alignment.copies(query=problem.q, key=problem.k, value=problem.v)
+        copies = _native_training.copies(problem)
         bias = problem.mask.bias
         if bias is not None and _arguments.must_copy_bias(bias, problem.k.shape[1]):
             copies += ("bias (its rows are not contiguous)",)
@@ -84,18 +83,27 @@ def _has_variant(problem: Problem) -> bool:
     return problem.q.dtype in _variants.ELEMENTS and head_size <= _variants.MAX_HEAD_SIZE
 
 
-def _as_ck_sees(problem: Problem) -> tuple[Problem, Confined | None]:
-    """With only the keys that are seen, and sequences that are in bounds."""
-    if (layout := problem.mask.layout) is None:
-        return narrowed(problem), None
-    confined = Confined.of(problem, layout)
-    layout = layout._replace(
-        kind=MaskPart.GAPPY,
-        q_start=confined.q_start,
-        k_start=confined.k_begin,
-        k_len=confined.k_count,
-    )
-    return problem._replace(mask=problem.mask._replace(layout=layout)), confined
+def _confine(draft: Draft) -> None:
+    """Gives CK only the keys that are seen, and sequences that are in bounds."""
+    if (layout := draft.problem.mask.layout) is None:
+        return _seen_keys.narrow(draft)
+    rebuild = problem_at_run_time(draft)
+
+    def step(tensors: Tensors) -> None:
+        problem = rebuild(tensors)[0]
+        assert problem.mask.layout is not None
+        tensors["confined"] = safe = Confined.of(problem, problem.mask.layout)
+        tensors.update(q_start=safe.q_start, k_start=safe.k_begin, k_len=safe.k_count)
+
+    draft.then(step)
+    draft.operands["k_len"] = draft.operands["k_start"]
+    mask = draft.problem.mask._replace(layout=layout._replace(kind=MaskPart.GAPPY))
+    draft.problem = draft.problem._replace(mask=mask)
+
+
+def _correct(draft: Draft, name: str, axis: int, unowned: float = 0.0) -> None:
+    if draft.problem.mask.layout is not None:
+        draft.finish(name, lambda x, safe: safe.correct(x, axis, unowned), name, "confined")
 
 
 class FwOp(_CkOp, AttentionFwOpBase):
@@ -105,12 +113,17 @@ class FwOp(_CkOp, AttentionFwOpBase):
     SUPPORTED_MASK_PARTS = _CkOp.SUPPORTED_MASK_PARTS | {MaskPart.GAPPY}
 
     @classmethod
-    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        safe, confined = _as_ck_sees(problem)
-        out, lse = _forward.forward(safe)
-        if confined is None:
-            return out, lse
-        return confined.correct(out, 1), confined.correct(lse, 3, -torch.inf)
+    def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
+        _confine(draft)
+        problem, variant = draft.problem, Variant.of(draft.problem)
+        _native_training.prepare_inputs(draft)
+        _arguments.prepare_bias(draft, variant)
+        draft.problem = draft.problem._replace(out_dtype=variant.dtype)
+        draft.allocate_results(problem.v.shape[-1])
+        _arguments.launch(draft, variant, "forward")
+        draft.finish_as("out", problem.out_dtype)
+        _correct(draft, "out", 1)
+        _correct(draft, "lse", 3, -torch.inf)
 
 
 class BwOp(_CkOp, AttentionBwOpBase):
@@ -129,9 +142,9 @@ class BwOp(_CkOp, AttentionBwOpBase):
         return Resources(copies, scratch)
 
     @classmethod
-    def run(cls, problem: Problem, saved: BackwardInputs) -> ProblemGradients:
-        safe, confined = _as_ck_sees(problem)
-        gradients = _backward.backward(safe, saved)
-        if confined is None:
-            return widened(problem, gradients)
-        return gradients._replace(dq=confined.correct(gradients.dq, 1))
+    def _plan(cls, draft: Draft) -> None:
+        problem = draft.problem
+        _confine(draft)
+        _backward.plan(draft)
+        _seen_keys.widen(draft, problem)
+        _correct(draft, "dq", 1)

@@ -1,13 +1,11 @@
 """The compiled instances: which one serves a call, its tiles, and the source that makes it."""
 
-from __future__ import annotations
-
 import functools
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.problem import Problem
+from fmha._spec.problem import Problem
 from fmha.native._compile import Unit
 from fmha.native._source import struct_of_constants
 
@@ -68,11 +66,11 @@ class Variant(NamedTuple):
     row: Row
 
     @staticmethod
-    def serving(dtype: torch.dtype, head_size: int, bias: bool, dropout: bool) -> Variant:
+    def serving(dtype: torch.dtype, head_size: int, bias: bool, dropout: bool) -> "Variant":
         return Variant(dtype, next(row for row in ROWS if row.covers(head_size, bias, dropout)))
 
     @staticmethod
-    def of(problem: Problem) -> Variant:
+    def of(problem: Problem) -> "Variant":
         return Variant.serving(problem.q.dtype, *_needs(problem))
 
     @property

@@ -4,15 +4,13 @@ The ops call below PyTorch's own checks (``sdp_utils.cpp``), so these are at lea
 those of its newest release.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 
 import torch
 
-from fmha._core.problem import Problem
-from fmha._core.target import Target
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target
 
 _OLDEST_VERSION = 91900  # The one that the tests ran on. PyTorch works around faults in older ones.
 _RAGGED_SETTING = "TORCH_CUDNN_SDPA_AVOID_RECOMPILE"

@@ -1,22 +1,14 @@
 """The operators. cuDNN builds a plan for each new shape, and aligns causality to the top left."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
 
-from fmha._core.mask import MaskPart
-from fmha._core.problem import Problem
-from fmha._core.target import Target
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target
 from fmha.backends._seen_keys import effective_band
-from fmha.backends._wrapped import (
-    Operands,
-    Triple,
-    WrappedBwOp,
-    WrappedFwOp,
-    WrappedOp,
-)
+from fmha.backends._wrapped import Operands, Triple, WrappedBwOp, WrappedFwOp, WrappedOp
 from fmha.backends.cudnn import _limits
 
 Tensor = torch.Tensor

@@ -1,35 +1,27 @@
-"""Plans and launches the kernel that gives an additive bias its gradient, for both families."""
-
-from __future__ import annotations
+"""Plans the kernel that gives an additive bias its gradient, for both families."""
 
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from fmha._core.capability import dtype_name
-from fmha._core.mask import MaskPart
-from fmha._core.problem import Problem
-from fmha._core.target import target_of
-from fmha.backends._native_training._alignment import readable
-from fmha.backends._native_training._extras import Extras, Fields, ScoreKind, must_copy_bias
-from fmha.backends._native_training._params import (
-    Signature,
-    address,
+from fmha._ops.draft import Draft
+from fmha._spec.extents import Extents
+from fmha._spec.formats import dtype_name
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem
+from fmha.backends._native_launch import Source, launch
+from fmha.backends._native_training import (
+    ScoreKind,
     bound_limits,
-    mask_addresses,
-    problem_struct,
+    must_copy_bias,
+    params_of,
+    score_kind,
 )
-from fmha.backends.cutlass import _variants
-from fmha.backends.cutlass._sm80 import tuning
-from fmha.backends.cutlass._sm80.variants import ELEMENTS, Entry, Machine, unit_of
-from fmha.native import _load
+from fmha.backends.cutlass._machine import ELEMENTS, MEDIUM, SMALL, WGMMA_ELEMENTS, Machine
 from fmha.native._compile import Unit
-from fmha.native._streams import current_stream
-
-if TYPE_CHECKING:
-    from fmha.native._launcher import Kernel
+from fmha.native._source import Entry, symbol, unit_of
 
 # Starting and finishing a block takes about as long as this many tiles of scores.
 _BLOCK_OVERHEAD_STEPS = 2
@@ -62,13 +54,13 @@ def tuning_for(
     """Large tiles, since the kernel reads all four inputs from the L2 cache for each."""
     if dtype == torch.float32:
         return Tuning(64, 64, 32, 2, row_warps=2)
-    if scores is not ScoreKind.STAGED_BIAS or machine.shared_limit == tuning.SMALL:
+    if scores is not ScoreKind.STAGED_BIAS or machine.shared_limit == SMALL:
         return Tuning(128, 64, 32, 2)
     if machine.has_wgmma and head_size <= 64:
         return HopperTuning(192, 128, 32, 4) if head_size <= 32 else HopperTuning(192, 128, 64, 2)
     if head_size <= 32:
         return Tuning(128, 64, 32, 2, warps=4, resident_blocks=2)
-    if machine.shared_limit == tuning.MEDIUM:
+    if machine.shared_limit == MEDIUM:
         return Tuning(128, 128, 32, 3)
     return Tuning(128, 128, 64, 2)
 
@@ -81,11 +73,11 @@ def entry_for(
         "dropout": dropout,
         "scores": scores,
         "one_chunk": head_size <= row.chunk,
-        "shared_limit": machine.shared_limit if row.tile_keys > 64 else tuning.SMALL,
+        "shared_limit": machine.shared_limit if row.tile_keys > 64 else SMALL,
         **row._asdict(),
     }
     if isinstance(row, HopperTuning):
-        element = _variants.ELEMENTS[dtype]
+        element = WGMMA_ELEMENTS[dtype]
         return Entry("bias_grad/hopper.cuh", "bias_grad::hopper::run<{}>", element, constants)
     return Entry("bias_grad/kernel.cuh", "bias_grad::run<{}>", ELEMENTS[dtype], constants)
 
@@ -114,25 +106,17 @@ def units_for(
     return [unit_for(dtype, head_size, dropout, kind, machine) for kind in kinds]
 
 
-def scores_for(call: Signature, bias: torch.Tensor) -> ScoreKind:
-    """`bias` is the tensor that the kernel will read."""
-    if call.scores is not ScoreKind.STAGED_BIAS:
-        return call.scores
-    stages = call.dtype != torch.float32 and not must_copy_bias(bias, ScoreKind.STAGED_BIAS)
-    return ScoreKind.STAGED_BIAS if stages else ScoreKind.ANY_TERMS
-
-
-class Division(NamedTuple):
+class Reduction(NamedTuple):
     summed: tuple[bool, ...]  # For keys, queries, heads, groups and sequences, as in steps.cuh.
     splits: int
     accumulates: bool  # Sequences that share keys add to the same entries.
 
 
-def divide(
-    call: Signature, shape: tuple[int, ...], row: Tuning | HopperTuning, machine: Machine
-) -> Division:
-    summed = [size == 1 for size in reversed(shape)]
-    if call.layout is not None:  # Sequences lie at rows and columns of their own.
+def divide(problem: Problem, row: Tuning | HopperTuning, machine: Machine) -> Reduction:
+    call, layout, bias = Extents.of(problem), problem.mask.layout, problem.mask.bias
+    assert bias is not None
+    summed = [size == 1 for size in reversed(bias.shape)]
+    if layout is not None:  # Sequences lie at rows and columns of their own.
         summed[-1] = summed[0] and summed[1]
     counts = (
         max(math.ceil(call.max_keys / row.tile_keys), 1),
@@ -146,84 +130,56 @@ def divide(
         return math.ceil(rounds * splits) * (math.ceil(steps / splits) + _BLOCK_OVERHEAD_STEPS)
 
     splits = min(range(1, min(max(int(_ENOUGH_ROUNDS / rounds), 1), steps) + 1), key=time)
-    if call.layout is not None and not summed[0] and not summed[1]:
+    if layout is not None and not summed[0] and not summed[1]:
         splits = 1  # Each would take a whole gradient, which is far larger than its tiles.
-    accumulates = call.layout is MaskPart.GAPPY and summed[1] and not summed[0]
-    return Division(tuple(summed), splits, accumulates)
+    accumulates = MaskPart.GAPPY in problem.mask.parts and summed[1] and not summed[0]
+    return Reduction(tuple(summed), splits, accumulates)
 
 
 def workspace_bytes(problem: Problem, machine: Machine) -> int:
     """Beyond the gradient itself. With splits the gradient is small, so this has a fixed bound."""
-    call, bias = Signature.of(problem), problem.mask.bias
+    size, bias = max(problem.q.shape[-1], problem.v.shape[-1]), problem.mask.bias
     assert bias is not None
-    row = tuning_for(call.dtype, max(call.key_dim, call.value_dim), call.scores, machine)
-    _, splits, accumulates = divide(call, bias.shape, row, machine)
+    row = tuning_for(problem.q.dtype, size, score_kind(problem), machine)
+    _, splits, accumulates = divide(problem, row, machine)
     return 4 * bias.numel() * (splits + 1 if splits > 1 else accumulates)
 
 
-def bias_gradient(
-    problem: Problem,
-    grad_out: torch.Tensor,
-    row_terms: torch.Tensor,
-    extras: Extras,
-    machine: Machine | None = None,
-) -> torch.Tensor:
-    """In the shape and dtype of ``problem.mask.bias``.
+def plan(draft: Draft, problem: Problem, machine: Machine) -> None:
+    """Follows the backward's steps, and leaves "dbias".
 
-    `row_terms` and `extras` are those that the backward was launched with.
+    `problem` has the bias that the gradient is shaped as, and the draft the one that is read.
     """
-    bias, read_bias = problem.mask.bias, extras.tensors[0]
-    assert bias is not None and read_bias is not None
-    (q, k, v, grad_out), strides = zip(*map(readable, (*problem[:3], grad_out)), strict=True)
-    call = Signature.of(problem)
-    device = q.get_device()
-    kernel, params, (_, splits, accumulates), adds_shares = _plan(
-        call,
-        scores_for(call, read_bias),
-        machine or Machine.of(target_of(q.device)),
-        device,
-        strides,
-        extras.fields + bound_limits(call),
-        bias.shape,
-    )
-    allocate = bias.new_empty if call.layout is None else bias.new_zeros
-    shares = gradient = None
+    bias, read, scores = problem.mask.bias, draft.examples["bias"], score_kind(problem)
+    assert bias is not None
+    dtype, size = problem.q.dtype, max(problem.q.shape[-1], problem.v.shape[-1])
+    if scores is ScoreKind.STAGED_BIAS and (dtype == torch.float32 or must_copy_bias(read, scores)):
+        scores = ScoreKind.ANY_TERMS
+    row = tuning_for(dtype, size, scores, machine)
+    summed, splits, accumulates = divide(problem, row, machine)
+    # On Hopper the launch also adds up the splits' shares.
+    writes_gradient = splits == 1 or isinstance(row, HopperTuning)
+    is_ragged = problem.mask.layout is not None  # Then no block writes between the sequences.
+    pointers: dict[str, Source] = dict.fromkeys(("out", "lse", "grad_lse", "dq", "dk", "dv"))
     if splits > 1:
-        shares = allocate((splits, *bias.shape), dtype=torch.float32)
-    if splits == 1 or adds_shares:
-        gradient = allocate(bias.shape, dtype=torch.float32 if accumulates else bias.dtype)
-    addresses = (
-        *map(address, (q, k, v, None, None)),
-        *mask_addresses(problem),
-        *extras.addresses,
-        *map(address, (None, grad_out, *(None,) * 4, shares, None, row_terms, gradient)),
+        draft.allocate("workspace", (splits, *bias.shape), torch.float32, zeroed=is_ragged)
+    if writes_gradient:
+        kind = torch.float32 if accumulates else bias.dtype
+        pointers["grad_bias"] = draft.allocate("dbias", bias.shape, kind, zeroed=is_ragged).name
+    params = params_of(
+        draft,
+        machine.multiprocessors,
+        grad_bias_summed=sum(is_summed << axis for axis, is_summed in enumerate(summed)),
+        grad_bias_splits=splits,
+        accumulate_grad_bias=accumulates,
+        **bound_limits(Extents.of(problem)),
     )
-    kernel.launch(params, addresses, current_stream(device))
-    if gradient is None:
-        assert shares is not None
-        gradient = shares.sum(0)
-    return gradient.to(bias.dtype)
+    launch(draft, unit_for(dtype, size, problem.p > 0, scores, machine), symbol(), params, pointers)
+    if writes_gradient:
+        draft.finish_as("dbias", bias.dtype)
+    else:
+        draft.finish("dbias", functools.partial(_sum_of_shares, bias.dtype), "workspace")
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    call: Signature,
-    scores: ScoreKind,
-    machine: Machine,
-    device: int,
-    strides: tuple[tuple[int, ...], ...],
-    extras: Fields,
-    shape: tuple[int, ...],
-) -> tuple[Kernel, bytes, Division, bool]:
-    """The last result says whether the launch also adds up the splits' shares."""
-    q, k, v, grad_out = strides
-    params = problem_struct(call, device, extras, q=q, k=k, v=v, grad_out=grad_out)
-    head_size = max(call.key_dim, call.value_dim)
-    row = tuning_for(call.dtype, head_size, scores, machine)
-    division = divide(call, shape, row, machine)
-    params.grad_bias_summed = sum(summed << axis for axis, summed in enumerate(division.summed))
-    params.grad_bias_splits = division.splits
-    params.accumulate_grad_bias = division.accumulates
-    unit = unit_for(call.dtype, head_size, call.p > 0, scores, machine)
-    kernel = _load.load(unit, _variants.symbol())
-    return kernel, bytes(params), division, isinstance(row, HopperTuning)
+def _sum_of_shares(dtype: torch.dtype, shares: torch.Tensor) -> torch.Tensor:
+    return shares.sum(0).to(dtype)

@@ -1,7 +1,5 @@
 """Builds the shared library behind csrc/include/fmha.h from the mma.sync kernels."""
 
-from __future__ import annotations
-
 import itertools
 import shutil
 import subprocess
@@ -11,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from fmha._core.capability import dtype_name
-from fmha._core.target import Target
-from fmha.backends._native_training._extras import ScoreKind
+from fmha._spec.formats import dtype_name
+from fmha._spec.target import Target
+from fmha.backends._native_training import ScoreKind
+from fmha.backends.cutlass._machine import Machine
 from fmha.backends.cutlass._sm80 import tuning
-from fmha.backends.cutlass._sm80.variants import Machine, Variant
+from fmha.backends.cutlass._sm80.variants import Variant
 from fmha.native import _cache
-from fmha.native._compile import BuildError, Selection, Unit
+from fmha.native._compile import BuildError, BuildScope, Unit
 from fmha.native._nvidia import OLDEST_NVCC
 from fmha.native._toolchain import find_toolchain, source_root
 
@@ -41,7 +40,7 @@ class ObjectUnit(Unit):
         return tuple("-c" if flag == "-shared" else flag for flag in super().flags)
 
 
-def units(target: Target, selection: Selection, backward: bool) -> list[Unit]:
+def units(target: Target, selection: BuildScope, backward: bool) -> list[Unit]:
     """The kernels, and last the interface with its table of them."""
     if target.capability not in OLDEST_NVCC:
         raise ValueError(f"--target is {target}; the C library needs an NVIDIA GPU from sm80")
@@ -106,7 +105,7 @@ def link(objects: Sequence[Unit], library: Path) -> None:
             raise BuildError(f"cannot write {library} ({error})") from error
 
 
-def _variants(machine: Machine, selection: Selection) -> list[tuple[Variant, str]]:
+def _variants(machine: Machine, selection: BuildScope) -> list[tuple[Variant, str]]:
     """Cheapest first, since a call runs the first that can serve it."""
     all_sizes = [row[1:] for row in tuning.FORWARD[machine.shared_limit]]
     for sizes in selection.head_sizes or ():

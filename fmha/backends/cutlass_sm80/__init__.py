@@ -1,6 +1,7 @@
 """The mma.sync kernels of ``cutlass`` alone, so that they can be forced on Hopper too."""
 
 from fmha.backends import cutlass
+from fmha.backends.cutlass._families import MMA_SYNC
 
 __all__ = ["BwOp", "FwOp"]
 
@@ -9,11 +10,12 @@ class FwOp(cutlass.FwOp):
     """On mma.sync and cp.async. Results repeat bit for bit."""
 
     NAME = "cutlass_sm80F"
-    _USES_HOPPER_KERNELS = False
+    _TAKES_ANY_KEY_LENGTH = True
+    _FAMILIES = (MMA_SYNC,)
 
 
 class BwOp(cutlass.BwOp):
     """On mma.sync and cp.async. It adds in a fixed order when torch asks for determinism."""
 
     NAME = "cutlass_sm80B"
-    _USES_HOPPER_KERNELS = False
+    _FAMILIES = (MMA_SYNC,)

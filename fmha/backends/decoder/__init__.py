@@ -1,6 +1,6 @@
 """The native split-K decoder on NVIDIA GPUs, compiled from ``csrc/cuda/decoder`` on first use."""
 
-from fmha._core.target import Target
+from fmha._spec.target import Target
 from fmha.backends._native_decoder import NativeDecoderOp, _variants
 from fmha.native._nvidia import OLDEST_NVCC, compiler_reasons
 
@@ -11,6 +11,7 @@ class FwOp(NativeDecoderOp):
     """Streams the cache once, at the speed of memory, for a few queries a sequence."""
 
     NAME = "decoderF"
+    _TAKES_ANY_KEY_LENGTH = True
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (8, 0)
     _GPUS = "an NVIDIA GPU, sm80 or newer"
 

@@ -1,14 +1,12 @@
 """The operators. The kernels need a key head for each query head, and pad the LSE."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
 
-from fmha._core.mask import MaskPart
-from fmha._core.problem import Problem, Resources
-from fmha._core.target import Target
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem, Resources
+from fmha._spec.target import Target
 from fmha.backends._seen_keys import effective_band
 from fmha.backends._wrapped import (
     MAX_ELEMENTS,

@@ -1,25 +1,17 @@
 """The operators. The kernels align every band to the bottom right, and mark empty rows by +inf."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
-from fmha._core.mask import MaskPart
-from fmha._core.problem import Problem
-from fmha._core.target import Target, target_of
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target, target_of
 from fmha.backends._confined import Confined
 from fmha.backends._seen_keys import effective_band
-from fmha.backends._wrapped import (
-    Operands,
-    Triple,
-    WrappedBwOp,
-    WrappedFwOp,
-    WrappedOp,
-)
+from fmha.backends._wrapped import Operands, Triple, WrappedBwOp, WrappedFwOp, WrappedOp
 
 Tensor = torch.Tensor
 

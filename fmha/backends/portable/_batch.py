@@ -1,15 +1,13 @@
 """What both engines compute on: a batch of equally long sequences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Band
-from fmha._core.problem import Problem
-from fmha._core.quantization import value_size
+from fmha._spec.formats import lse_dtype
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
+from fmha.backends._seen_keys import reach
 
 ALL = slice(None)
 # From here on, the rounding of a float32 score or LSE shows in ``exp(score - lse)``.
@@ -61,10 +59,6 @@ def spans(start: int, stop: int, step: int) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 def part(tensor: torch.Tensor, *index: slice) -> torch.Tensor:
     """``tensor[index]``, leaving broadcast axes as they are."""
     kept = (ALL if n == 1 else i for n, i in zip(tensor.shape, index, strict=True))
@@ -81,15 +75,6 @@ def band_limits(batch: Batch) -> tuple[int | None, int | None]:
         None if band.left is None else diagonal - band.left,
         None if band.right is None else diagonal + band.right,
     )
-
-
-def reach(band: Band | None, queries: int, keys: int) -> slice:
-    """The keys that some query sees. Without the others, the band's diagonal stays where it is."""
-    if band is not None and band.bottom_right and band.left is not None:
-        return slice(max(keys - queries - band.left, 0), keys)
-    if band is not None and not band.bottom_right and band.right is not None:
-        return slice(0, min(queries + band.right, keys))
-    return slice(0, keys)
 
 
 def within_reach(problem: Problem) -> Batch:
@@ -120,15 +105,15 @@ def map_keys(problem: Problem, change: Callable[[torch.Tensor], torch.Tensor]) -
     )
 
 
-def empty_results(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and LSE of queries that see no key."""
-    q = problem.q
-    count, queries, groups, heads, _ = q.shape
-    out = q.new_zeros(*q.shape[:-1], value_size(problem), dtype=problem.out_dtype)
-    lse = q.new_full((count, groups, heads, queries), -torch.inf, dtype=accumulator_dtype(q.dtype))
-    return out, lse
-
-
 def zero_gradient(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A contiguous accumulator, wide enough to sum in unless `dtype` says otherwise."""
-    return tensor.new_zeros(tensor.shape, dtype=dtype or accumulator_dtype(tensor.dtype))
+    return tensor.new_zeros(tensor.shape, dtype=dtype or lse_dtype(tensor.dtype))
+
+
+def zero_gradients(
+    problem: Problem, saved: BackwardInputs, query_dtype: torch.dtype | None = None
+) -> ProblemGradients:
+    """A `zero_gradient` for each input that is owed one."""
+    dk, dv, bias = zero_gradient(problem.k), zero_gradient(problem.v), problem.mask.bias
+    dbias = zero_gradient(bias, dk.dtype) if bias is not None and saved.needs_bias_grad else None
+    return ProblemGradients(zero_gradient(problem.q, query_dtype), dk, dv, dbias)

@@ -1,10 +1,8 @@
-"""The generator of `fmha._core.dropout`, for sequences and keys that need not be consecutive."""
-
-from __future__ import annotations
+"""The generator of `fmha._spec.dropout`, for sequences and keys that need not be consecutive."""
 
 import torch
 
-from fmha._core import dropout
+from fmha._spec import dropout
 from fmha.backends.portable._batch import Batch, size
 from fmha.backends.portable._visibility import Strip
 

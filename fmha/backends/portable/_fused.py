@@ -1,50 +1,48 @@
 """The fast engine: torch's fused CPU kernel, on the inputs for which that kernel is right."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
 
-from fmha._core.problem import BackwardInputs, ProblemGradients
-from fmha.backends.portable._batch import (
-    LARGE_SCORE,
-    Batch,
-    accumulator_dtype,
-    band_limits,
-    empty_results,
-    size,
-    zero_gradient,
-)
+from fmha._ops.steps import empty_results
+from fmha._spec.formats import lse_dtype
+from fmha._spec.problem import BackwardInputs, ProblemGradients
+from fmha._spec.scores import scores_of
+from fmha.backends.portable._batch import LARGE_SCORE, Batch, band_limits, size, zero_gradients
 from fmha.backends.portable._strips import strips
 from fmha.backends.portable._visibility import Strip, band_edges, hidden_by_masks, hide
 
-_FORWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
-_BACKWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
+FORWARD = torch._scaled_dot_product_flash_attention_for_cpu
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 _STRIP_ROWS = 192  # The fewest for which the kernel uses its wider query blocks.
 _SPARSE_STRIP_ROWS = 128  # Block-sparse masks are made of such tiles, or of halves of them.
 _MASK_ELEMENTS = 2**24  # The most that one strip's additive mask may hold.
-_VECTOR_KEYS = 64  # With fewer keys than a SIMD register holds, the kernel turns NaN rows to zero.
+VECTOR_KEYS = 16  # With fewer keys than a SIMD register holds, the kernel turns NaN rows to zero.
 _FEW_QUERIES = 16  # For these, looking through every key for NaN can cost more than attending.
 _LARGE_TERMS = 8 * LARGE_SCORE  # Terms of this size round about as much as a sum of that size.
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
-def runs_forward(batch: Batch) -> bool:
+def takes(batch: Batch) -> bool:
+    """Whether the kernel has what the batch asks for, whatever its tensors hold."""
     problem = batch.problem
     return (
-        _FORWARD is not None
-        and _BACKWARD is not None
-        and problem.q.is_cpu
+        problem.q.is_cpu
         and problem.p == 0
-        and problem.softcap is None
-        and problem.alibi_slopes is None
+        and not scores_of(problem)
         and problem.k.dtype == problem.q.dtype  # Not a quantized cache.
         and problem.scale >= _SMALLEST_SCALE  # The kernel scales the -inf of its causal mask.
         and problem.k.shape[-1] == problem.v.shape[-1]
         and batch.lengths is None
-        and not (problem.q.shape[1] <= _FEW_QUERIES and _sees_few_keys(batch))
+    )
+
+
+def runs_forward(batch: Batch) -> bool:
+    has_few_queries = batch.problem.q.shape[1] <= _FEW_QUERIES
+    return (
+        takes(batch)
+        and not (has_few_queries and _sees_few_keys(batch))
         and not _may_hide_nan(batch)
     )
 
@@ -74,13 +72,12 @@ def _sees_few_keys(batch: Batch) -> bool:
 
 def _may_hide_nan(batch: Batch) -> bool:
     q, k, bias = batch.problem.q, batch.problem.k, batch.problem.mask.bias
-    if k.shape[1] >= _VECTOR_KEYS and _whole(batch) is not None:
+    if k.shape[1] >= VECTOR_KEYS and _whole(batch) is not None:
         return False
     return any(bool(x.amax().isnan()) for x in (q, k, bias) if x is not None)
 
 
 def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    assert _FORWARD is not None
     problem = batch.problem
     # A mask is added in the kernel's input dtype, so a wider bias widens the inputs.
     bias = problem.mask.bias
@@ -90,7 +87,7 @@ def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
     causal = _whole(batch)
     if causal is not None:
-        out, lse = _FORWARD(q, k, v, is_causal=causal, scale=problem.scale)
+        out, lse = FORWARD(q, k, v, is_causal=causal, scale=problem.scale)
         out = out.transpose(1, 2).to(problem.out_dtype).contiguous()
         return out.unflatten(2, head_axes), lse.contiguous().unflatten(1, head_axes)
 
@@ -98,7 +95,7 @@ def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     for strip in _strips(batch):
         rows, mask = strip.rows, _additive_mask(batch, strip, dtype)
         inputs = q[:, :, rows], strip.select(k, 2), strip.select(v, 2)
-        strip_out, strip_lse = _FORWARD(*inputs, attn_mask=mask, scale=problem.scale)
+        strip_out, strip_lse = FORWARD(*inputs, attn_mask=mask, scale=problem.scale)
         if mask is not None and not batch.is_band_only:
             # The kernel reports an LSE of 0 for a row with no key.
             strip_lse.masked_fill_(mask.amax(-1) == -torch.inf, -torch.inf)
@@ -108,10 +105,9 @@ def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
-    assert _BACKWARD is not None
     problem = batch.problem
     # The kernel sums gradients in its input dtype, which in half precision loses too much.
-    dtype = accumulator_dtype(problem.q.dtype)
+    dtype = lse_dtype(problem.q.dtype)
     tensors = saved.grad_out, problem.q, problem.k, problem.v, saved.out
     grad_out, q, k, v, out = (_heads_first(x, dtype) for x in tensors)
     lse = saved.lse.flatten(1, 2).to(dtype).nan_to_num(nan=torch.nan, neginf=0.0)
@@ -122,8 +118,7 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
         dq, dk, dv = (x.transpose(1, 2) for x in grads)
         return ProblemGradients(dq.unflatten(2, problem.q.shape[2:4]), dk, dv)
 
-    dq = zero_gradient(problem.q, problem.q.dtype)
-    dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
+    dq, dk, dv, _ = zero_gradients(problem, saved, problem.q.dtype)
     for strip in _strips(batch):
         rows, mask = strip.rows, _additive_mask(batch, strip, dtype)
         inputs = grad_out[:, :, rows], q[:, :, rows], strip.select(k, 2), strip.select(v, 2)
@@ -138,9 +133,14 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
 
 def _whole(batch: Batch) -> bool | None:
     """The kernel's ``is_causal`` if one call without a mask does the batch, else None."""
+    return is_causal(batch) if batch.is_band_only else None
+
+
+def is_causal(batch: Batch) -> bool | None:
+    """None if the band is one that the kernel's flag cannot state."""
     low, high = band_limits(batch)
     queries, keys = batch.problem.q.shape[1], batch.problem.k.shape[1]
-    if not batch.is_band_only or (low is not None and low > 1 - queries):
+    if low is not None and low > 1 - queries:
         return None
     if high is None or high >= keys - 1:
         return False

@@ -1,7 +1,5 @@
 """Divides the sequences of a layout into runs, going by its tensors."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Iterator
@@ -9,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Band, Layout, MaskPart
-from fmha._core.problem import Problem
-from fmha._core.quantization import value_size
-from fmha._core.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
-from fmha.backends.portable._batch import reach, size, spans
-from fmha.backends.portable._run import Rows, Run
+from fmha._spec.formats import output_size
+from fmha._spec.mask import Band, Layout, MaskPart
+from fmha._spec.problem import Problem
+from fmha._spec.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
+from fmha.backends._seen_keys import reach
+from fmha.backends.portable._batch import size, spans
+from fmha.backends.portable._run import RowRuns, Run
 
 Tensor = torch.Tensor
 
@@ -28,7 +27,7 @@ _SHORT_SEQUENCE = 2**17
 _GATHERED_ELEMENTS = 2**21  # The most that one such batch holds.
 
 
-class Division(NamedTuple):
+class Runs(NamedTuple):
     runs: Iterator[Run]  # They cover each query that has keys exactly once.
     broken_rows: Tensor | None  # Bool [M]: the queries of broken sequences, which no run covers.
 
@@ -46,7 +45,7 @@ class _Bounds(NamedTuple):
     keys: int
 
 
-def divide(problem: Problem, layout: Layout) -> Division:
+def divide(problem: Problem, layout: Layout) -> Runs:
     rows = problem.q.shape[1], problem.k.shape[1]
     begin, end = key_spans(layout)
     q_start = layout.q_start.long()
@@ -56,7 +55,7 @@ def divide(problem: Problem, layout: Layout) -> Division:
     if _is_on_host(problem):
         check_sequences(layout, *rows)
         if not avoids_host:
-            return Division(_exact_runs(problem, layout, extents, extents.tolist()), None)
+            return Runs(_exact_runs(problem, layout, extents, extents.tolist()), None)
 
     broken = broken_sequences(layout, *rows)
     if avoids_host:
@@ -67,7 +66,7 @@ def divide(problem: Problem, layout: Layout) -> Division:
         runs = _padded_runs(problem, layout, extents.masked_fill(broken, 0), bounds)
     else:
         runs = _runs_in_few_launches(problem, layout, extents.masked_fill(broken, 0))
-    return Division(runs, _rows_of(broken, query_boundaries(layout, rows[0]), rows[0]))
+    return Runs(runs, _rows_of(broken, query_boundaries(layout, rows[0]), rows[0]))
 
 
 def _is_on_host(problem: Problem) -> bool:
@@ -127,7 +126,7 @@ def _exact_runs(
     for sequence, lengths in enumerate(zip(q_lens, k_lens, strict=True)):
         if all(lengths):
             alike[lengths].append(sequence)
-    device, depth = extents.device, problem.q.shape[-1] + value_size(problem)
+    device, depth = extents.device, problem.q.shape[-1] + output_size(problem.q, problem.v)
     heads, key_heads = problem.q.shape[2:4].numel(), problem.k.shape[2]
 
     for (queries, keys), members in alike.items():
@@ -139,8 +138,8 @@ def _exact_runs(
         if layout.pages is None and (len(neighbours) == 1 or elements > _SHORT_SEQUENCE):
             for first, count in neighbours:
                 numbers = torch.arange(first, first + count, device=device)
-                q_rows = Rows((count, queries), q_starts[first])
-                k_rows = Rows((count, width), begins[first] + seen.start)
+                q_rows = RowRuns((count, queries), q_starts[first])
+                k_rows = RowRuns((count, width), begins[first] + seen.start)
                 yield Run(numbers, q_rows, k_rows, None, *left_out)
             continue
         q_offsets = torch.arange(queries, device=device)
@@ -148,8 +147,10 @@ def _exact_runs(
         step = max(_GATHERED_ELEMENTS // elements, 1)
         for numbers in torch.tensor(members, device=device).split(step):
             first_query, _, first_key, _ = extents[:, numbers, None]
-            q_rows = Rows((len(numbers), queries), first_query + q_offsets)
-            k_rows = Rows((len(numbers), width), _key_rows(layout, numbers, first_key + k_offsets))
+            q_rows = RowRuns((len(numbers), queries), first_query + q_offsets)
+            k_rows = RowRuns(
+                (len(numbers), width), _key_rows(layout, numbers, first_key + k_offsets)
+            )
             yield Run(numbers, q_rows, k_rows, None, *left_out)
 
 
@@ -186,8 +187,8 @@ def _padded_runs(
         )
         q_rows = (q_starts + q_offsets) * q_valid
         k_rows = _key_rows(layout, numbers, (begins + k_offsets) * k_valid) * k_valid
-        queries = Rows((size(span), bounds.queries), q_rows, q_valid)
-        keys = Rows((size(span), bounds.keys), k_rows, k_valid)
+        queries = RowRuns((size(span), bounds.queries), q_rows, q_valid)
+        keys = RowRuns((size(span), bounds.keys), k_rows, k_valid)
         yield Run(numbers, queries, keys, (q_lens, k_lens))
 
 

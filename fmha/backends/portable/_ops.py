@@ -1,44 +1,30 @@
 """The operators: split by layout and by mask, then hand each batch to an engine."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._core import quantization
-from fmha._core.mask import Layout, MaskPart
-from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
-from fmha._core.target import Target
-from fmha.backends.portable import _fused, _second, _tiled
-from fmha.backends.portable._batch import (
-    Batch,
-    accumulator_dtype,
-    empty_results,
-    within_reach,
-    zero_gradient,
-)
+from fmha._ops import steps
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
+from fmha._ops.draft import Draft
+from fmha._ops.steps import empty_results
+from fmha._spec import formats
+from fmha._spec.formats import lse_dtype
+from fmha._spec.mask import Layout
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
+from fmha._spec.target import Target
+from fmha.backends.portable import _fused, _second, _tiled, _whole
+from fmha.backends.portable._batch import Batch, within_reach, zero_gradient, zero_gradients
 from fmha.backends.portable._layout import divide
 from fmha.backends.portable._pieces import pieces
 
 
-class _Capabilities(AttentionOpBase):
-    SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-    SUPPORTED_MASK_PARTS = frozenset(MaskPart)
+class _Capabilities(GeneralOp):
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)
-    SUPPORTS_DROPOUT = True
-    SUPPORTS_CUSTOM_SCALE = True
-    SUPPORTS_DIFFERENT_VALUE_EMBED = True
-    SUPPORTS_BMGHK = True
-    SUPPORTS_PARTIAL = True
-    SUPPORTS_OUTPUT_DTYPE = True
-    SUPPORTS_SOFTCAP = True
-    SUPPORTS_ALIBI = True
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
         """An estimate from above: which engine runs depends on values too."""
         q, k, v = problem.q, problem.k, problem.v
-        wide = accumulator_dtype(q.dtype)
+        wide = lse_dtype(q.dtype)
         # Each tensor may be held in the wide dtype, and so may its gradient and a part of that.
         copies = 1 if cls._DIRECTION == "forward" else 2 if q.dtype == wide else 3
         elements = copies * (q.numel() + k.numel() + v.numel())
@@ -51,10 +37,16 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     NAME = "portableF"
     SUPPORTS_QUANTIZED_KV = True
+    _MAY_SKIP_LSE = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
-        return quantization.cache_reasons(problem)
+        return formats.cache_reasons(problem)
+
+    @classmethod
+    def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
+        in_parts = steps.forward_step(draft, lambda problem: cls.run(problem, needs_gradient))
+        draft.then(_whole.step_for(draft, in_parts) or in_parts)
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -122,10 +114,7 @@ def _forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 def _backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
     if not (cuts := pieces(batch)):
         return _engine_backward(batch, saved)
-    problem, bias = batch.problem, batch.problem.mask.bias
-    dq = zero_gradient(problem.q, problem.q.dtype)
-    dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
-    dbias = zero_gradient(bias, dk.dtype) if bias is not None and saved.needs_bias_grad else None
+    dq, dk, dv, dbias = zero_gradients(batch.problem, saved, batch.problem.q.dtype)
     for piece in cuts:
         grads = _engine_backward(piece.batch(batch), piece.saved(saved))
         piece.rows_of(dq).copy_(grads.dq)
@@ -146,7 +135,7 @@ def _engine_backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
 
 def _backward_by_runs(problem: Problem, layout: Layout, saved: BackwardInputs) -> ProblemGradients:
     dtype, bias = problem.q.dtype, problem.mask.bias
-    wide = accumulator_dtype(dtype)
+    wide = lse_dtype(dtype)
     dq = zero_gradient(problem.q, dtype)
     key_dtype = wide if layout.may_share_keys else dtype
     dk, dv = zero_gradient(problem.k, key_dtype), zero_gradient(problem.v, key_dtype)

@@ -1,13 +1,11 @@
 """Cuts a batch where its masks differ, so that each batch entry and head skips its own keys."""
 
-from __future__ import annotations
-
 import itertools
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.problem import BackwardInputs
+from fmha._spec.problem import BackwardInputs
 from fmha.backends.portable._batch import ALL, Batch, map_keys, part, spans
 
 Tensor = torch.Tensor

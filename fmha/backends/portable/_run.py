@@ -1,17 +1,15 @@
 """Takes some sequences of a layout out as a batch, and puts their results back in place."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import MaskSpec, Ranges
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
+from fmha._spec.mask import MaskSpec, Ranges
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import Batch, map_keys
 
 
-class Rows(NamedTuple):
+class RowRuns(NamedTuple):
     """`count` runs of `length` rows of a ``[1, rows, ...]`` tensor."""
 
     count_and_length: tuple[int, int]
@@ -61,8 +59,8 @@ class Run(NamedTuple):
     """Sequences that are computed as one batch."""
 
     sequences: torch.Tensor  # Their numbers.
-    queries: Rows
-    keys: Rows
+    queries: RowRuns
+    keys: RowRuns
     lengths: tuple[torch.Tensor, torch.Tensor] | None = None  # As in `Batch`, as are the next.
     keys_before: int = 0
     keys_after: int = 0

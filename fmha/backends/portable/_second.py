@@ -1,21 +1,18 @@
 """The derivative of the backward, a tile at a time."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, SecondGradients
-from fmha.backends.portable._batch import Batch, accumulator_dtype, zero_gradient
+from fmha._spec.formats import lse_dtype
+from fmha._spec.problem import BackwardInputs, Problem, SecondGradients
+from fmha.backends.portable._batch import Batch, zero_gradient, zero_gradients
 from fmha.backends.portable._tiled import dropout_factors, per_group, share_of, softmax, tiles
 
 
 def zero_results(problem: Problem, saved: BackwardInputs) -> SecondGradients:
-    wide, bias = accumulator_dtype(problem.q.dtype), problem.mask.bias
-    dbias = zero_gradient(bias, wide) if bias is not None and saved.needs_bias_grad else None
-    dq, dk, dv, *by_row = (
-        zero_gradient(x, wide) for x in (*problem[:3], saved.grad_out, saved.lse, saved.lse)
+    by_row = (
+        zero_gradient(x, lse_dtype(problem.q.dtype)) for x in (saved.grad_out, saved.lse, saved.lse)
     )
-    return SecondGradients(ProblemGradients(dq, dk, dv, dbias), *by_row)
+    return SecondGradients(zero_gradients(problem, saved), *by_row)
 
 
 def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> SecondGradients:

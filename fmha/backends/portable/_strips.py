@@ -1,12 +1,10 @@
 """Finds the keys that each strip of queries has to visit, in time that follows their number."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch
 
-from fmha._core.mask import Ranges, Tiles
+from fmha._spec.mask import Ranges, Tiles
 from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size, spans
 from fmha.backends.portable._visibility import BYTE, Strip, seen_by_any
 

@@ -4,27 +4,25 @@ A tile is a few rows with all of their visible keys, so its softmax is exact and
 maximum.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from fmha._core import dropout, quantization
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
+from fmha._ops.steps import empty_results
+from fmha._spec import dropout, formats
+from fmha._spec.formats import lse_dtype
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import (
     ALL,
     LARGE_SCORE,
     Batch,
-    accumulator_dtype,
     band_limits,
-    empty_results,
     part,
     size,
     spans,
-    zero_gradient,
+    zero_gradients,
 )
 from fmha.backends.portable._dropout import keep_mask
 from fmha.backends.portable._strips import strips
@@ -94,12 +92,8 @@ def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
-    problem, bias = batch.problem, batch.problem.mask.bias
-    dq = zero_gradient(problem.q, problem.q.dtype)
-    dk, dv = zero_gradient(problem.k), zero_gradient(problem.v)
-    dbias = None
-    if bias is not None and saved.needs_bias_grad:
-        dbias = zero_gradient(bias, dk.dtype)
+    problem = batch.problem
+    dq, dk, dv, dbias = zero_gradients(problem, saved, problem.q.dtype)
     for tile in tiles(batch):
         dtype = tile.k.dtype
         q = tile.rows_of(problem.q).to(dtype) * problem.scale
@@ -133,7 +127,7 @@ def tile_bytes(problem: Problem, on_cpu: bool) -> int:
     budget, keys = _CPU_BUDGET if on_cpu else _ACCELERATOR_BUDGET, problem.k.shape[1]
     least_rows = max(_LEAST_ROWS, _ROW_STEP * problem.q.shape[3])
     scores = min(problem.q.shape[:-1].numel() * keys, max(budget.scores, least_rows * keys))
-    live = _LIVE_TILES * accumulator_dtype(problem.q.dtype).itemsize
+    live = _LIVE_TILES * lse_dtype(problem.q.dtype).itemsize
     return scores * (live + _DROPOUT_BYTES * bool(problem.p))
 
 
@@ -152,7 +146,7 @@ def tiles(batch: Batch) -> Iterator[_Tile]:
     if not plan:
         return
     # A tile also holds its rows of q, k and v, which outnumber the scores when sequences are short.
-    depth = head_size + quantization.value_size(problem)
+    depth = head_size + formats.output_size(problem.q, problem.v)
     largest = max(heads * size(x.rows) * (x.width + depth) + x.width * depth for x in plan)
     matrices = max(budget.scores // largest, 1)
     every_key = Strip(slice(0, 0), slice(0, problem.k.shape[1]))
@@ -174,9 +168,9 @@ def _load(problem: Problem, entries: slice, groups: slice, strip: Strip) -> list
     def rows(x: torch.Tensor) -> torch.Tensor:
         return strip.select(x[entries, :, groups].transpose(1, 2), 2).contiguous()
 
-    dtype = accumulator_dtype(problem.q.dtype)
+    dtype = lse_dtype(problem.q.dtype)
     return [
-        quantization.real_values(rows(x), None if words is None else rows(words), dtype)
+        formats.real_values(rows(x), None if words is None else rows(words), dtype)
         for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
     ]
 

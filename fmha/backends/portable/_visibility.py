@@ -1,13 +1,11 @@
 """A strip of queries with its keys, and which of their scores are hidden."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.mask import Ranges
+from fmha._spec.mask import Ranges
 from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size
 
 Tensor = torch.Tensor

@@ -1,19 +1,16 @@
 """The formula and its derivatives, written to be read. It shares no code with other backends."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from fmha._core import dropout, quantization
-from fmha._core.mask import MaskPart
-from fmha._core.ops import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
-from fmha._core.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
-from fmha._core.target import Target
+from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
+from fmha._spec import dropout, formats
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
+from fmha._spec.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
+from fmha._spec.target import Target
 
 _LIVE_SCORE_MATRICES = 4
 _LARGE_SCORE = 256
@@ -27,18 +24,8 @@ class _Sequence(NamedTuple):
     key_rows: torch.Tensor
 
 
-class _Capabilities(AttentionOpBase):
-    SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-    SUPPORTED_MASK_PARTS = frozenset(MaskPart)
+class _Capabilities(GeneralOp):
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)
-    SUPPORTS_DROPOUT = True
-    SUPPORTS_CUSTOM_SCALE = True
-    SUPPORTS_DIFFERENT_VALUE_EMBED = True
-    SUPPORTS_BMGHK = True
-    SUPPORTS_PARTIAL = True
-    SUPPORTS_OUTPUT_DTYPE = True
-    SUPPORTS_SOFTCAP = True
-    SUPPORTS_ALIBI = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -61,11 +48,11 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
-        return super().problem_reasons(problem, target) + quantization.cache_reasons(problem)
+        return super().problem_reasons(problem, target) + formats.cache_reasons(problem)
 
     @classmethod
     def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        q, value_size = problem.q, quantization.value_size(problem)
+        q, value_size = problem.q, formats.output_size(problem.q, problem.v)
         count, queries, groups, heads, _ = q.shape
         out = q.new_zeros(*q.shape[:-1], value_size, dtype=problem.out_dtype)
         lse_dtype = torch.promote_types(q.dtype, torch.float32)
@@ -151,9 +138,7 @@ def _rows(problem: Problem, sequence: _Sequence) -> list[torch.Tensor]:
     rows = sequence.key_rows
     is_seen = _in_band(problem, sequence).any(0)[:, None, None]
     keys = (
-        quantization.real_values(
-            x[:, rows], None if words is None else words[:, rows], torch.float64
-        )
+        formats.real_values(x[:, rows], None if words is None else words[:, rows], torch.float64)
         for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
     )
     return [problem.q[:, sequence.rows].double(), *(x.where(is_seen, 0) for x in keys)]

@@ -4,38 +4,12 @@ A tensor field is an `Operand` in a plan and a pointer in a kernel; numbers are 
 A field that is `None` is known at compile time, and the code for it is left out.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
-ALIGNMENT = 8  # Elements; 16 bytes of a 16-bit type, the widest load.
+from fmha.native._triton import ByScore, Rows
+
 MAX_LENGTH = 2**29  # Positions are 32-bit, and two of them plus a reach must not overflow.
 UNBOUNDED = 2 * MAX_LENGTH
-
-
-class Rows(NamedTuple):
-    """Head vectors, each contiguous. The pointer and all strides are aligned."""
-
-    ptr: Any
-    batch_stride: int
-    row_stride: int
-    group_stride: int
-    head_stride: int
-
-
-class Scores(NamedTuple):
-    """One value for each query and key; a broadcast axis has stride 0.
-
-    `query_stride` is `None` when all queries share one row. `key_stride` is `None` when keys are
-    adjacent and all else is aligned, so that loads are wide.
-    """
-
-    ptr: Any
-    batch_stride: int
-    group_stride: int
-    head_stride: int
-    query_stride: int | None
-    key_stride: int | None
 
 
 class Table(NamedTuple):
@@ -102,7 +76,7 @@ class Dropout(NamedTuple):
     keep_scale: float
 
 
-class Call(NamedTuple):
+class KernelProblem(NamedTuple):
     """A `Problem`, as every kernel receives it."""
 
     q: Rows
@@ -123,25 +97,25 @@ class Call(NamedTuple):
     layout: Sequences | Any  # These structs are `None` when absent; kernels ask `Config`.
     bits: Bits | Any
     ranges: KeyRanges | Any
-    bias: Scores | Any
+    bias: ByScore | Any
     alibi: Slopes | Any
     dropout: Dropout | Any
 
 
 class Schedule(NamedTuple):
-    """A grid of ``tiles * lanes`` programs; a lane is one head of one sequence.
+    """A grid of ``tiles * strands`` programs; a strand is one head of one sequence.
 
-    Lanes are taken `section` at a time, few enough for what they stream to stay in the L2 cache.
-    Where sequences are packed, a lane is one head of them all, and a tile's number tells which.
+    Strands are taken `section` at a time, few enough for what they stream to stay in the L2 cache.
+    Where sequences are packed, a strand is one head of them all, and a tile's number tells which.
     """
 
     tiles: int
-    lanes: int
+    strands: int
     section: int
-    heads: int  # Lanes in each sequence.
+    heads: int  # Strands in each sequence.
     first_head: int
     first_sequence: int
-    sequences_first: int  # 1 if adjacent lanes differ in sequence, 0 if in head.
+    sequences_first: int  # 1 if adjacent strands differ in sequence, 0 if in head.
 
 
 class Statistics(NamedTuple):
@@ -171,7 +145,7 @@ class Config(NamedTuple):
     # transposed. That is exact only if q . k comes out with the same bits in both.
     repeatable: bool
     float64_products: bool  # Makes them so in the interpreter, whose BLAS rounds by position.
-    # Scores are scaled before the mask and kept in natural units. Otherwise the scale and log2(e)
+    # ByScore are scaled before the mask and kept in natural units. Otherwise the scale and log2(e)
     # are folded into the exponent, which saves a multiply but needs bare scores, scaled by > 0.
     natural: bool
     # Triton 3.6 cannot compare a struct with `None` if the struct holds a `None` itself.
@@ -187,7 +161,7 @@ class Config(NamedTuple):
     anchored: bool
     stages: int | None = None  # Of the loops over tiles, if not those of the launch.
 
-    def with_fallback(self) -> tuple[Config, Config | None]:
+    def with_fallback(self) -> tuple["Config", "Config | None"]:
         """Beside this, what a folded kernel takes for tiles with coarse rows. Those are rare."""
         return self, None if self.natural else self._replace(natural=True, stages=1)
 

@@ -1,41 +1,21 @@
 """The host side of the backward pass."""
 
-from __future__ import annotations
-
+import functools
 import itertools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from fmha._core.mask import MaskPart
-from fmha._core.problem import BackwardInputs, Problem, ProblemGradients
-from fmha._core.target import Target
+from fmha._ops.draft import Draft
+from fmha._spec.addressing import VECTOR, Operand
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem
 from fmha.backends.triton import _operands, _plan
-from fmha.backends.triton._arguments import (
-    ALIGNMENT,
-    Call,
-    Config,
-    KeyResults,
-    Rows,
-    Schedule,
-    Statistics,
-)
-from fmha.backends.triton._operands import Operand, Operands, Settings, Tensors, readable, trimmed
-from fmha.backends.triton._plan import Launch, Plan, Streamed, Survey
+from fmha.backends.triton._arguments import Config, KernelProblem, KeyResults, Schedule, Statistics
 from fmha.backends.triton._tuning import Tiling
-
-_SHARING_KEYS = (MaskPart.GAPPY, MaskPart.PAGED)
-
-
-def gather(problem: Problem, saved: BackwardInputs, target: Target) -> tuple[Settings, Tensors]:
-    settings, tensors = _operands.gather(problem, target, saved.needs_bias_grad)
-    out, lse, grad_out = saved[:3]
-    if grad_out.dtype is not problem.q.dtype:
-        grad_out = grad_out.to(problem.q.dtype)
-    tensors.update(out=readable(out), grad_out=readable(grad_out), lse=lse.float().contiguous())
-    if saved.grad_lse is not None:
-        tensors["grad_lse"] = saved.grad_lse.float().contiguous()
-    return settings, tensors
+from fmha.native._triton import Launch, Rows
 
 
 def bias_mode(bias: tuple[int, ...], q: tuple[int, ...], layout: MaskPart | None) -> str | None:
@@ -49,60 +29,58 @@ def bias_mode(bias: tuple[int, ...], q: tuple[int, ...], layout: MaskPart | None
 
 
 def _key_schedules(
-    settings: Settings, call: Call, tiling: Tiling, dbias: Operand | None
+    problem: Problem, call: KernelProblem, tiling: Tiling, dbias: Operand | None
 ) -> Iterator[Schedule]:
     """One schedule; or in deterministic mode one for each party that adds to the same memory."""
-    sequences, groups = call.sequences, call.groups
-    if settings.layout is None:
-        count = _plan.ceil_div(call.k_rows, tiling.keys)
-    elif settings.layout is MaskPart.PACKED:
+    sequences, groups, layout = call.sequences, call.groups, problem.mask.layout
+    if layout is None:
+        count = math.ceil(call.k_rows / tiling.keys)
+    elif layout.kind is MaskPart.PACKED:
         count, sequences = call.k_rows // tiling.keys + sequences, 1
     else:
-        count = max(_plan.ceil_div(settings.max_keys, tiling.keys), 1)
+        count = max(math.ceil(layout.max_k / tiling.keys), 1)
 
     sequence_step, group_step = sequences, groups
-    if settings.deterministic:
+    if problem.deterministic:
         shares_bias = dbias is not None and dbias.shape[0] < call.q.ptr.shape[0]
-        if shares_bias or settings.layout in _SHARING_KEYS:
+        if shares_bias or (layout is not None and layout.may_share_keys):
             sequence_step = 1
         if dbias is not None and dbias.shape[1] < groups:
             group_step = 1
-    lanes = sequence_step * group_step
-    section = min(_plan.section_lanes(call, call.q_rows * call.heads), lanes)
+    strands = sequence_step * group_step
+    section = min(_plan.section_strands(call, call.q_rows * call.heads), strands)
     order = _plan.sequences_first(call)
     starts = itertools.product(range(0, sequences, sequence_step), range(0, groups, group_step))
     for sequence, group in starts:
-        yield Schedule(count, lanes, section, group_step, group, sequence, order)
+        yield Schedule(count, strands, section, group_step, group, sequence, order)
 
 
 def _streamed_queries(
-    call: Call, grad_out: Rows, tiling: Tiling, config: Config
-) -> tuple[Streamed, Streamed] | tuple[None, None]:
+    call: KernelProblem, grad_out: Rows, tiling: Tiling, config: Config
+) -> tuple[Any, Any]:
     if not tiling.tma or call.layout is not None:
         return None, None
     outer = (call.sequences, call.groups, call.heads, call.q_rows)
     return (
-        Streamed(call.q, (*outer, call.qk_size), (tiling.queries, config.qk_width)),
-        Streamed(grad_out, (*outer, call.v_size), (tiling.queries, config.v_width)),
+        _plan.streamed(call.q, (*outer, call.qk_size), (tiling.queries, config.qk_width)),
+        _plan.streamed(grad_out, (*outer, call.v_size), (tiling.queries, config.v_width)),
     )
 
 
-def _plan_queries(settings: Settings, operands: Operands, call: Call) -> tuple[Plan, Statistics]:
-    tiling = _plan.tuning_of(call, settings).backward_queries
-    config = _plan.config_of(call, tiling, settings)
+def _query_launches(draft: Draft, call: KernelProblem) -> tuple[list[Launch], Statistics]:
+    tiling, operands = _plan.tuning_of(call, draft).backward_queries, draft.operands
+    config = _plan.config_of(call, tiling, draft)
     schedule = _plan.query_schedule(call, tiling)
-    rows = (schedule.lanes * schedule.tiles * tiling.queries,)
-    peak, rest, delta, shift = (
-        _plan.buffer(x, rows, torch.float32) for x in Statistics._fields[:4]
-    )
-    statistics = Statistics(
-        peak, rest, delta, None if config.natural else shift, schedule.tiles, tiling.queries
-    )
-    bias, row_sums = operands.get("bias"), None
-    if bias is not None and settings.needs_bias_grad and bias.shape[4] == 1:
-        row_sums = _plan.buffer("row_sums", operands["lse"].shape, torch.float32)
-    dq = _plan.buffer("dq", operands["q"].shape, operands["q"].dtype)
+    rows = (schedule.strands * schedule.tiles * tiling.queries,)
+    peak, rest, delta = (draft.allocate(x, rows, torch.float32) for x in Statistics._fields[:3])
+    shift = None if config.natural else draft.allocate("shift", rows, torch.float32)
+    statistics = Statistics(peak, rest, delta, shift, schedule.tiles, tiling.queries)
+    row_sums = None
+    if draft.needs_bias_grad and operands["bias"].shape[4] == 1:
+        row_sums = draft.allocate("row_sums", operands["lse"].shape, torch.float32, zeroed=True)
+    dq = draft.allocate("dq", operands["q"].shape, operands["q"].dtype)
     arguments = (
+        *_plan.streamed_keys(call, tiling, config),
         _plan.as_rows(operands["out"]),
         _plan.as_rows(operands["grad_out"]),
         operands["lse"],
@@ -112,63 +90,64 @@ def _plan_queries(settings: Settings, operands: Operands, call: Call) -> tuple[P
         _plan.as_rows(dq),
         row_sums,
     )
-    streamed = _plan.streamed_keys(call, tiling, config)
-    configs = config.with_fallback()
-    launch = Launch("backward_queries", tiling, call, schedule, streamed, arguments, configs)
-    own = Plan([dq, *filter(None, statistics[:4])], [row_sums] if row_sums else [], [launch])
-    return _plan.survey(settings, operands, call, dq, None).then(own), statistics
+    kernel, configs = "backward:attention_backward_queries", config.with_fallback()
+    launch = _plan.attention(kernel, tiling, call, schedule, arguments, configs)
+    return [*_plan.survey(draft, call, dq, None), launch], statistics
 
 
-def _plan_keys(settings: Settings, operands: Operands, call: Call, statistics: Statistics) -> Plan:
+def _key_launches(draft: Draft, call: KernelProblem, statistics: Statistics) -> list[Launch]:
     """Gradients start as zeros wherever kernels add or skip, and are float32 wherever they add."""
-    tiling = _plan.tuning_of(call, settings).backward_keys
-    config = _plan.config_of(call, tiling, settings)
-    q, shared = operands["q"], settings.layout in _SHARING_KEYS
-    dtype = torch.float32 if shared else q.dtype
-    dk, dv = (_plan.buffer(f"d{name}", operands[name].shape, dtype) for name in "kv")
-    empty, zeroed = ([dk, dv], []) if settings.layout is None else ([], [dk, dv])
+    tiling, operands = _plan.tuning_of(call, draft).backward_keys, draft.operands
+    config, layout = _plan.config_of(call, tiling, draft), draft.problem.mask.layout
+    kind, shared = layout and layout.kind, layout is not None and layout.may_share_keys
+    dtype, skips_keys = torch.float32 if shared else operands["q"].dtype, layout is not None
+    dk, dv = (draft.allocate(f"d{x}", operands[x].shape, dtype, zeroed=skips_keys) for x in "kv")
 
     bias, mode, dbias, grad_bias = operands.get("bias"), None, None, None
-    if bias is not None and settings.needs_bias_grad:
-        mode = bias_mode(bias.shape, q.shape, settings.layout)
+    if bias is not None and draft.needs_bias_grad:
+        mode = bias_mode(bias.shape, operands["q"].shape, kind)
     if bias is not None and mode is not None:
-        dbias = _plan.buffer("dbias", bias.shape, bias.dtype if mode == "store" else torch.float32)
-        grad_bias = _plan.as_scores(dbias, bias.shape[4] % ALIGNMENT == 0, settings)
-        zeroed.append(dbias)
+        dtype = bias.dtype if mode == "store" else torch.float32
+        dbias = draft.allocate("dbias", bias.shape, dtype, zeroed=True)
+        grad_bias = _plan.as_scores(dbias, layout is None and bias.shape[4] % VECTOR == 0)
 
-    both = KeyResults(True, True, settings.layout is MaskPart.PACKED, shared, mode)
+    both = KeyResults(True, True, kind is MaskPart.PACKED, shared, mode)
     passes = [both]
     if tiling.two_passes:
         passes = [both._replace(grad_v=False), both._replace(grad_k=False, bias_mode=None)]
     grad_out = _plan.as_rows(operands["grad_out"])
     streamed = _streamed_queries(call, grad_out, tiling, config)
-    arguments = (grad_out, statistics, _plan.as_rows(dk), _plan.as_rows(dv), grad_bias)
-    configs = config.with_fallback()
-    launches: list[Launch | Survey] = [
-        Launch("backward_keys", tiling, call, schedule, streamed, arguments, (results, *configs))
+    arguments = *streamed, grad_out, statistics, _plan.as_rows(dk), _plan.as_rows(dv), grad_bias
+    kernel, configs = "backward:attention_backward_keys", config.with_fallback()
+    return [
+        _plan.attention(kernel, tiling, call, schedule, arguments, (results, *configs))
         for results in passes
-        for schedule in _key_schedules(settings, call, tiling, dbias)
+        for schedule in _key_schedules(draft.problem, call, tiling, dbias)
     ]
-    return Plan(empty, zeroed, launches)
 
 
-def plan(settings: Settings, operands: Operands) -> Plan:
-    """Fills "dq", "dk", "dv" and perhaps "dbias" or "row_sums", for `finish_gradients`."""
-    call = _plan.as_call(settings, operands)
-    first, statistics = _plan_queries(settings, operands, call)
-    return first.then(_plan_keys(settings, operands, call, statistics))
+def launches(draft: Draft) -> list[Launch]:
+    """They fill buffers for `finish`. Adds those, and any copies, to the draft."""
+    draft.cast("grad_out", draft.problem.q.dtype)
+    draft.make_dense("lse", torch.float32)
+    draft.make_dense("grad_lse", torch.float32)
+    _operands.prepare(draft, "q", "k", "v", "out", "grad_out")
+    call = _plan.as_call(draft)
+    first, statistics = _query_launches(draft, call)
+    return first + _key_launches(draft, call, statistics)
 
 
-def finish_gradients(problem: Problem, saved: BackwardInputs, tensors: Tensors) -> ProblemGradients:
-    """Gives the filled buffers the shapes and dtypes of their tensors."""
-    dq, dk, dv, dbias = tensors["dq"], tensors["dk"], tensors["dv"], tensors.get("dbias")
-    if dk.dtype is not dq.dtype:
-        dk, dv = dk.to(dq.dtype), dv.to(dq.dtype)
-    bias = problem.mask.bias
-    if bias is not None and saved.needs_bias_grad:
-        if dbias is None:
-            dbias = tensors["row_sums"][..., None].sum_to_size(bias.shape)
-        dbias = dbias.to(bias.dtype)
-    return ProblemGradients(
-        trimmed(dq, problem.q), trimmed(dk, problem.k), trimmed(dv, problem.v), dbias
-    )
+def finish(draft: Draft, problem: Problem) -> None:
+    """Gives the filled buffers the shapes and dtypes of the problem's tensors."""
+    for name, x in zip(("dq", "dk", "dv"), problem[:3], strict=True):
+        draft.finish_as(name, problem.q.dtype)
+        _operands.trim(draft, name, x.shape[-1])
+    bias = draft.operands.get("bias")
+    if bias is not None and "row_sums" in draft.operands:
+        draft.finish("dbias", functools.partial(_summed_rows, bias), "row_sums")
+    elif bias is not None and draft.needs_bias_grad:
+        draft.finish_as("dbias", bias.dtype)
+
+
+def _summed_rows(bias: Operand, row_sums: torch.Tensor) -> torch.Tensor:
+    return row_sums[..., None].sum_to_size(bias.shape).to(bias.dtype)

@@ -6,13 +6,11 @@ float32. The others were chosen from the compiler's reports, to fit in shared me
 spills, and have not been timed.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 from typing import NamedTuple
 
-from fmha._core.target import Target
+from fmha._spec.target import Target
 
 
 class Tiling(NamedTuple):

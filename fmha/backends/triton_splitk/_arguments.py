@@ -1,9 +1,9 @@
 """What the host hands to the kernels. Strides count elements."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from fmha.native._triton import Rows
 
 
 @dataclass(frozen=True)
@@ -28,34 +28,13 @@ class MergeConfig:
     block_size: int
 
 
-class Rows(NamedTuple):
-    """A tensor whose last axis is contiguous."""
-
-    ptr: Any
-    batch: int
-    row: int
-    group: int
-    head: int
-
-
-class Scores(NamedTuple):
-    """A tensor that broadcasts to ``[B, G, H, M, N]``."""
-
-    ptr: Any
-    batch: int
-    group: int
-    head: int
-    row: int
-    key: int
-
-
 class Operands(NamedTuple):
     q: Rows
     k: Rows
     v: Rows
     k_scale_shift: Any  # `Rows` if the cache is FP8, else None.
     v_scale_shift: Any
-    dense: Any  # `Scores` or None.
+    dense: Any  # `ByScore` or None.
     bias: Any
     slopes: Any  # `Rows` or None; its batch axis counts sequences.
     # Triton 3.6 loses a stride of 1 in an inner tuple, unless a constant of the outer one follows.

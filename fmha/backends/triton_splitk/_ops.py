@@ -1,21 +1,18 @@
-"""What the Triton decoder can run, and its launch."""
+"""What the Triton decoder can run."""
 
-from __future__ import annotations
-
-import functools
-import importlib
-from types import ModuleType
 from typing import ClassVar
 
-import torch
-
-from fmha._core import triton_support
-from fmha._core.decoding import SplitKOp
-from fmha._core.mask import MaskPart
-from fmha._core.problem import Problem, Resources
-from fmha._core.target import Target, target_of
+from fmha._ops import steps
+from fmha._ops.draft import Draft
+from fmha._spec.addressing import is_readable
+from fmha._spec.extents import Extents
+from fmha._spec.mask import MaskPart
+from fmha._spec.problem import Problem, Resources
+from fmha._spec.target import Target
+from fmha.backends._split_k import SplitKOp
 from fmha.backends.triton_splitk import _plan
-from fmha.native import building
+from fmha.backends.triton_splitk._plan import Tuning
+from fmha.native import _triton_support
 
 _CHOICES = {
     "BLOCK_M": (16, 32, 64),
@@ -23,25 +20,6 @@ _CHOICES = {
     "NUM_WARPS": (1, 2, 4, 8),
     "NUM_STAGES": (1, 2, 3, 4),
 }
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    return importlib.import_module("fmha.backends.triton_splitk._kernels.attention")
-
-
-def _start(launch: _plan.Launch) -> None:
-    """One call of Triton's both builds and launches, so a failure is told apart afterwards."""
-    name, programs, arguments, options = launch
-    kernel = getattr(_kernels(), name)
-    try:
-        kernel[(programs,)](*arguments, **options)
-    except Exception:
-        with building(f"the Triton kernel {name}"):
-            compiled = kernel.warmup(*arguments, grid=(programs,), **options)
-            if compiled is not None:  # The interpreter builds nothing.
-                compiled[programs, 1, 1]  # Builds Triton's launcher and loads the code.
-        raise
 
 
 class FwOp(SplitKOp):
@@ -69,7 +47,7 @@ class FwOp(SplitKOp):
         num_warps: int | None = None,
         num_stages: int | None = None,
         split_k_early_exit: bool | None = None,
-    ) -> type[FwOp]:
+    ) -> type["FwOp"]:
         """The op that cuts every sequence into `splitk` pieces, whatever else is in the batch.
 
         `split_k_early_exit` has no effect: a piece without keys always exits at once.
@@ -83,13 +61,13 @@ class FwOp(SplitKOp):
 
     @classmethod
     def unavailable_reasons(cls, target: Target) -> list[str]:
-        return triton_support.unavailable_reasons(target)
+        return _triton_support.unavailable_reasons(target)
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
         return [
             *super().problem_reasons(problem, target),
-            *triton_support.dtype_reasons(problem.q.dtype, target),
+            *_triton_support.dtype_reasons(problem.q.dtype, target),
             *(
                 f"{name} is {getattr(cls, name)!r}; needs one of {choices}"
                 for name, choices in _CHOICES.items()
@@ -102,20 +80,16 @@ class FwOp(SplitKOp):
         copies = tuple(
             f"{name}: its last axis is not contiguous"
             for name, tensor in zip(("query", "key", "value"), problem[:3], strict=True)
-            if _plan.needs_copy(tensor)
+            if not is_readable(tensor, 1)
         )
-        return Resources(copies, cls._planned(problem, target).workspace_bytes)
+        split = _plan.tiling_of(problem, target, cls._tuning()).split
+        return Resources(copies, 4 * split.workspace_words(Extents.of(problem)))
 
     @classmethod
-    def run(cls, problem: Problem, needs_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        launches, results = _plan.launches(
-            problem, cls._planned(problem, target_of(problem.q.device))
-        )
-        for launch in launches:
-            _start(launch)
-        return results.out, results.lse
+    def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
+        steps.launch_triton(draft, _plan.launches(draft, cls._tuning()))
 
     @classmethod
-    def _planned(cls, problem: Problem, target: Target) -> _plan.Plan:
+    def _tuning(cls) -> Tuning:
         tiles = cls.BLOCK_M, cls.BLOCK_N, cls.NUM_WARPS, cls.NUM_STAGES
-        return _plan.plan(problem, target, _plan.Tuning(cls.SPLIT_K, cls.NUM_GROUPS, *tiles))
+        return Tuning(cls.SPLIT_K, cls.NUM_GROUPS, *tiles)

@@ -1,26 +1,28 @@
 """Turns a problem into launches. Reads shapes and strides, never values."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch
 
-from fmha._core.decoding import Extents, longest_sequence
-from fmha._core.problem import Problem
-from fmha._core.quantization import CacheFormat, cache_format
-from fmha._core.target import Target
+from fmha._ops.draft import Draft
+from fmha._spec.addressing import Operand
+from fmha._spec.extents import Extents
+from fmha._spec.formats import SCALE_SHIFT_TENSORS, Format, format_of
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target
+from fmha.backends import _split_k
+from fmha.backends._split_k import Split
 from fmha.backends.triton_splitk._arguments import (
     Config,
     Lengths,
     MergeConfig,
     Operands,
     Results,
-    Rows,
-    Scores,
     Sizes,
 )
+from fmha.native._triton import ByScore, Launch, Rows, Specialized
 
+_KERNELS = "fmha.backends.triton_splitk._kernels.attention:"
 SMALLEST_BLOCK = 16  # Of a matrix product.
 
 # The most rows and keys of a tile, by the start of the architecture's name. AMD's consumer cards
@@ -31,8 +33,6 @@ _ACCUMULATORS = 8192  # Rows times head size that stay in registers.
 _STAGE_BYTES = 32 * 1024
 _MOST_RESIDENT = 4
 _MOST_AMD_STAGES = 2  # Its loads go through registers, where a third stage would spill.
-_TILES_NOT_WORTH_CUTTING = 3  # A second kernel costs as much as reading these in one program.
-_MERGE_WARPS = 4
 _MOST_WARPS = 8
 # Large enough to take every path that a GPU does.
 _INTERPRETER = Target("cpu", "cpu", "cpu", shared_memory=96 * 1024, multiprocessors=2)
@@ -49,32 +49,11 @@ class Tuning(NamedTuple):
     stages: int
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     config: Config
-    sizes: Sizes
-    options: dict[str, int]  # For Triton's compiler.
-
-    @property
-    def rows(self) -> int:
-        return self.sizes.max_queries * self.sizes.heads
-
-    @property
-    def slots(self) -> int:
-        """Of the workspace; each holds one piece's result for every group and row."""
-        splits, workers = self.sizes.splits, self.sizes.workers
-        return 2 * workers if splits == 0 else workers * (splits > 1)
-
-    @property
-    def workspace_bytes(self) -> int:
-        parked = self.slots * self.sizes.groups * self.rows
-        return 4 * (parked * (self.config.head_size + 2) + 2 * self.sizes.sequences)
-
-
-class Launch(NamedTuple):
-    kernel: str
-    programs: int
-    arguments: tuple[Any, ...]
-    options: dict[str, int]
+    split: Split
+    warps: int
+    stages: int
 
 
 def _power_of_two(size: int) -> int:
@@ -93,118 +72,82 @@ def _fit(tuning: Tuning, target: Target, key_bytes: int, fixed_bytes: int) -> tu
         keys, stages = (keys // 2, stages) if keys > SMALLEST_BLOCK else (keys, stages - 1)
 
 
-def plan(problem: Problem, target: Target, tuning: Tuning) -> Plan:
-    _, queries, groups, heads, head_size = problem.q.shape
+def tiling_of(problem: Problem, target: Target, tuning: Tuning) -> Tiling:
     extents, layout = Extents.of(problem), problem.mask.layout
+    heads, head_size = problem.q.shape[3:]
     block_size = _power_of_two(head_size)
     if not target.is_gpu:
         target = _INTERPRETER
     # With forced splits the rest of the batch must not shape the kernel, or it could change bits.
-    wanted_rows = heads if tuning.splits else heads * extents.queries
+    wanted_rows = heads if tuning.splits else heads * extents.max_queries
     most_rows, most_keys = _LARGEST_TILES.get(target.arch[:5], _LARGEST_TILE)
     most_rows = min(most_rows, _ACCUMULATORS // block_size)
     tuning = tuning._replace(block_keys=min(tuning.block_keys, most_keys))
-    if cache_format(problem) is CacheFormat.INT4:
+    if format_of(problem) is Format.INT4:
         tuning = tuning._replace(stages=1)  # Staged words would meet in bank conflicts.
     block_rows = min(max(_power_of_two(wanted_rows), tuning.block_rows), most_rows)
     masks = (x.itemsize for x in (problem.mask.bias, problem.mask.dense) if x is not None)
     key_bytes = 4 * block_size + block_rows * sum(masks)
     block_keys, stages, used = _fit(tuning, target, key_bytes, 4 * block_rows * block_size)
     resident = max(min(target.shared_memory // used, _MOST_RESIDENT), 1)
-    lanes = groups * -(-extents.queries * heads // block_rows)
-    workers, splits = target.multiprocessors * resident // lanes, tuning.splits
-    if splits is None:
-        cuts = workers > 1 and extents.visible_keys > _TILES_NOT_WORTH_CUTTING * block_keys
-        splits = 0 if cuts else 1
-
+    split = Split.of(
+        extents, tuning.splits, target.multiprocessors * resident, block_rows, block_keys
+    )
     config = Config(
         head_size=head_size,
         block_size=block_size,
         block_rows=block_rows,
         block_keys=block_keys,
         page_size=0 if layout is None else layout.page_size,
-        int4_groups=tuning.int4_groups * (cache_format(problem) is CacheFormat.INT4),
+        int4_groups=tuning.int4_groups * (format_of(problem) is Format.INT4),
         fp8_factor=128.0 if target.vendor == "amd" else 256.0,
         converts_fp8=(target.capability or (0, 0)) >= (8, 9),
     )
-    sizes = Sizes(
-        sequences=extents.sequences,
-        queries=queries,
-        keys=problem.k.shape[1],
-        groups=groups,
-        heads=heads,
-        max_queries=extents.queries,
-        max_keys=longest_sequence(problem),
-        window_left=extents.window_left,
-        window_right=extents.window_right,
-        bottom_right=int(extents.bottom_right),
-        table_width=0 if layout is None or layout.pages is None else layout.pages.shape[1],
-        splits=splits,
-        workers=extents.sequences * splits or workers,
-    )
     warps = _MOST_WARPS if block_rows * block_size == _ACCUMULATORS else tuning.warps
-    return Plan(config, sizes, {"num_warps": warps, "num_stages": stages})
+    return Tiling(config, split, warps, stages)
 
 
-def needs_copy(tensor: torch.Tensor) -> bool:
-    return tensor.stride(-1) != 1
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    return [step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def _rows(tensor: torch.Tensor, as_bytes: bool = False) -> Rows:
-    if needs_copy(tensor):
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    if as_bytes:
-        tensor = tensor.view(torch.uint8)
-    batch, row, group, *rest = _strides(tensor)
-    return Rows(tensor, batch, row, group, rest[0] if len(rest) > 1 else 0)
-
-
-def _scores(tensor: torch.Tensor | None) -> Scores | None:
-    if tensor is None:
+def _rows(x: Operand | None, *, as_bytes: bool = False) -> Rows | None:
+    if x is None:
         return None
-    return Scores(
-        tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, *_strides(tensor)
-    )
+    steps = [step * (x.dtype.itemsize if as_bytes else 1) for step in x.steps]
+    x = x._replace(dtype=torch.uint8) if as_bytes else x
+    return Rows(x, *map(Specialized, (*steps[:3], steps[3] if len(steps) == 5 else 0)))
 
 
-def _operands(problem: Problem) -> Operands:
-    is_fp8 = cache_format(problem) is CacheFormat.FP8
-    k_words, v_words = (
-        None if x is None else _rows(x.unsqueeze(3))
-        for x in (problem.k_scale_shift, problem.v_scale_shift)
-    )
-    k, v = _rows(problem.k, is_fp8), _rows(problem.v, is_fp8)
-    masks = _scores(problem.mask.dense), _scores(problem.mask.bias)
-    slopes = problem.alibi_slopes
-    slope_rows = None if slopes is None else Rows(slopes, *_strides(slopes[:, None]))
-    return Operands(_rows(problem.q), k, v, k_words, v_words, *masks, slope_rows)
+def _operands(draft: Draft) -> Operands:
+    find, is_fp8 = draft.operands.get, format_of(draft.problem) is Format.FP8
+    k, v = (_rows(find(name), as_bytes=is_fp8) for name in "kv")
+    words = (_rows(find(name)) for name in SCALE_SHIFT_TENSORS)
+    masks = (x and ByScore(x, *map(Specialized, x.steps)) for x in map(find, ("dense", "bias")))
+    slopes: Any = find("alibi_slopes")
+    slopes = slopes and Rows(slopes, *map(Specialized, (slopes.steps[0], 0, *slopes.steps[1:])))
+    return Operands._make((_rows(find("q")), k, v, *words, *masks, slopes, None))
 
 
-def launches(problem: Problem, plan: Plan) -> tuple[list[Launch], Results]:
-    config, sizes, options = plan
-    q, layout = problem.q, problem.mask.layout
-    batch, queries, groups, heads, head_size = q.shape
-    parked = plan.slots * groups * plan.rows
+def launches(draft: Draft, tuning: Tuning) -> list[Launch]:
+    """Adds the copies and buffers to the draft."""
+    draft.make_readable("q", "k", "v", vector=1)
+    problem, find, extents = draft.problem, draft.operands.get, Extents.of(draft.problem)
+    config, split, warps, stages = tiling_of(problem, draft.target, tuning)
+    draft.allocate_results(config.head_size)
     results = Results(
-        out=q.new_empty(q.shape, dtype=problem.out_dtype),
-        lse=q.new_empty((batch, groups, heads, queries), dtype=torch.float32),
-        sinks=problem.sinks,
-        columns=q.new_empty(parked * head_size, dtype=torch.float32),
-        weights=q.new_empty(parked * 2, dtype=torch.float32),
-        pieces=q.new_empty(sizes.sequences * 2, dtype=torch.int32),
+        find("out"),
+        find("lse"),
+        find("sinks"),
+        draft.allocate("columns", [split.parked_rows * config.head_size], torch.float32),
+        draft.allocate("weights", [split.parked_rows * 2], torch.float32),
+        draft.allocate("pieces", [extents.sequences * 2], torch.int32),
     )
-    lengths = Lengths(None, None, None, None)
-    if layout is not None:
-        lengths = Lengths(layout.q_start, layout.k_start, layout.k_len, layout.pages)
-    programs = sizes.workers * groups * -(-plan.rows // config.block_rows)
-    first = (_operands(problem), lengths, results, problem.scale, problem.softcap, *sizes, config)
-    steps = [Launch("attend_to_pieces", programs, first, options)]
-    if sizes.splits != 1:
-        programs = sizes.sequences * groups * plan.rows
-        second = (lengths.q_start, results, *sizes, MergeConfig(head_size, config.block_size))
-        steps.append(Launch("merge_pieces", programs, second, {"num_warps": _MERGE_WARPS}))
-    return steps, results
+    known = _split_k.kernel_sizes(problem, split)
+    lengths = Lengths._make(map(find, Lengths._fields))
+    sizes = [int(known[x]) for x in Sizes._fields]
+    programs = split.workers * _split_k.strips(extents, config.block_rows)
+    arguments = _operands(draft), lengths, results, problem.scale, problem.softcap, *sizes
+    attend = Launch(_KERNELS + "attend_to_pieces", programs, arguments, (config,), warps, stages)
+    if split.splits == 1:
+        return [attend]
+    programs = extents.sequences * extents.groups * extents.max_queries * extents.heads
+    constants = (MergeConfig(config.head_size, config.block_size),)
+    arguments = lengths.q_start, results, *sizes
+    return [attend, Launch(_KERNELS + "merge_pieces", programs, arguments, constants)]

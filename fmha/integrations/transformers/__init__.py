@@ -1,7 +1,5 @@
 """``attn_implementation="fmha"`` for the models of Hugging Face transformers."""
 
-from __future__ import annotations
-
 __all__ = ["install"]
 
 

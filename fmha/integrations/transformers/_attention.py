@@ -1,37 +1,28 @@
 """The attention interface."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
 import torch
 
-from fmha._api import memory_efficient_attention
-from fmha._core.inputs import Bias
+from fmha._api.attention import memory_efficient_attention
+from fmha._call.attend import attend
+from fmha._spec.request import HEADS_FIRST
 from fmha.attn_bias import (
     AttentionBias,
     LocalAttentionFromBottomRightMask,
     LowerTriangularFromBottomRightMask,
     MaskedBias,
 )
-from fmha.integrations import _heads_first
+from fmha.attn_bias._base import Bias
 from fmha.integrations.transformers import _documents
 from fmha.integrations.transformers._structure import Structure, StructuredMask
 
 Tensor = torch.Tensor
 
 # They change the result, and only a kernel written for the model that passes them reads them.
-_UNREAD = (
-    "indices",
-    "block_indices",
-    "sinks",
-    "head_mask",
-    "block_table",
-    "k_cache",
-    "read_index",
-    "write_index",
-)
+_UNREAD = {"indices", "block_indices", "sinks", "head_mask"}
+_UNREAD |= {"block_table", "k_cache", "read_index", "write_index"}
 
 
 def attention(
@@ -49,23 +40,26 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """``[B, M, heads, Kv]`` from ``[B, heads, length, size]``; there are no weights to return."""
-    _check_understood(module, others)
-    if query.shape[0] != key.shape[0]:  # Learned queries, which eager attention broadcasts.
-        batch = max(query.shape[0], key.shape[0])
+    if others.get("output_attentions") or not _UNREAD.isdisjoint(others):
+        _check_understood(module, others)
+    (entries, _, queries, _), (batch, groups, keys, _) = query.shape, key.shape
+    if entries != batch:  # Learned queries, which eager attention broadcasts.
+        batch = max(entries, batch)
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
-    batch, groups = key.shape[:2]
-    sizes = batch, query.shape[2], key.shape[2]
+    sizes = batch, queries, keys
     p = dropout if getattr(module, "training", True) else 0.0
-    options: dict[str, Any] = {"p": p, "scale": scaling, "softcap": softcap or None}
+    scores: dict[str, Any] = {"softcap": softcap} if softcap else {}
     if s_aux is not None:
-        options["sinks"] = s_aux.reshape(groups, -1)
+        scores["sinks"] = s_aux.reshape(groups, -1)
 
     q_starts, k_starts = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
     has_starts = q_starts is not None or k_starts is not None
     added, positions = position_bias, None
     if isinstance(attention_mask, StructuredMask):
         structure = attention_mask.structure
-        if (attention_mask.shape[0], *attention_mask.shape[2:]) == sizes:
+        with torch._C.DisableTorchFunctionSubclass():
+            shape = attention_mask.shape
+        if (shape[0], shape[2], shape[3]) == sizes:
             positions = others.get("position_ids")
         else:  # It is meant to broadcast, or else the call will say that it does not fit.
             structure = Structure(is_padded=structure.is_padded)
@@ -75,25 +69,29 @@ def attention(
         window = others.get("sliding_window") if causal or has_starts else None
         structure = Structure(_band(causal, window))
     elif attention_mask.dtype == torch.bool:
-        structure = Structure(keys=_in_rank_five(attention_mask, groups))
+        structure = Structure(keys=attention_mask)
     else:
         structure, added = Structure(), _sum(added, attention_mask)
 
     if has_starts:
         structure = _documents.by_starts(structure, q_starts, k_starts, sizes, query.device)
-    elif isinstance(positions, Tensor) and positions.shape == (1, sizes[1]) == (batch, sizes[2]):
+    elif isinstance(positions, Tensor) and (1, queries) == (batch, keys) == positions.shape:
         structure = _documents.by_positions(structure, positions, query.device)
 
     if added is None and structure.documents is not None:
         q, k, v = (
             x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (query, key, value)
         )
-        out = _heads_first.attend(q, k, v, structure.documents, **options)
-        return out.view(batch, -1, *out.shape[2:]), None
+        out = attend(q, k, v, structure.documents, p, scaling, None, None, scores, HEADS_FIRST)[0]
+        return out.transpose(1, 2).view(batch, -1, out.shape[1], out.shape[3]), None
     # The portable backend would loop over the sequences, which costs a CPU more than it saves.
     if added is None and structure.spans is not None and s_aux is None and not query.is_cpu:
-        return decode(query, key, value, structure, options), None
-    return _heads_first.attend(query, key, value, _bias(structure, added, groups), **options), None
+        return decode(query, key, value, structure, {"p": p, "scale": scaling, **scores}), None
+    bias: Bias = structure.band
+    if structure.keys is not None or added is not None:
+        bias = MaskedBias(structure.keys, added, base=structure.band)
+    out = attend(query, key, value, bias, p, scaling, None, None, scores, HEADS_FIRST)[0]
+    return out.transpose(1, 2), None
 
 
 def decode(
@@ -109,17 +107,6 @@ def decode(
 
 def _sum(first: Tensor | None, second: Tensor) -> Tensor:
     return second if first is None else first + second
-
-
-def _in_rank_five(x: Tensor, groups: int) -> Tensor:
-    return _heads_first.grouped(x[(None,) * (4 - x.ndim)], groups)
-
-
-def _bias(structure: Structure, added: Tensor | None, groups: int) -> Bias:
-    if structure.keys is None and added is None:
-        return structure.band
-    added = None if added is None else _in_rank_five(added, groups)
-    return MaskedBias(structure.keys, added, base=structure.band)
 
 
 def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
@@ -150,7 +137,7 @@ def _band(is_causal: bool, window: int | tuple[int, int] | None) -> AttentionBia
 
 
 def _check_understood(module: torch.nn.Module, others: dict[str, Any]) -> None:
-    for name in _UNREAD:
+    for name in sorted(_UNREAD):
         if others.get(name) is not None:
             raise NotImplementedError(
                 f'{type(module).__name__} passes {name}, which attn_implementation="fmha" does '

@@ -4,8 +4,6 @@ transformers builds them into the mask only from ``position_ids``, and only with
 arguments ``cu_seq_lens_q`` and ``cu_seq_lens_k`` never reach it.
 """
 
-from __future__ import annotations
-
 import itertools
 import reprlib
 from typing import Any

@@ -119,15 +119,20 @@ def create_mask(
             *sizes, mask_function, attention_mask, allow_is_causal_skip=False, **options
         )
 
-    # A static cache's step is compiled and replayed, so it takes a plain tensor: one row an entry.
-    if q_length == 1 and (isinstance(q_offset, Tensor) or not unused.get("allow_is_causal_skip")):
-        return evaluated(masking_utils.eager_mask)
     rule = _Rule()
     is_known = rule.read(mask_function)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         is_known = is_known and padding.ndim == 2 and padding.shape[0] == batch_size
         padding = padding[..., kv_offset : kv_offset + kv_length].bool()
+    is_causal = is_known and rule.left is rule.documents is None and rule.right == 0
+    # A static cache's step is compiled and replayed, so it takes a plain tensor: one row an entry.
+    if q_length == 1 and (isinstance(q_offset, Tensor) or not unused.get("allow_is_causal_skip")):
+        if not is_causal:
+            return evaluated(masking_utils.eager_mask)
+        visible = torch.arange(kv_offset, kv_offset + kv_length, device=device) <= q_offset
+        row = visible.new_full((batch_size, kv_length), torch.finfo(dtype).min, dtype=dtype)
+        return row.masked_fill_(visible if padding is None else visible & padding, 0)[:, None, None]
     # Our bands put the last query on the last key, which a static cache's spare slots do not.
     is_aligned = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
     is_whole = is_aligned and q_offset == kv_offset == 0 and padding is None
@@ -135,30 +140,27 @@ def create_mask(
         structure = _padded(rule, padding, q_length, kv_length)
     elif is_known and is_whole and (runs := rule.runs(batch_size, q_length)) is not None:
         structure = _packed(rule, runs.to(device))
+    elif (is_padded := _is_padded(padding)) is True and is_causal and q_offset == kv_offset:
+        assert padding is not None
+        # The prefill of a static cache, whose spare slots count as padding.
+        band = attn_bias.LowerTriangularMask()
+        structure = Structure(band, padding[:, None, None], is_padded=True)
     else:
         visible = evaluated(masking_utils.sdpa_mask).unsqueeze(1)
-        structure = Structure(
-            keys=TileMask.from_dense(visible.bool()), is_padded=_is_padded(padding)
-        )
+        structure = Structure(keys=TileMask.from_dense(visible.bool()), is_padded=is_padded)
     return StructuredMask.of(structure, (batch_size, 1, q_length, kv_length), dtype, device)
 
 
 def _padded(rule: _Rule, padding: Tensor | None, queries: int, keys: int) -> Structure:
-    band = rule.band(keys)
-    if padding is None:
+    band = None if queries == 1 and rule.left is None else rule.band(keys)
+    if padding is None or (is_padded := _is_padded(padding)) is False:
         return Structure(band)
-    if masking_utils.is_tracing(padding):  # Or capturing: the values cannot be read.
-        return Structure(band, padding[:, None, None, None], is_padded=_is_padded(padding))
-    start, count = padding.byte().argmax(1), padding.sum(1)
-    end = keys - padding.flip(1).byte().argmax(1)
-    starts, ends, counts = torch.stack([start, end, count]).tolist()
-    if min(counts, default=keys) == keys:
-        return Structure(band)
-    if any(n and n != b - a for a, b, n in zip(starts, ends, counts, strict=True)):
-        return Structure(band, padding[:, None, None, None], is_padded=True)  # It has holes.
-    bounds = (x[:, None, None].expand(-1, queries, 1) for x in (start, start + count))
-    structure = Structure(band, KeyRangeMask(*bounds, check=False), is_padded=True)
-    if queries == 1:
+    structure = Structure(band, padding[:, None, None], is_padded=is_padded)
+    if queries > 1 or is_padded is not True:  # In a trace or a capture, values cannot be read.
+        return structure
+    start, end = padding.byte().argmax(1), keys - padding.flip(1).byte().argmax(1)
+    starts, ends, counts = torch.stack([start, end, padding.sum(1)]).tolist()
+    if not any(n and n != b - a for a, b, n in zip(starts, ends, counts, strict=True)):  # No holes.
         first = 0 if rule.left is None else keys - 1 - rule.left
         structure.spans = [
             (max(a, first), max(a + n, first)) for a, n in zip(starts, counts, strict=True)
@@ -180,5 +182,4 @@ def _packed(rule: _Rule, documents: Tensor) -> Structure:
 def _is_padded(padding: Tensor | None) -> bool | Tensor:
     if padding is None:
         return False
-    has_padding = ~padding.all()
-    return has_padding if masking_utils.is_tracing(padding) else bool(has_padding)
+    return ~padding.all() if masking_utils.is_tracing(padding) else not padding.all()

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import is_tracing
 
 from fmha import attn_bias
+from fmha._spec.memory import is_intercepted
 from fmha.attn_bias import AttentionBias, BlockDiagonalMask, KeyRangeMask, MaskedBias, TileMask
+from fmha.attn_bias._positions import is_capturing
 
 Tensor = torch.Tensor
 
@@ -21,7 +23,8 @@ class Structure:
     """A key is visible where `band` and `keys` both allow it. The rest are faster forms of that."""
 
     band: AttentionBias | None = None
-    keys: KeyRangeMask | TileMask | Tensor | None = None  # For scores [B, G, H, M, N].
+    # A class is for the scores [B, G, H, M, N], and a tensor for [B, heads, M, N].
+    keys: KeyRangeMask | TileMask | Tensor | None = None
     documents: BlockDiagonalMask | None = None  # For the batch's entries laid end to end.
     spans: Sequence[tuple[int, int]] | None = None  # The keys of each entry's only query.
     is_padded: bool | Tensor = False  # A tensor where the padding could not be read.
@@ -35,7 +38,7 @@ class Structure:
         return narrowed
 
     def recalled(self, *sources: Tensor) -> Structure | None:
-        if is_tracing(sources[0]):
+        if is_intercepted() or is_capturing(sources[0].device):
             return None
         known, narrowed = self._narrowed
         return narrowed or self if list(map(id, known)) == list(map(id, sources)) else None
@@ -56,9 +59,8 @@ class Structure:
 
     def to(self, device: torch.device) -> Structure:
         keys, documents = (None if x is None else x.to(device) for x in (self.keys, self.documents))
-        is_padded = (
-            self.is_padded if isinstance(self.is_padded, bool) else self.is_padded.to(device)
-        )
+        padded = self.is_padded
+        is_padded = padded if isinstance(padded, bool) else padded.to(device)
         return replace(self, keys=keys, documents=documents, is_padded=is_padded)  # type: ignore[arg-type]
 
 
@@ -82,7 +84,9 @@ class StructuredMask(Tensor):
         return mask
 
     def dense(self) -> Tensor:
-        bias = MaskedBias(self.structure.keys, base=self.structure.band)
+        mask = self.structure.keys
+        mask = mask.unsqueeze(1) if isinstance(mask, Tensor) else mask
+        bias = MaskedBias(mask, base=self.structure.band)
         batch, _, queries, keys = self.shape
         additive = bias.materialize((batch, 1, 1, queries, keys), self.dtype, self.device)[:, 0]
         return additive.clamp(min=torch.finfo(self.dtype).min)

@@ -4,8 +4,6 @@
 distribution. Being real files, they serve `find_spec` and `importlib.metadata` like any others.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

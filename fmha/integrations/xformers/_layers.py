@@ -1,7 +1,5 @@
 """What programs import from ``xformers.ops`` along with attention, in plain PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Explains an import of a part of xFormers that the alias lacks."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

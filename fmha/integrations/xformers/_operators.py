@@ -1,10 +1,8 @@
 """The torch operators that programs look up by name. Importing this module defines them."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._api import memory_efficient_attention_forward
+from fmha._api.attention import memory_efficient_attention_forward
 
 Tensor = torch.Tensor
 

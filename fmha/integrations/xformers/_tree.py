@@ -1,7 +1,5 @@
 """The tree of draft tokens in speculative decoding, and the tables that describe it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -40,7 +38,7 @@ class TreeAttnMetadata:
         tree_choices: Sequence[Node],
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
-    ) -> TreeAttnMetadata:
+    ) -> "TreeAttnMetadata":
         nodes = _sorted_nodes(tree_choices)
         number = {node: index for index, node in enumerate(nodes)}
         paths = [[number[node[:depth]] for depth in range(len(node) + 1)] for node in nodes]
@@ -87,7 +85,7 @@ class TreeAttnMetadata:
         tree_choices: tuple[Node, ...],
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
-    ) -> TreeAttnMetadata:
+    ) -> "TreeAttnMetadata":
         return cls.from_tree_choices(tree_choices, dtype, device)
 
 

@@ -1,13 +1,11 @@
 """Attention of draft tokens over a cache and over each other."""
 
-from __future__ import annotations
-
 import torch
 
-from fmha._api import memory_efficient_attention_partial
-from fmha._core.ops import FwOpType
-from fmha._core.validation import check_types
+from fmha._api.attention import memory_efficient_attention_partial
 from fmha._merge import merge_attentions
+from fmha._ops.base import FwOpType
+from fmha._spec.validation import check_types
 from fmha.attn_bias import AttentionBias
 
 Tensor = torch.Tensor

@@ -1,4 +1,4 @@
-"""Saves the files beside it, which tests/test_stored_data.py loads.
+"""Saves the files beside it, which tests/project/test_stored_data.py loads.
 
 They stand for what users of the released commit have on disk, so never remake them with newer code.
 To add one, run that commit under the oldest torch that fmha supports (these are from 2.11):

@@ -66,7 +66,7 @@ class Loader {
     const Sequence sequence = without_leading_keys(call(), assignment.sequence);
     const unsigned splits = problem.query_splits;
     const int group = assignment.head / splits;
-    Work work{{sequence, group, 0}, BandMask::of(problem, sequence), assignment.rank};
+    Work work{{sequence, group, 0}, BandMask::of(problem, sequence), assignment.place};
     const Range tiles = Steps<C>::query_tiles(call(), work, work.key_tile);
 
     // A split takes the query tiles of one residue, the same for every key tile.

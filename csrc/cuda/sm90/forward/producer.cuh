@@ -62,7 +62,7 @@ class Producer {
     const bool on_cells = C::kSparse && SparseMask::present(params_.buffers);
     const int end =
         (on_cells ? round_up(length, C::kTileQueries) : round_up(length, kFragmentRows)) -
-        assignment.rank * C::kTileQueries;
+        assignment.place * C::kTileQueries;
     const int group = static_cast<unsigned>(assignment.head) / problem.heads;
 
     Work work{{sequence, group, assignment.head - group * problem.heads}};

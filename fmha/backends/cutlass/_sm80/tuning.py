@@ -4,9 +4,9 @@ Each row's shared memory is checked when it compiles. The largest table's main r
 timing them on an H100. The others follow those, and how any ranks on another card is inferred.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
+
+from fmha.backends.cutlass._machine import LARGE, MEDIUM, SMALL
 
 
 class ForwardTuning(NamedTuple):
@@ -43,8 +43,6 @@ class WideTuning(NamedTuple):
     warps: int = 8
 
 
-# Bytes that a block may use: sm86, sm89 and sm120; sm80; sm90 and sm100.
-SMALL, MEDIUM, LARGE = SHARED_LIMITS = (99 * 1024, 163 * 1024, 227 * 1024)
 MAX_HEAD = 4096
 
 # By the bytes of an element, the key size and the value size.
@@ -65,10 +63,7 @@ _MEDIUM_WIDE = {
     (2, 768, 768): WideTuning(384, 128, 3, 3),
     (2, MAX_HEAD, MAX_HEAD): WideTuning(512, 128, 3, 3),
 }
-_LARGE_WIDE = {
-    **_MEDIUM_WIDE,
-    (2, 512, 512): WideTuning(512, 128, 4, 2, resident=True),
-}
+_LARGE_WIDE = {**_MEDIUM_WIDE, (2, 512, 512): WideTuning(512, 128, 4, 2, resident=True)}
 
 _SMALL_FORWARD: dict[Row, ForwardTuning | WideTuning] = {
     (2, 32, 32): ForwardTuning(128, 64, 4, 2, 3, holds_queries=True),

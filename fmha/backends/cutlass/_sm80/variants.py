@@ -1,43 +1,20 @@
 """The compiled variants: which one serves a call, and the source that instantiates it."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fmha._core.capability import dtype_name
-from fmha._core.target import Target
-from fmha.backends._native_training._extras import ScoreKind
-from fmha.backends._native_training._params import Signature
-from fmha.backends.cutlass import _variants
+from fmha._spec.formats import dtype_name
+from fmha.backends._native_training import ScoreKind
+from fmha.backends.cutlass._machine import ELEMENTS, SMALL, Machine, Needs
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.tuning import BackwardTuning, ForwardTuning, WideTuning
 from fmha.native._compile import Unit
 from fmha.native._source import Entry, unit_of
 
 UNIT_PREFIX = "cutlass-sm80"
-ELEMENTS = {torch.float16: "__half", torch.bfloat16: "__nv_bfloat16", torch.float32: "float"}
-
-
-class Machine(NamedTuple):
-    """What the kernels need to know of a GPU."""
-
-    arch: str  # As nvcc spells it.
-    shared_limit: int  # One of `tuning.SHARED_LIMITS`.
-    wide_atomics: bool
-    has_wgmma: bool
-    multiprocessors: int
-
-    @staticmethod
-    @functools.cache
-    def of(target: Target) -> Machine:
-        major, minor = target.capability or (8, 0)
-        fitting = [limit for limit in tuning.SHARED_LIMITS if limit <= target.shared_memory]
-        limit = max(fitting, default=tuning.SMALL)
-        return Machine(f"{major}{minor}", limit, major >= 9, major == 9, target.multiprocessors)
+_AnyTuning = ForwardTuning | BackwardTuning | WideTuning
 
 
 class Variant(NamedTuple):
@@ -60,23 +37,15 @@ class Variant(NamedTuple):
         dropout: bool = False,
         scores: ScoreKind = ScoreKind.PLAIN,
         sparse: bool = False,
-    ) -> Variant:
+    ) -> "Variant":
         """The one with the smallest head sizes that hold these; the rest is padded with zeros."""
         rows = [row for row in tuning.FORWARD[machine.shared_limit] if row[0] == dtype.itemsize]
         row = min(row for row in rows if row[1] >= sizes[0] and row[2] >= sizes[1])
         variant = Variant(machine, dtype, *row[1:], dropout, scores, sparse or bool(scores))
-        if scores is ScoreKind.STAGED_BIAS and not _reads_aligned_bias(
-            variant.forward_tuning, dtype
-        ):
+        can_stage = _reads_aligned_bias(variant.forward_tuning, dtype)
+        if scores is ScoreKind.STAGED_BIAS and not can_stage:
             return variant._replace(scores=ScoreKind.ANY_TERMS)
         return variant
-
-    @staticmethod
-    def of(call: Signature, machine: Machine) -> Variant:
-        # Plain scores are masked and compared before they are scaled.
-        scores = call.scores or (ScoreKind.PLAIN if call.scale > 0 else ScoreKind.ANY_TERMS)
-        sizes = (call.key_dim, call.value_dim)
-        return Variant.serving(machine, call.dtype, sizes, call.p > 0, scores, call.sparse)
 
     @property
     def forward_tuning(self) -> ForwardTuning | WideTuning:
@@ -105,23 +74,18 @@ class Variant(NamedTuple):
             entries.append(self._entry(second, "wide", function))
         return entries
 
-    @property
     def forward_unit(self) -> Unit:
         return _unit(self, "forward", False)
 
-    @property
-    def backward_unit(self) -> Unit:
-        return _unit(self, "backward", False)
-
-    @property
-    def deterministic_backward_unit(self) -> Unit:
-        return _unit(self, "backward", isinstance(self.backward_tuning, BackwardTuning))
+    def backward_unit(self, deterministic: bool = False) -> Unit:
+        has_own_kernel = deterministic and isinstance(self.backward_tuning, BackwardTuning)
+        return _unit(self, "backward", has_own_kernel)
 
     @property
     def _row(self) -> tuning.Row:
         return self.dtype.itemsize, self.key_dim, self.value_dim
 
-    def _least_shared_memory(self, row: ForwardTuning | BackwardTuning | WideTuning) -> int:
+    def _least_shared_memory(self, row: _AnyTuning) -> int:
         """Among the targets that use this row: it must fit all of them."""
         return min(
             (
@@ -130,16 +94,10 @@ class Variant(NamedTuple):
                 for limit, rows in table.items()
                 if rows[self._row] == row
             ),
-            default=tuning.SMALL,
+            default=SMALL,
         )
 
-    def _entry(
-        self,
-        row: ForwardTuning | BackwardTuning | WideTuning,
-        kernel: str,
-        function: str,
-        **more: int,
-    ) -> Entry:
+    def _entry(self, row: _AnyTuning, kernel: str, function: str, **more: int) -> Entry:
         scores = self.scores
         if scores is ScoreKind.STAGED_BIAS and not _reads_aligned_bias(row, self.dtype):
             scores = ScoreKind.ANY_TERMS
@@ -157,9 +115,15 @@ class Variant(NamedTuple):
         return Entry(f"sm80/{kernel}.cuh", f"sm80::{kernel}::{function}", element, constants)
 
 
-def _reads_aligned_bias(
-    row: ForwardTuning | BackwardTuning | WideTuning, dtype: torch.dtype
-) -> bool:
+def variant_for(needs: Needs, machine: Machine) -> Variant | None:
+    if needs.dtype not in ELEMENTS or max(needs.sizes) > tuning.MAX_HEAD:
+        return None
+    # Plain scores are masked and compared before they are scaled.
+    scores = needs.scores or (ScoreKind.PLAIN if needs.has_positive_scale else ScoreKind.ANY_TERMS)
+    return Variant.serving(machine, needs.dtype, needs.sizes, needs.dropout, scores, needs.sparse)
+
+
+def _reads_aligned_bias(row: _AnyTuning, dtype: torch.dtype) -> bool:
     """That takes 16-bit elements, and warps whose scores are whole groups of 32 keys wide."""
     if isinstance(row, WideTuning) or dtype == torch.float32:
         return False

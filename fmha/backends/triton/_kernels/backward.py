@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence, nan_if, seen_keys
-from fmha.backends.triton._arguments import Call, Rows, Schedule, Scores, Statistics
+from fmha.backends.triton._arguments import KernelProblem, Schedule, Statistics
 from fmha.backends.triton._kernels.dropout import keep_tile
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import (
@@ -27,12 +27,13 @@ from fmha.backends.triton._kernels.normalise import has_coarse_row, is_whole, sp
 from fmha.backends.triton._kernels.schedule import own_keys, own_queries
 from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores, row_products
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, seeing_queries, visible_keys
+from fmha.native._triton import ByScore, Rows
 
 
 @triton.jit
 def _statistic_offsets(
     statistics: Statistics,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -48,7 +49,7 @@ def _statistic_offsets(
 def _query_gradient(
     tiles: tl.tuple,
     saved: tl.tuple,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -120,7 +121,7 @@ def _query_gradient(
 
 @triton.jit
 def attention_backward_queries(
-    call: Call,
+    call: KernelProblem,
     schedule: Schedule,
     k_tiles: tl.tensor,
     v_tiles: tl.tensor,
@@ -168,7 +169,7 @@ def attention_backward_queries(
 
 @triton.jit
 def _write_bias_gradient(
-    grad_bias: Scores,
+    grad_bias: ByScore,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -189,7 +190,7 @@ def _transposed_gradients(
     products: tl.tensor,
     v: tl.tensor,
     do: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -218,7 +219,7 @@ def _transposed_gradients(
 
 @triton.jit
 def _key_gradients(
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     k0: tl.tensor,
     q_tiles: tl.tensor,
@@ -227,7 +228,7 @@ def _key_gradients(
     statistics: Statistics,
     grad_k: Rows,
     grad_v: Rows,
-    grad_bias: Scores,
+    grad_bias: ByScore,
     results: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
@@ -291,7 +292,7 @@ def _key_gradients(
 
 @triton.jit
 def attention_backward_keys(
-    call: Call,
+    call: KernelProblem,
     schedule: Schedule,
     q_tiles: tl.tensor,
     do_tiles: tl.tensor,
@@ -299,7 +300,7 @@ def attention_backward_keys(
     statistics: Statistics,
     grad_k: Rows,
     grad_v: Rows,
-    grad_bias: Scores,
+    grad_bias: ByScore,
     results: tl.constexpr,
     config: tl.constexpr,
     fallback: tl.constexpr,

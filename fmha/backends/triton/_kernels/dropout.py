@@ -1,11 +1,11 @@
-"""The generator that `fmha._core.dropout` defines: one Philox call for 4 queries by 4 keys."""
+"""The generator that `fmha._spec.dropout` defines: one Philox call for 4 queries by 4 keys."""
 
 import triton
 import triton.language as tl
 
-from fmha._core.dropout import PHILOX_ROUNDS
+from fmha._spec.dropout import PHILOX_ROUNDS
 from fmha.backends._triton_keys import Sequence
-from fmha.backends.triton._arguments import Call
+from fmha.backends.triton._arguments import KernelProblem
 
 _ROUNDS = tl.constexpr(PHILOX_ROUNDS)
 
@@ -25,7 +25,12 @@ def _interleave(
 
 @triton.jit
 def keep_tile(
-    call: Call, seq: Sequence, head: tl.tensor, q0: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: KernelProblem,
+    seq: Sequence,
+    head: tl.tensor,
+    q0: tl.tensor,
+    k0: tl.tensor,
+    config: tl.constexpr,
 ) -> tl.tensor:
     """``[queries, keys]``: True where a probability survives."""
     zeros = tl.full((config.block_k // 4, config.block_q // 4), 0, tl.int32)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence
-from fmha.backends.triton._arguments import Call, Rows, Schedule
+from fmha.backends.triton._arguments import KernelProblem, Schedule
 from fmha.backends.triton._kernels.dropout import keep_tile
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import (
@@ -24,12 +24,13 @@ from fmha.backends.triton._kernels.scores import (
     row_products,
 )
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, visible_keys
+from fmha.native._triton import Rows
 
 
 @triton.jit
 def _attend(
     q: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -84,7 +85,7 @@ def _attend(
 
 @triton.jit
 def attention_forward(
-    call: Call,
+    call: KernelProblem,
     schedule: Schedule,
     k_tiles: tl.tensor,
     v_tiles: tl.tensor,

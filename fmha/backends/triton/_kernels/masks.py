@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence
-from fmha.backends.triton._arguments import Call, Table
+from fmha.backends.triton._arguments import KernelProblem, Table
 from fmha.backends.triton._kernels.memory import Span, along_keys, along_queries, table_rows
 
 INFINITY = tl.constexpr(math.inf)
@@ -48,7 +48,7 @@ def _tile_words(
 @triton.jit
 def _mask_by_bits(
     scores: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -74,7 +74,7 @@ def _mask_by_bits(
 @triton.jit
 def _mask_by_ranges(
     scores: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -126,7 +126,7 @@ def _mask_edges(
 @triton.jit
 def apply_masks(
     scores: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,

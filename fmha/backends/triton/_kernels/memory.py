@@ -5,10 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fmha._spec.addressing import VECTOR
 from fmha.backends._triton_keys import KeySource, Sequence, key_rows, seen_keys
-from fmha.backends.triton._arguments import ALIGNMENT, Call, Rows, Scores, Table
+from fmha.backends.triton._arguments import KernelProblem, Table
+from fmha.native._triton import ByScore, Rows
 
-_ALIGNMENT = tl.constexpr(ALIGNMENT)
+_ALIGNMENT = tl.constexpr(VECTOR)
 
 
 class Span(NamedTuple):
@@ -29,7 +31,12 @@ def query_span(seq: Sequence, q0: tl.tensor, config: tl.constexpr) -> Span:
 
 @triton.jit
 def keys_between(
-    call: Call, seq: Sequence, k0: tl.tensor, begin: tl.tensor, end: tl.tensor, config: tl.constexpr
+    call: KernelProblem,
+    seq: Sequence,
+    k0: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    config: tl.constexpr,
 ) -> Span:
     """The tile at `k0`, valid from `begin`, which may be `None`, to `end`."""
     offsets = tl.arange(0, config.block_k)
@@ -46,7 +53,7 @@ def keys_between(
 
 
 @triton.jit
-def key_span(call: Call, seq: Sequence, k0: tl.tensor, config: tl.constexpr) -> Span:
+def key_span(call: KernelProblem, seq: Sequence, k0: tl.tensor, config: tl.constexpr) -> Span:
     """A tile of a walk over keys. Keys that no query sees may hold NaN, so are not valid."""
     begin, end = seen_keys(seq, 0, seq.q_len)
     if config.anchored:
@@ -138,20 +145,20 @@ def store_rows(
 
 
 @triton.jit
-def head_index(call: Call, seq: Sequence, head: tl.tensor) -> tl.tensor:
+def head_index(call: KernelProblem, seq: Sequence, head: tl.tensor) -> tl.tensor:
     """The index in a contiguous ``[B, G, H]``."""
     return (seq.batch.to(tl.int64) * call.groups + seq.group) * call.heads + head
 
 
 @triton.jit
-def lse_offsets(call: Call, seq: Sequence, head: tl.tensor, queries: Span) -> tl.tensor:
+def lse_offsets(call: KernelProblem, seq: Sequence, head: tl.tensor, queries: Span) -> tl.tensor:
     """Offsets of the queries in a contiguous ``[B, G, H, M]``."""
     return head_index(call, seq, head) * call.q_rows + queries.first + queries.offsets
 
 
 @triton.jit
 def key_pointers(
-    scores: Scores, seq: Sequence, head: tl.tensor, keys: Span
+    scores: ByScore, seq: Sequence, head: tl.tensor, keys: Span
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the keys in the first row of `scores`, and which of them may be used."""
     base = _head_base(scores, seq, head)
@@ -167,7 +174,7 @@ def key_pointers(
 
 @triton.jit
 def score_pointers(
-    scores: Scores,
+    scores: ByScore,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence
-from fmha.backends.triton._arguments import Call
+from fmha.backends.triton._arguments import KernelProblem
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import Span, key_span, load_rows
 from fmha.backends.triton._kernels.scores import COARSE, LOG2_E, modified_scores, row_products
@@ -50,7 +50,7 @@ def weights(scores: tl.tensor, peak: tl.tensor, rest: tl.tensor, config: tl.cons
 def split_lse(
     q: tl.tensor,
     lse: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,

@@ -1,24 +1,24 @@
-"""Which tile a program owns. `Schedule` describes the grid, and its lanes and sections."""
+"""Which tile a program owns. `Schedule` describes the grid, and its strands and sections."""
 
 import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence, band_limits
-from fmha.backends.triton._arguments import Call, Schedule
+from fmha.backends.triton._arguments import KernelProblem, Schedule
 
 
 @triton.jit
 def _decode_program(schedule: Schedule) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The numbers of the sequence, head and tile. Lanes vary fastest, so tiles start in order."""
+    """The numbers of the sequence, head and tile. Strands vary fastest, so tiles start in order."""
     section_programs = schedule.section * schedule.tiles
-    first_lane = tl.program_id(0) // section_programs * schedule.section
+    first_strand = tl.program_id(0) // section_programs * schedule.section
     within = tl.program_id(0) % section_programs
-    width = tl.minimum(schedule.section, schedule.lanes - first_lane)
-    lane = first_lane + within % width
-    number, head = lane // schedule.heads, lane % schedule.heads
+    width = tl.minimum(schedule.section, schedule.strands - first_strand)
+    strand = first_strand + within % width
+    number, head = strand // schedule.heads, strand % schedule.heads
     if schedule.sequences_first:
-        sequences = schedule.lanes // schedule.heads
-        number, head = lane % sequences, lane // sequences
+        sequences = schedule.strands // schedule.heads
+        number, head = strand % sequences, strand // sequences
     return schedule.first_sequence + number, schedule.first_head + head, within // width
 
 
@@ -42,7 +42,9 @@ def _search(
 
 
 @triton.jit
-def _sequence(call: Call, number: tl.tensor, group: tl.tensor, config: tl.constexpr) -> Sequence:
+def _sequence(
+    call: KernelProblem, number: tl.tensor, group: tl.tensor, config: tl.constexpr
+) -> Sequence:
     zero = tl.full((), 0, tl.int32)
     if config.has_layout:
         spans, count, batch = call.layout.spans + number, call.sequences, zero
@@ -56,7 +58,7 @@ def _sequence(call: Call, number: tl.tensor, group: tl.tensor, config: tl.conste
 
 @triton.jit
 def own_queries(
-    call: Call, schedule: Schedule, config: tl.constexpr
+    call: KernelProblem, schedule: Schedule, config: tl.constexpr
 ) -> tuple[Sequence, tl.tensor, tl.tensor]:
     """This program's sequence, head and first query. Late tiles, long if causal, go first."""
     number, head, tile = _decode_program(schedule)
@@ -69,7 +71,7 @@ def own_queries(
 
 @triton.jit
 def own_keys(
-    call: Call, schedule: Schedule, packed: tl.constexpr, config: tl.constexpr
+    call: KernelProblem, schedule: Schedule, packed: tl.constexpr, config: tl.constexpr
 ) -> tuple[Sequence, tl.tensor]:
     """This program's sequence and first key."""
     number, group, tile = _decode_program(schedule)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence
-from fmha.backends.triton._arguments import Call, Scores
+from fmha.backends.triton._arguments import KernelProblem
 from fmha.backends.triton._kernels.memory import (
     Span,
     along_keys,
@@ -17,6 +17,7 @@ from fmha.backends.triton._kernels.memory import (
     key_pointers,
     score_pointers,
 )
+from fmha.native._triton import ByScore
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # From this magnitude on, a float32 LSE or maximum is coarse: its rounding would show in a weight
@@ -46,7 +47,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_bias(
-    bias: Scores,
+    bias: ByScore,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -64,7 +65,7 @@ def _load_bias(
 
 @triton.jit
 def _alibi(
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     q0: tl.tensor,
@@ -82,7 +83,7 @@ def _alibi(
 @triton.jit
 def modified_scores(
     products: tl.tensor,
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
@@ -105,7 +106,9 @@ def modified_scores(
 
 
 @triton.jit
-def exponential(scores: tl.tensor, shift: tl.tensor, call: Call, config: tl.constexpr) -> tl.tensor:
+def exponential(
+    scores: tl.tensor, shift: tl.tensor, call: KernelProblem, config: tl.constexpr
+) -> tl.tensor:
     """exp(score - shift). `shift` is in natural units if `config.natural`, else in base 2."""
     if config.natural:
         # Subtract first: a bias of finfo.min times log2(e) would overflow.

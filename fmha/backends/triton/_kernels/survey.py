@@ -1,6 +1,6 @@
 """Examines a layout before the attention kernels run, so that they meet only intact sequences.
 
-What makes a sequence broken is defined in `fmha._core.sequences`. Those kernels also find their
+What makes a sequence broken is defined in `fmha._spec.sequences`. Those kernels also find their
 tiles by bisection, so a sequence that begins inside an earlier one's queries counts as broken too;
 and in the backward, where a packed key has one writer, one that begins inside earlier keys.
 """

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fmha._core.mask import CELL, SOME_HIDDEN, SOME_VISIBLE
+from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE
 from fmha.backends._triton_keys import Sequence, clamp, seen_keys
-from fmha.backends.triton._arguments import Call
+from fmha.backends.triton._arguments import KernelProblem
 from fmha.backends.triton._kernels.memory import table_rows
 
 _CELL = tl.constexpr(CELL)
@@ -57,7 +57,12 @@ def _cells(
 
 @triton.jit
 def _classify(
-    call: Call, seq: Sequence, head: tl.tensor, q0: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: KernelProblem,
+    seq: Sequence,
+    head: tl.tensor,
+    q0: tl.tensor,
+    k0: tl.tensor,
+    config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Whether the tiles at `q0` and `k0`, one of them a vector, may show and may hide an entry."""
     query_cells = _cells(seq.q_begin, seq.q_len, q0, config.block_q, config)
@@ -100,7 +105,7 @@ def _extent(
 
 @triton.jit
 def visible_keys(
-    call: Call, seq: Sequence, head: tl.tensor, q0: tl.tensor, config: tl.constexpr
+    call: KernelProblem, seq: Sequence, head: tl.tensor, q0: tl.tensor, config: tl.constexpr
 ) -> Extent:
     """The keys that the query tile at `q0` may see."""
     start = q0 + seq.lowest  # Not raised to 0 as in `seen_keys`, which lengthens the main loop.
@@ -121,7 +126,7 @@ def visible_keys(
 
 @triton.jit
 def seeing_queries(
-    call: Call, seq: Sequence, head: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: KernelProblem, seq: Sequence, head: tl.tensor, k0: tl.tensor, config: tl.constexpr
 ) -> Extent:
     """The queries that may see the key tile at `k0`."""
     start = k0 - seq.highest
@@ -144,7 +149,7 @@ def _word(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def plan_walk(
-    call: Call,
+    call: KernelProblem,
     seq: Sequence,
     head: tl.tensor,
     own: tl.tensor,

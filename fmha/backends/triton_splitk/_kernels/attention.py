@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fmha.backends._triton_keys import KeySource, Sequence, has_bad_page, key_rows, nan_if
-from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Scores, Sizes
+from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Sizes
 from fmha.backends.triton_splitk._kernels.broken import fill_left_rows, leaves_rows
 from fmha.backends.triton_splitk._kernels.cache import load_rows, load_tile, row_pointers
 from fmha.backends.triton_splitk._kernels.partial import finish, finite, merge_parked, park
@@ -17,6 +17,7 @@ from fmha.backends.triton_splitk._kernels.schedule import (
     slot_of,
     visible,
 )
+from fmha.native._triton import ByScore
 
 _PAGES = tl.constexpr(512)  # Checked at a time.
 
@@ -31,11 +32,15 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_scores(
-    tensor: Scores, place: tl.tuple, query: tl.tensor, head: tl.tensor, mask: tl.tensor
+    tensor: ByScore, place: tl.tuple, query: tl.tensor, head: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    first = tensor.ptr + place[0].to(tl.int64) * tensor.batch + place[1].to(tl.int64) * tensor.group
-    rows = first + head.to(tl.int64) * tensor.head + query.to(tl.int64) * tensor.row
-    return tl.load(rows[:, None] + place[2][None, :] * tensor.key, mask, other=0)
+    first = (
+        tensor.ptr
+        + place[0].to(tl.int64) * tensor.batch_stride
+        + place[1].to(tl.int64) * tensor.group_stride
+    )
+    rows = first + head.to(tl.int64) * tensor.head_stride + query.to(tl.int64) * tensor.query_stride
+    return tl.load(rows[:, None] + place[2][None, :] * tensor.key_stride, mask, other=0)
 
 
 @triton.jit
@@ -55,13 +60,13 @@ def _attend(
     exists = rows < seq.q_len * sizes.heads
     query, head = seq.q_begin + rows // sizes.heads, rows % sizes.heads
     pointers = row_pointers(operands.q, seq.batch, seq.group, query)
-    pointers += head.to(tl.int64) * operands.q.head
+    pointers += head.to(tl.int64) * operands.q.head_stride
     q = load_rows(pointers, exists, config.head_size, config.block_size)
     first_visible, end_visible = visible(seq, rows // sizes.heads, rows // sizes.heads + 1)
     end_visible = tl.where(exists, tl.minimum(end_visible, span[1]), 0)
     if operands.slopes is not None:
         slopes = row_pointers(operands.slopes, seq.number, seq.group, head * 0)
-        slopes = tl.load(slopes + head * operands.slopes.head)
+        slopes = tl.load(slopes + head * operands.slopes.head_stride)
         own_position = seq.k_begin + seq.k_len - seq.q_len + rows // sizes.heads
 
     largest = tl.full([config.block_rows], -float("inf"), tl.float32)

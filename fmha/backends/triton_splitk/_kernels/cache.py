@@ -3,13 +3,17 @@
 import triton
 import triton.language as tl
 
-from fmha.backends.triton_splitk._arguments import Rows
+from fmha.native._triton import Rows
 
 
 @triton.jit
 def row_pointers(tensor: Rows, batch: tl.tensor, group: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    head = tensor.ptr + batch.to(tl.int64) * tensor.batch + group.to(tl.int64) * tensor.group
-    return head + rows.to(tl.int64) * tensor.row
+    head = (
+        tensor.ptr
+        + batch.to(tl.int64) * tensor.batch_stride
+        + group.to(tl.int64) * tensor.group_stride
+    )
+    return head + rows.to(tl.int64) * tensor.row_stride
 
 
 @triton.jit

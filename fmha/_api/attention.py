@@ -1,0 +1,139 @@
+"""The attention functions."""
+
+from typing import Any
+
+import torch
+from typing_extensions import Unpack
+
+from fmha._call.attend import attend
+from fmha._call.chunks import KeysAfter, checked_keys_after
+from fmha._ops.base import AttentionOp, FwOpType
+from fmha._spec.formats import ScaleShift
+from fmha._spec.scores import Scores
+from fmha._spec.validation import refuse_dropout
+from fmha.attn_bias._base import Bias
+
+Tensor = torch.Tensor
+
+
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | FwOpType | str | None = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    fp8_scale_shift: ScaleShift | None = None,
+) -> Tensor:
+    """``dropout(softmax(scale * query @ key.T + attn_bias), p) @ value``, for each head.
+
+    Differentiable in the query, key, value, a bias tensor and sinks: twice with the portable and
+    reference backends, and once with the others. A query that sees no key gives zeros.
+
+    Args:
+        query: ``[B, M, H, K]``; ``[B, M, K]`` for one head; ``[B, M, G, H, K]`` for grouped heads.
+        key: ``[B, N, ..., K]``, in the query's rank. With grouped heads, ``[B, N, G, 1, K]`` or
+            that expanded along ``H``.
+        value: As the key, with a head size ``Kv`` of its own.
+        attn_bias: One of `fmha.attn_bias`, or a tensor that broadcasts to ``[B, (G,) H, M, N]``:
+            added to the scores or, if bool, True where a query may attend.
+        p: The dropout probability. It always applies: pass 0 to evaluate.
+        scale: By default ``K ** -0.5``.
+        op: Forces a ``(forward, backward)`` pair, in which None is chosen as usual, or a backend.
+        output_dtype: By default the query's.
+        softcap: Turns a scaled score ``s`` into ``softcap * tanh(s / softcap)``, before the bias.
+        alibi_slopes: ``[(G,) H]``, or that for each sequence. After the bias, the score of query
+            ``i`` and key ``j`` of a sequence loses ``slope * abs(i + N - M - j)``.
+        sinks: ``[(G,) H]``: one more score in each head's softmax, with a value of zero. It is not
+            scaled or capped, counts in the LSE, and is differentiable.
+        fp8_scale_shift: The coefficients of the key and of the value, from `quantize_fp8`.
+
+    Returns:
+        A contiguous tensor shaped as the query, with ``Kv`` last.
+
+    Raises:
+        ValueError: The arguments do not fit together, or a forced op cannot run them.
+        NotImplementedError: No op can run them.
+    """
+    keywords: Any = None
+    if not (softcap is alibi_slopes is sinks is fp8_scale_shift is None):
+        keywords = {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
+        keywords["fp8_scale_shift"] = fp8_scale_shift
+    return attend(query, key, value, attn_bias, p, scale, op, output_dtype, keywords)[0]
+
+
+def memory_efficient_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | FwOpType | str | None = None,
+    output_dtype: torch.dtype | None = None,
+    fp8_scale_shift: ScaleShift | None = None,
+    **scores: Unpack[Scores],
+) -> Tensor:
+    """`memory_efficient_attention` for inference: it records no graph, whatever its inputs."""
+    keywords = _keywords(scores, fp8_scale_shift)
+    with torch.set_grad_enabled(False):
+        return attend(query, key, value, attn_bias, p, scale, op, output_dtype, keywords)[0]
+
+
+def memory_efficient_attention_forward_requires_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | FwOpType | str | None = None,
+    output_dtype: torch.dtype | None = None,
+    fp8_scale_shift: ScaleShift | None = None,
+    **scores: Unpack[Scores],
+) -> tuple[Tensor, Tensor]:
+    """The output and its log-sum-exp, ``[B, (G,) H, M]``: what a manual backward call needs."""
+    refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
+    arguments = query, key, value, attn_bias, p, scale, op, output_dtype
+    return attend(*arguments, _keywords(scores, fp8_scale_shift), wants_lse=True)
+
+
+def memory_efficient_attention_partial(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | FwOpType | str | None = None,
+    output_dtype: torch.dtype | None = None,
+    fp8_scale_shift: ScaleShift | None = None,
+    keys_after: KeysAfter | None = None,
+    **scores: Unpack[Scores],
+) -> tuple[Tensor, Tensor]:
+    """Attention over one chunk of the keys: an output and log-sum-exp for `merge_attentions`.
+
+    Both are differentiable. The output is float32 by default, so that it is rounded only once.
+
+    Args:
+        keys_after: How many keys of the sequence follow this chunk: a number, or an integer tensor
+            with one for each sequence. Required with `alibi_slopes`, whose distances it corrects.
+    """
+    refuse_dropout(p, "memory_efficient_attention_partial")
+    after = checked_keys_after(keys_after, scores.get("alibi_slopes"), is_required=True)
+    arguments = query, key, value, attn_bias, p, scale, op, output_dtype
+    keywords = _keywords(scores, fp8_scale_shift)
+    return attend(*arguments, keywords, wants_lse=True, is_partial=True, keys_after=after)
+
+
+def _keywords(scores: Any, fp8_scale_shift: ScaleShift | None) -> Any:
+    return scores if fp8_scale_shift is None else {**scores, "fp8_scale_shift": fp8_scale_shift}

@@ -1,0 +1,206 @@
+"""`compare`: every capable op on the caller's own inputs."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from typing_extensions import Unpack
+
+from fmha._api import measure
+from fmha._api.attention import memory_efficient_attention
+from fmha._api.explain import explain
+from fmha._call import autocast
+from fmha._ops.base import AttentionOp, BwOpType, FwOpType
+from fmha._ops.xformers.inputs import Inputs, bias_tensor, with_bias_tensor
+from fmha._spec.geometry import is_expanded
+from fmha._spec.scores import Scores
+from fmha.attn_bias._base import Bias
+from fmha.backends import portable, reference
+from fmha.dispatch import Decision, _registry, force
+from fmha.dispatch._text import byte_size, table
+
+Tensor = torch.Tensor
+_Leaves = dict[str, Tensor]  # By the name of their gradient.
+# Above this the float64 results come from the portable backend, which stores no score matrix.
+_REFERENCE_BYTES = 2**30
+
+
+@dataclass
+class Measurement:
+    """One backend's results, or the `reasons` why it has none."""
+
+    backend: str
+    forward: FwOpType | None = None
+    backward: BwOpType | None = None
+    reasons: list[str] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)  # The largest, for "out", "dq", ...
+    forward_ms: float | None = None
+    total_ms: float | None = None  # Forward and backward.
+    peak_bytes: int | None = None  # Above what was allocated before the call; results included.
+
+
+@dataclass(repr=False)
+class Comparison:
+    """What `compare` found. Print it."""
+
+    decision: Decision
+    measurements: list[Measurement]
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = [vars(row).copy() for row in self.measurements]
+        for row in rows:
+            row.update({key: row[key] and row[key].NAME for key in ("forward", "backward")})
+        return {"decision": self.decision.to_dict(), "measurements": rows}
+
+    def __repr__(self) -> str:
+        lines = [f"On {self.decision.target}: {self.decision.call.line()}"]
+        if ran := [row for row in self.measurements if not row.reasons]:
+            times = ["forward"] + ["+ backward"] * (ran[0].total_ms is not None)
+            rows = [["", *times, "peak memory", *ran[0].errors, ""]]
+            for row in ran:
+                mark = ">" if row.forward is self.decision.forward else " "
+                cells = [f"{ms:.3f} ms" for ms in (row.forward_ms, row.total_ms) if ms is not None]
+                cells.append("-" if row.peak_bytes is None else byte_size(row.peak_bytes))
+                cells += ["-" if math.isnan(x) else f"{x:.1e}" for x in row.errors.values()]
+                rows.append([f"{mark} {row.backend}", *cells, ""])
+            lines += ["", *table(rows, right=range(1, len(rows[0])))]
+            lines += ["", "  > is the dispatcher's choice. Errors are the largest against float64."]
+        if skipped := [row for row in self.measurements if row.reasons]:
+            lines += ["", "Not run", *table([(x.backend, "\n".join(x.reasons)) for x in skipped])]
+        return "\n".join(lines)
+
+
+def compare(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    needs_gradient: bool | None = None,
+    repeats: int = 10,
+    **scores: Unpack[Scores],
+) -> Comparison:
+    """Runs every capable backend on these inputs, for its error, time and peak memory.
+
+    The inputs, their ``.grad`` and torch's generators are left alone. On a GPU it resets torch's
+    peak-memory statistic.
+
+    Args:
+        needs_gradient: Whether to run the backward too. By default, if an input requires grad.
+        repeats: Each time is the median of up to this many runs; slow ops get fewer.
+    """
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}.")
+    modifiers: dict[str, Any] = dict(scores)
+    decision = explain(
+        query, key, value, attn_bias, p, scale, **modifiers, needs_gradient=needs_gradient
+    )
+    if query.is_meta:
+        raise ValueError("compare runs the ops, so it needs real tensors; explain takes meta ones.")
+    trains = any(op._DIRECTION == "backward" for op, _ in decision.candidates)
+    inputs = Inputs(*autocast.cast_inputs(query, key, value), attn_bias, p, scale)
+    gpus = [query.device] if query.is_cuda else []
+    with force(None), torch.random.fork_rng(gpus), torch.set_grad_enabled(trains):
+        trial = _Trial(inputs, modifiers, trains)
+        rows = [trial.measure(backend, repeats) for backend in _registry.backends()]
+    return Comparison(decision, rows)
+
+
+class _Trial:
+    """Private leaves with the caller's strides, and one output gradient, for all the backends."""
+
+    def __init__(self, inputs: Inputs, modifiers: dict[str, Any], trains: bool) -> None:
+        self._inputs, self._modifiers, self._trains = inputs, modifiers, trains
+        self._grad: Tensor | None = None
+        leaves = {"dq": inputs.query, "dk": inputs.key, "dv": inputs.value}
+        for name in "dk", "dv":
+            if is_expanded(leaves[name]):
+                leaves[name] = leaves[name].narrow(-2, 0, 1)
+        for name, x in {"bias": bias_tensor(inputs.attn_bias), **modifiers}.items():
+            if trains and isinstance(x, Tensor) and x.requires_grad:
+                leaves[f"d{name}"] = x
+        self._leaves = {name: x.detach().requires_grad_(trains) for name, x in leaves.items()}
+        oracle = explain(**self._arguments(self._leaves), op=reference)
+        self._reference_fits = oracle.workspace_bytes <= _REFERENCE_BYTES
+
+    def measure(self, backend: _registry.Backend, repeats: int) -> Measurement:
+        if backend.forward is None:
+            return Measurement(backend.name, reasons=["has no forward op"])
+        decision = explain(**self._arguments(self._leaves), op=(backend.forward, backend.backward))
+        row = Measurement(backend.name, decision.forward, decision.backward)
+        if row.forward is None or (self._trains and row.backward is None):
+            row.reasons = [reason for _, reasons in decision.passed_over for reason in reasons]
+        elif row.forward is reference.FwOp and not self._reference_fits:
+            row.reasons = [f"would need {byte_size(decision.workspace_bytes)} for the scores"]
+        else:
+            expected = self._expected
+            try:
+                self._fill(row, expected, repeats)
+            except Exception as error:
+                row.reasons = [f"failed with {type(error).__name__}: {error}"]
+        return row
+
+    def _fill(self, row: Measurement, expected: Sequence[Tensor], repeats: int) -> None:
+        device, op = self._inputs.device, (row.forward, row.backward)
+        results = zip(
+            ["out", *self._leaves], self._seeded(self._leaves, op), expected, strict=False
+        )
+        row.errors = {name: _largest_error(found, wanted) for name, found, wanted in results}
+        if self._inputs.p and op[0] and op[0].DROPOUT_GENERATOR != reference.FwOp.DROPOUT_GENERATOR:
+            row.errors = dict.fromkeys(row.errors, math.nan)  # It dropped other scores.
+        run: Callable[[], object] = functools.partial(self._run, self._leaves, op)
+        row.peak_bytes = measure.peak_bytes(run, device)
+        if self._trains:
+            row.total_ms = measure.milliseconds(run, device, repeats)
+        with torch.no_grad():
+            row.forward_ms = measure.milliseconds(run, device, repeats)
+
+    @functools.cached_property
+    def _expected(self) -> Sequence[Tensor]:
+        leaves = {
+            name: x.detach().double().requires_grad_(self._trains)
+            for name, x in self._leaves.items()
+        }
+        oracle = reference if self._reference_fits else portable
+        return self._seeded(leaves, (oracle.FwOp, oracle.BwOp))
+
+    def _seeded(self, leaves: _Leaves, op: AttentionOp) -> Sequence[Tensor]:
+        """From one seed, so that every op drops the same scores."""
+        device = self._inputs.device
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(0)
+        return self._run(leaves, op)
+
+    def _run(self, leaves: _Leaves, op: AttentionOp) -> Sequence[Tensor]:
+        out = memory_efficient_attention(**self._arguments(leaves), op=op)
+        if not out.requires_grad:
+            return [out]
+        if self._grad is None:
+            self._grad = torch.randn_like(out).to(self._inputs.query.dtype)
+        gradients = torch.autograd.grad(out, [*leaves.values()], self._grad.to(out.dtype))
+        return [out.detach(), *gradients]
+
+    def _arguments(self, leaves: _Leaves) -> dict[str, Any]:
+        inputs = self._inputs
+        bias = inputs.attn_bias
+        if "dbias" in leaves:
+            bias = with_bias_tensor(bias, leaves["dbias"])
+        return {name: leaves.get(f"d{name}", x) for name, x in self._modifiers.items()} | {
+            "query": leaves["dq"],
+            "key": leaves["dk"].expand_as(inputs.key),
+            "value": leaves["dv"].expand_as(inputs.value),
+            "attn_bias": bias,
+            "p": inputs.p,
+            "scale": inputs.scale,
+        }
+
+
+def _largest_error(found: Tensor, expected: Tensor) -> float:
+    error = (found.double() - expected).abs().max().item() if found.numel() else 0.0
+    return math.inf if math.isnan(error) else error

@@ -1,0 +1,147 @@
+"""Makes the operators differentiable, and teaches them `torch.vmap` and `torch.func.grad`.
+
+Each operator has a `torch.autograd.Function`, which takes the `Request` with the tensors' names,
+and then the tensors. The operator itself turns to it, so a graph that holds the operator can be
+differentiated or transformed at any later time.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+from fmha._call import mapping, operators, repeats, second_order
+from fmha._call.operators import DIRECTIONS, TWICE_DIFFERENTIATED, Operator
+from fmha._call.schema import from_arguments
+from fmha._spec.memory import savable
+from fmha._spec.problem import Tensors
+from fmha._spec.request import Request
+from fmha._spec.scores import MODIFIERS
+from fmha._spec.validation import refuse_forward_mode
+
+Tensor = torch.Tensor
+_Head = tuple[Request, tuple[str, ...]]
+
+
+def input_gradients(ctx: Any, request: Request, tensors: Tensors) -> Tensors:
+    """ "dq", "dk", "dv" and perhaps "dbias", for a function that called `repeats.watch`."""
+    # In rank 4, the operator takes no key with fewer heads than the query.
+    sums = ctx.repeats and tensors["q"].ndim == 5 and repeats.sums_suffice(ctx)
+    given = repeats.narrowed(ctx, tensors) if sums else tensors
+    found = operators.attention_backward(request, given)
+    names = ("dq", "dk", "dv", "dbias")[: 3 + request.needs_bias_grad]
+    results = dict(zip(names, found, strict=False))
+    if sums:
+        repeats.widen(ctx, results, is_traced=bool(torch._C._len_torch_dispatch_stack()))
+    return results
+
+
+def by_argument(ctx: Any, results: Tensors, tensors: Tensors) -> tuple[Tensor | None, ...]:
+    """What a function's backward returns: those `results`, and the gradients of modifiers."""
+    gradients: list[Tensor | None] = [None]
+    for name, is_needed in zip(ctx.arguments, ctx.needs_input_grad[1:], strict=True):
+        if is_needed and name in MODIFIERS and (gradient := MODIFIERS[name].gradient):
+            saved = tensors["out"], tensors["lse"], tensors["grad_out"], tensors.get("grad_lse")
+            gradients.append(gradient(tensors[name], *saved))
+        else:
+            gradients.append(results.get(f"d{name}") if is_needed else None)
+    return tuple(gradients)
+
+
+class _OperatorFunction(torch.autograd.Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse_forward_mode()
+
+
+def _save(ctx: Any, inputs: Sequence[Any], **results: Tensor) -> None:
+    (ctx.request, ctx.arguments), *tensors = inputs
+    ctx.names = (*ctx.arguments, *results)
+    ctx.save_for_backward(*tensors[:3], *map(savable, tensors[3:]), *results.values())
+
+
+def _saved(ctx: Any) -> tuple[Tensors, dict[str, bool]]:
+    """The tensors, and whether each argument needs a gradient."""
+    needs = dict(zip(ctx.arguments, ctx.needs_input_grad[1:], strict=True))
+    return dict(zip(ctx.names, ctx.saved_tensors, strict=True)), needs
+
+
+class FmhaAttentionOperator(_OperatorFunction):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        _save(ctx, inputs, out=output[0], lse=output[1])
+        repeats.watch(ctx, *inputs[2:4])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+        tensors, needs = _saved(ctx)
+        tensors["grad_out"] = torch.zeros_like(tensors["out"]) if grad_out is None else grad_out
+        if grad_lse is not None:
+            tensors["grad_lse"] = grad_lse
+        request = ctx.request._replace(needs_gradient=True, needs_bias_grad=bool(needs.get("bias")))
+        is_owed = any(map(needs.get, ("q", "k", "v", "bias")))
+        return by_argument(ctx, input_gradients(ctx, request, tensors) if is_owed else {}, tensors)
+
+
+class FmhaAttentionBackwardOperator(_OperatorFunction):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        _save(ctx, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *directions: Tensor) -> Any:
+        tensors, needs = _saved(ctx)
+        tensors.update(zip(DIRECTIONS[: 3 + ctx.request.needs_bias_grad], directions, strict=False))
+        # An outer transform may differentiate a bias that the inner one held fixed.
+        if needs.get("bias") and "along_bias" not in tensors:
+            tensors["along_bias"] = torch.zeros_like(tensors["bias"])
+        request = ctx.request._replace(needs_bias_grad="along_bias" in tensors)
+        found = operators.attention_double_backward(request, tensors)
+        results = dict(zip(TWICE_DIFFERENTIATED, found, strict=True))
+        return None, *(results.get(name) if needs[name] else None for name in needs)
+
+
+class FmhaAttentionDoubleBackwardOperator(_OperatorFunction):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        """Saves nothing, since the backward only raises."""
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        second_order.refuse_third()
+
+
+def _connect(operator: Operator, function: Any) -> None:
+    overload = getattr(torch.ops.fmha, operator.name).default
+
+    def forward(head: _Head, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return operator(head[0], dict(zip(head[1], tensors, strict=True)))
+
+    def through_function(*arguments: Any) -> Any:
+        request, tensors = from_arguments(arguments, operator.leading)
+        return function.apply((request, tuple(tensors)), *tensors.values())
+
+    def differentiably(*arguments: Any) -> Any:
+        has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+        if has_tangents or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return through_function(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*arguments)
+
+    function.forward = staticmethod(forward)
+    function.vmap = staticmethod(functools.partial(mapping.mapped, operator))
+    # The second key comes first in the dispatcher whenever a function transform is active.
+    for key, kernel in (
+        ("Autograd", differentiably),
+        ("FuncTorchDynamicLayerFrontMode", through_function),
+    ):
+        operators.library.impl(operator.name, torch._disable_dynamo(kernel), key)
+
+
+attention = operators.attention  # Whoever takes it from here gets it with its derivatives.
+_connect(operators.attention, FmhaAttentionOperator)
+_connect(operators.attention_backward, FmhaAttentionBackwardOperator)
+_connect(operators.attention_double_backward, FmhaAttentionDoubleBackwardOperator)

@@ -1,0 +1,167 @@
+"""Attention with a gradient in eager mode: one autograd node around the two plans.
+
+It keeps clear of `torch.library`, whose overhead would exceed the rest of the call.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from fmha._call import changes, derivatives, plans, repeats, second_order
+from fmha._call.lowering import in_standard_form
+from fmha._ops.xformers import adapter
+from fmha._spec import heads_first
+from fmha._spec.formats import lse_dtype, output_dtype_of
+from fmha._spec.memory import are_plain, resolved, savable
+from fmha._spec.problem import Tensors
+from fmha._spec.request import Request
+from fmha._spec.sinks import add_sinks, must_follow
+from fmha._spec.validation import refuse_forward_mode
+from fmha.attn_bias._base import Bias
+
+Tensor = torch.Tensor
+
+
+def attend(request: Request, tensors: Tensors, attn_bias: Bias) -> tuple[Tensor, Any]:
+    """The output, and the LSE if it is wanted."""
+    if "sinks" in tensors and _sinks_must_follow(request, tensors, attn_bias):
+        return _with_later_sinks(request, tensors, attn_bias)
+    results = _apply((request, tensors, attn_bias), *tensors.values())
+    out, lse = results if type(results) is tuple else (results, None)
+    if attn_bias is not None and out.grad_fn.origin is not None:
+        changes.watch((out,), attn_bias=attn_bias)
+    return out, lse
+
+
+def _sinks_must_follow(request: Request, tensors: Tensors, attn_bias: Bias) -> bool:
+    """The `Context` of an op's `apply` may be its own, and so cannot be made to count sinks."""
+    plan = plans.find_plan(request, tensors, attn_bias)
+    return plan.op._style.has_apply or must_follow(tensors.get("bias"))
+
+
+def _with_later_sinks(request: Request, tensors: Tensors, attn_bias: Bias) -> tuple[Tensor, Tensor]:
+    dtype, sinks = tensors["q"].dtype, tensors.pop("sinks")
+    unrounded = request._replace(output_dtype=lse_dtype(dtype), wants_lse=True)
+    out, lse = attend(unrounded, tensors, attn_bias)
+    wanted = output_dtype_of(dtype, request.output_dtype, request.is_partial)
+    if not request.axes:
+        return add_sinks(out, lse, sinks, wanted)
+    out = heads_first.to_rank_five("out", out, tensors["k"].shape[1])
+    out, lse = add_sinks(out, lse, sinks, wanted)
+    return heads_first.from_rank_five("out", out), lse
+
+
+class FmhaAttention(torch.autograd.Function):
+    """Its name is what profiles and errors from autograd show."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Request, Tensors, Bias], *_: Tensor) -> Any:
+        request, tensors, attn_bias = call
+        plan, results = plans.run(request, tensors, attn_bias)
+        out, lse = results["out"], results["lse"]
+        # Every tensor goes through save_for_backward, where checkpointing can drop it and an
+        # update in place is caught.
+        saved = {**tensors, "out": out, "lse": lse}
+        if len(tensors) > 3:
+            saved.update({name: savable(x) for name, x in list(tensors.items())[3:]})
+            if "tiles" in results:
+                saved.update(results["tiles"])
+                del saved["dense"]
+        if "seed" in results:
+            saved["seed"] = results["seed"]
+        ctx.request, ctx.origin, ctx.context, ctx.repeats = plan.backward_request, None, None, None
+        ctx.plan, ctx.addresses, backward = plan, None, plan.decision.backward
+        if plan.reads_inputs:
+            _keep_for_xformers(ctx, plan, attn_bias, results.get("context"), saved)
+        elif changes.saved_tensor_hooks(True) is None:
+            ctx.addresses = [*map(Tensor.data_ptr, saved.values())]
+        if plan.sums_repeats:
+            repeats.watch(ctx, tensors["k"], tensors["v"])
+        ctx.save_for_backward(*saved.values())
+        ctx.arguments, ctx.names = tuple(tensors), tuple(saved)
+        ctx.is_differentiable = ctx.context is None and backward and backward._DIFFERENTIABLE
+        # A second derivative flows through the LSE too, so that has to be in the graph.
+        if not (request.wants_lse or ctx.is_differentiable or "sinks" in tensors):
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
+        saved, addresses = ctx.saved_tensors, ctx.addresses
+        is_unmoved = addresses and grad_lse is None and addresses == [*map(Tensor.data_ptr, saved)]
+        tensors = dict(zip(ctx.names, saved))  # noqa: B905 (strict is slower)
+        tensors["grad_out"] = torch.zeros_like(tensors["out"]) if grad_out is None else grad_out
+        if grad_lse is not None:
+            tensors["grad_lse"] = grad_lse
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(grad_out, grad_lse)
+        records_graph = torch.is_grad_enabled()
+        unchecked = (tensors["grad_out"],) if is_unmoved else tensors.values()
+        if not are_plain(unchecked) or (records_graph and ctx.is_differentiable):
+            if ctx.context is None:
+                return _gradients_by_operator(ctx, tensors)
+            tensors = {name: resolved(name, x) for name, x in tensors.items()}
+        if not records_graph:
+            sums = ctx.repeats and repeats.sums_suffice(ctx)
+            return _gradients(ctx, tensors, sums, is_unmoved and ctx.plan)
+        with torch.no_grad():
+            gradients = _gradients(ctx, tensors, False, None)
+        sources = [x for name, x in tensors.items() if name not in ("out", "lse")]
+        return second_order.guard(gradients, sources)
+
+
+def _keep_for_xformers(
+    ctx: Any, plan: plans.Plan, attn_bias: Bias, context: Any, saved: Tensors
+) -> None:
+    request, backward = ctx.request, plan.decision.backward
+    if not isinstance(attn_bias, Tensor):  # A tensor is saved, and its object rebuilt from that.
+        ctx.origin = attn_bias
+    if context is not None and saved["out"].numel() and saved["k"].numel():
+        backward = adapter.backward_op(plan.op, context, request.backward, backward)
+        ctx.request, ctx.context = request._replace(chosen=(plan.op, backward)), copy.copy(context)
+        saved.update(context_out=context.out, context_lse=context.lse)
+        ctx.context.out = ctx.context.lse = None
+
+
+def _gradients(ctx: Any, tensors: Tensors, sums: bool, after: Any) -> Any:
+    """With `sums`, an expanded key or value needs only the sum of its repeats' gradients."""
+    request, context, needs = ctx.request, ctx.context, ctx.needs_input_grad
+    if context is not None:
+        context = copy.copy(context)
+        context.out, context.lse = tensors["context_out"], tensors["context_lse"]
+    results: Tensors = {}
+    if needs[1] or needs[2] or needs[3] or request.needs_bias_grad:
+        request = request._replace(per_head=False) if sums else request
+        plan, results = plans.run(request, tensors, ctx.origin, context, after)
+        if plan.sums_repeats:
+            repeats.widen(ctx, results)
+    if True not in needs[4:]:
+        return None, results["dq"], results["dk"], results["dv"], *[None] * (len(needs) - 4)
+    if request.axes and "sinks" in tensors:
+        tensors = in_standard_form(request, tensors)[1]
+    return derivatives.by_argument(ctx, results, tensors)
+
+
+def _gradients_by_operator(ctx: Any, tensors: Tensors) -> tuple[Tensor | None, ...]:
+    """Through the operator, which torch can map, differentiate and unwrap the tensors of."""
+    request, standard = in_standard_form(ctx.request, tensors)
+    results = derivatives.input_gradients(
+        ctx, request._replace(forward=request.chosen[0]), standard
+    )
+    if ctx.request.axes:
+        results = {name: heads_first.from_rank_five(name, x) for name, x in results.items()}
+    if "dbias" in results:
+        results["dbias"] = results["dbias"].reshape(tensors["bias"].shape).to(tensors["bias"].dtype)
+    return derivatives.by_argument(ctx, results, standard)
+
+
+def _refuse_tangents(*grads: Tensor | None) -> None:
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in grads):
+        refuse_forward_mode()
+
+
+# Function.apply spends microseconds on function transforms, which never come this way.
+_apply = super(torch.autograd.Function, FmhaAttention).apply

@@ -1,0 +1,161 @@
+"""The operators ``fmha::attention`` and its two derivatives: what each computes, and its shapes.
+
+They dispatch when they run, not when they are traced. So a graph holds no guard on a size that
+only the choice of op depends on, and `record` sees compiled calls.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fmha._call import plans, second_order
+from fmha._call.lowering import RESULT_TENSORS, examine
+from fmha._call.schema import SCHEMA, from_arguments, to_arguments
+from fmha._spec.formats import lse_dtype, output_dtype_of, output_size
+from fmha._spec.mask import MaskSpec
+from fmha._spec.memory import are_plain, resolved
+from fmha._spec.problem import BackwardInputs, Tensors
+from fmha._spec.request import Request
+from fmha._spec.scores import MODIFIERS
+from fmha._spec.sequences import check_sequences
+from fmha._spec.target import on_device
+from fmha.dispatch._selection import Selection
+
+Tensor = torch.Tensor
+_Body = Callable[[Request, Tensors], Sequence[Tensor]]
+# The gradients that arrived for dq, dk, dv and dbias.
+DIRECTIONS = ("along_q", "along_k", "along_v", "along_bias")
+# What the double backward returns a gradient for.
+TWICE_DIFFERENTIATED = (*RESULT_TENSORS, "q", "k", "v", "bias")
+# The names that an error uses for a tensor.
+_PUBLIC_NAMES = {"q": "query", "k": "key", "v": "value", "grad_out": "the output's gradient"}
+
+library = torch.library.Library("fmha", "FRAGMENT")
+
+
+class Operator(NamedTuple):
+    name: str
+    leading: tuple[str, ...]  # The tensors that it takes ahead of the call's own.
+
+    def __call__(self, request: Request, tensors: Tensors) -> tuple[Tensor, ...]:
+        arguments = to_arguments(request, tensors, self.leading)
+        return getattr(torch.ops.fmha, self.name).default(*arguments)
+
+
+def _define(operator: Operator, results: int, body: _Body, shapes: _Body) -> Operator:
+    name, leading = operator
+    optional = ("grad_lse", "along_bias")
+    ahead = "".join(f"Tensor{'?' * (x in optional)} {x}, " for x in leading)
+    schema = f"{name}({ahead}{SCHEMA}) -> ({', '.join(['Tensor'] * results)})"
+    library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+
+    def kernel(*arguments: Any) -> Sequence[Tensor]:
+        return body(*runnable(*from_arguments(arguments, leading)))
+
+    def fake(*arguments: Any) -> Sequence[Tensor]:
+        return shapes(*from_arguments(arguments, leading))
+
+    torch.library.register_kernel(f"fmha::{name}", None, kernel, lib=library)
+    torch.library.register_fake(f"fmha::{name}", fake, lib=library)
+    return operator
+
+
+def runnable(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
+    """Settles what a graph could not, since it had no values. A GPU's are left to the kernels."""
+    if not are_plain(tensors.values()):
+        tensors = {name: resolved(_PUBLIC_NAMES.get(name, name), x) for name, x in tensors.items()}
+    if len(tensors) == 3:
+        return request, tensors
+    for name in tensors.keys() & _NUMBERS:
+        number = float(tensors.pop(name))
+        changed: Any = {"numbers": tuple((dict(request.numbers) | {name: number}).items())}
+        request = request._replace(**changed if name in MODIFIERS else {name: number})
+    if request.layout is not None and tensors["q_start"].is_cpu:
+        layout: Any = MaskSpec.of(None, request.layout, tensors).layout
+        check_sequences(layout, tensors["q"].shape[1], tensors["k"].shape[1])
+    return request, tensors
+
+
+_NUMBERS = {"p", "scale", *(name for name, x in MODIFIERS.items() if not x.is_tensor)}
+
+
+def _forward(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    results = plans.run(request, tensors)[1]
+    dtype = output_dtype_of(tensors["q"].dtype, request.output_dtype, request.is_partial)
+    return results["out"].to(dtype), results["lse"]
+
+
+def _forward_shapes(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    query, shape = tensors["q"], tensors["q"].shape
+    dtype = output_dtype_of(query.dtype, request.output_dtype, request.is_partial)
+    return (
+        query.new_empty((*shape[:-1], output_size(query, tensors["v"])), dtype=dtype),
+        query.new_empty((shape[0], *(shape[2:-1] or (1,)), shape[1]), dtype=lse_dtype(query.dtype)),
+    )
+
+
+def _likes(request: Request, tensors: Tensors) -> list[Tensor]:
+    """A tensor of the shape and dtype of each gradient. An empty one stands for none."""
+    bias = tensors["bias"] if request.needs_bias_grad else tensors["out"].new_empty(0)
+    return [tensors["q"], tensors["k"], tensors["v"], bias]
+
+
+def _backward(request: Request, tensors: Tensors) -> list[Tensor]:
+    results = plans.run(request, tensors)[1]
+    dbias = results["dbias"] if request.needs_bias_grad else tensors["out"].new_empty(0)
+    gradients = (results[name].to(tensors["q"].dtype) for name in ("dq", "dk", "dv"))
+    return [x.contiguous() for x in (*gradients, dbias)]
+
+
+def _backward_shapes(request: Request, tensors: Tensors) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _likes(request, tensors)]
+
+
+def _double_backward(request: Request, tensors: Tensors) -> list[Tensor]:
+    """The backward is taken as a function of the forward's output and LSE too.
+
+    Their gradients go back through the forward's own node, which covers sinks without any op
+    knowing of them.
+    """
+    lowering, question = examine(request, tensors, None)
+    op, geometry = Selection(question, request).insist().backward, lowering.geometry
+    if op is None or op._style.has_apply or not op._DIFFERENTIABLE:
+        second_order.refuse()
+    results = _double_backward_shapes(request, tensors)
+    if geometry.is_empty:
+        return [x.zero_() for x in results]
+
+    problem = question.problem._replace(seed=tensors.get("seed"), sinks=None)
+    named = [(name, name) for name in RESULT_TENSORS] + [(x[6:], x) for x in DIRECTIONS]
+    dtype = tensors["out"].dtype
+    lowered: Tensors = {n: lowering.lowered(n, tensors[x], dtype) for n, x in named if x in tensors}
+    saved = BackwardInputs.of(lowered, request.needs_bias_grad)
+    along = {name: lowered[name] for name in "qkv"}
+    direction = problem._replace(mask=problem.mask._replace(bias=lowered.get("bias")), **along)
+    with torch._C._DisableAutocast(), on_device(problem.q.device):
+        second = op._differentiate(problem, saved, direction)
+    by_row = second.delta.movedim(3, 1).unsqueeze(4)
+    found = by_row * saved.grad_out, second.lse, second.grad_out + by_row * saved.out, -second.delta
+    every = *found, *second.inputs
+    for name, result, x in zip(TWICE_DIFFERENTIATED, results, every, strict=True):
+        if x is not None and result.numel():
+            result.copy_(geometry.restore(f"d{name}", x, result.shape))
+    return results
+
+
+def _double_backward_shapes(request: Request, tensors: Tensors) -> list[Tensor]:
+    likes = *[tensors["out"], tensors["lse"]] * 2, *_likes(request, tensors)
+    return [x.new_empty(x.shape) for x in likes]
+
+
+attention = _define(Operator("attention", ()), 2, _forward, _forward_shapes)
+attention_backward = _define(
+    Operator("attention_backward", RESULT_TENSORS), 4, _backward, _backward_shapes
+)
+attention_double_backward = _define(
+    Operator("attention_double_backward", DIRECTIONS + RESULT_TENSORS),
+    len(TWICE_DIFFERENTIATED),
+    _double_backward,
+    _double_backward_shapes,
+)

@@ -1,0 +1,102 @@
+"""A call as the arguments of a `torch.library` operator, and back.
+
+Exported programs hold these arguments, so their order and meaning are fixed. An option that has no
+place among them travels in the last two: a list of tensors, and their names.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fmha._ops.base import OPS_BY_KEY
+from fmha._spec.mask import Band, LayoutForm
+from fmha._spec.problem import Tensors
+from fmha._spec.request import Request
+
+SCHEMA = (
+    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? dense, Tensor? q_start, "
+    "Tensor? k_start, Tensor? k_len, Tensor? pages, Tensor? seed, Tensor? k_scale_shift, "
+    "Tensor? v_scale_shift, Tensor? cells, Tensor? by_query, Tensor? by_key, Tensor? range_start, "
+    "Tensor? range_end, Tensor? slopes, Tensor? sinks, "
+    "SymInt[] extents, SymInt[] band, str layout, float p, float? scale, "
+    "float? softcap, ScalarType? output_dtype, bool is_partial, "
+    "bool needs_gradient, bool needs_bias_grad, str forward_op, str backward_op, str overrides, "
+    'Tensor[]? others=None, str other_names=""'
+)
+# fmha's names for the schema's tensors, which are in the standard form.
+_TENSORS = (
+    *("q", "k", "v", "bias", "dense", "q_start", "k_start", "k_len", "pages", "seed"),
+    *("k_scale_shift", "v_scale_shift", "cells", "by_query", "by_key", "range_start", "range_end"),
+    *("alibi_slopes", "sinks"),
+)
+_UNBOUNDED = -1
+
+
+def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()) -> list[Any]:
+    """`leading` names the tensors that an operator takes ahead of the schema's."""
+    layout, band, numbers = request.layout, request.band, dict(request.numbers)
+    softcap = numbers.pop("softcap", None)
+    others = {name: x for name, x in tensors.items() if name not in (*leading, *_TENSORS)}
+    others.update({name: as_number_tensor(x) for name, x in numbers.items() if name not in others})
+    reaches = (
+        [] if band is None else [_UNBOUNDED if x is None else x for x in (band.left, band.right)]
+    )
+    return [
+        *[tensors.get(name) for name in (*leading, *_TENSORS)],
+        # Symbolic, so that new lengths do not recompile.
+        [] if layout is None else [layout.max_q, layout.max_k, layout.page_size],
+        [] if band is None else [*reaches, int(band.bottom_right)],
+        "" if layout is None else layout.kind,
+        *[None if x is None else float(x) for x in (request.p, request.scale, softcap)],
+        *(request.output_dtype, request.is_partial),
+        *(request.needs_gradient, request.needs_bias_grad),
+        *["" if op is None else op._key for op in (request.forward, request.backward)],
+        request.overrides,
+        *((list(others.values()), ",".join(others)) if others else ()),
+    ]
+
+
+def from_arguments(
+    arguments: Sequence[Any], leading: Sequence[str] = ()
+) -> tuple[Request, Tensors]:
+    count = len(leading) + len(_TENSORS)
+    own = zip(_TENSORS, arguments[len(leading) : count], strict=True)
+    tensors = {
+        name: x for name, x in (*own, *zip(leading, arguments, strict=False)) if x is not None
+    }
+    # fmt: off
+    (extents, reaches, kind, p, scale, softcap, output_dtype, is_partial, needs_gradient,
+     needs_bias_grad, forward, backward, overrides, *others) = arguments[count:]
+    # fmt: on
+    if others and others[0]:
+        tensors.update(zip(others[1].split(","), others[0], strict=True))
+    band = layout = None
+    if reaches:
+        left, right, bottom_right = reaches
+        left, right = None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right
+        band = Band(left, right, bool(bottom_right))
+    if kind:
+        max_q, max_k, page_size = extents
+        shares_starts = tensors.get("k_start") is tensors["q_start"]
+        layout = LayoutForm(kind, max_q, max_k, page_size, shares_starts)
+    ops = OPS_BY_KEY[forward] if forward else None, OPS_BY_KEY[backward] if backward else None
+    request = Request(
+        *(p, scale, output_dtype, is_partial, *ops, overrides),
+        numbers=() if softcap is None else (("softcap", softcap),),
+        band=band,
+        layout=layout,
+        needs_gradient=needs_gradient,
+        needs_bias_grad=needs_bias_grad,
+        # A backward that names its forward may follow an eager one, whose dropout no graph carried.
+        is_traced=not (leading and forward),
+        is_backward=bool(leading),
+        chosen=(ops[0] if leading else None, None),
+        per_head=bool(leading),
+    )
+    return request, tensors
+
+
+def as_number_tensor(number: Any) -> torch.Tensor:
+    """How a number travels that has no place in the schema, or that a graph cannot know."""
+    return torch.as_tensor(number, dtype=torch.float64, device="cpu")

@@ -1,0 +1,76 @@
+"""Attention for whatever traces or intercepts: torch.compile, transforms, modes, subclasses.
+
+Dynamo traces this module, so it holds no cache and branches on no sequence length.
+"""
+
+import math
+
+import torch
+from torch.autograd import forward_ad
+
+from fmha._call import chunks, derivatives, repeats
+from fmha._call.schema import as_number_tensor
+from fmha._spec import validation
+from fmha._spec.dropout import draw_seed
+from fmha._spec.formats import SCALE_SHIFT_TENSORS, check_scale_shift, lse_dtype, output_dtype_of
+from fmha._spec.geometry import is_expanded
+from fmha._spec.mask import MaskSpec
+from fmha._spec.problem import Tensors
+from fmha._spec.request import Request
+from fmha._spec.scalars import is_numpy
+from fmha._spec.scores import MODIFIERS, check_scores
+from fmha._spec.sinks import add_sinks, must_follow
+
+Tensor = torch.Tensor
+
+
+def attend(
+    request: Request, tensors: Tensors, keys_after: chunks.KeysAfter | None = None
+) -> tuple[Tensor, Tensor]:
+    """For a call whose mask is lowered."""
+    request, tensors = checked(request, tensors)
+    query = tensors["q"]
+    # Under vmap a tensor does not tell whether the one that it wraps requires grad.
+    if torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
+        request = request._replace(needs_gradient=True)
+    chunk = None
+    if keys_after is not None:
+        chunk, request, tensors = chunks.placed(request, tensors, keys_after)
+    dtype, sinks = output_dtype_of(query.dtype, request.output_dtype, request.is_partial), None
+    trains_bias = request.needs_gradient and must_follow(tensors.get("bias"))
+    if "sinks" in tensors and (chunk is not None or trains_bias):
+        request, sinks = request._replace(output_dtype=lse_dtype(query.dtype)), tensors.pop("sinks")
+    is_plain_cache = query.ndim == 5 and SCALE_SHIFT_TENSORS[0] not in tensors
+    if is_plain_cache and not repeats.may_train(tensors["k"], tensors["v"]):
+        for name in "k", "v":  # So that no compiler stores the repeats.
+            if is_expanded(tensors[name]):
+                tensors[name] = tensors[name].narrow(3, 0, 1)
+    if request.p > 0:
+        tensors["seed"] = draw_seed(query.device)
+    out, lse = derivatives.attention(request, tensors)
+    if chunk is not None:
+        out, lse = chunk.results(out, lse)
+    return (out, lse) if sinks is None else add_sinks(out, lse, sinks, dtype)
+
+
+def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
+    """Checks what can be known while tracing, and gives the call as the operators take it."""
+    # Dynamo then falls back to eager mode, which refuses only where a tangent does arrive.
+    if torch.compiler.is_compiling() and forward_ad._current_level >= 0:
+        validation.refuse_forward_mode()
+    query, key, value = tensors["q"], tensors["k"], tensors["v"]
+    validation.check_tensors(query, key, value)
+    scores = {name: x for name, x in tensors.items() if name in MODIFIERS}
+    numbers = {"p": request.p, "scale": request.scale, **dict(request.numbers)}
+    for name, number in list(numbers.items()):
+        if is_numpy(number):  # Its value is known only when the operator runs.
+            tensors[name], numbers[name] = as_number_tensor(number), 1.0
+    p, scale = numbers.pop("p"), numbers.pop("scale")
+    validation.check_options(p, scale, request.output_dtype)
+    check_scores({**numbers, **scores}, query, MaskSpec.of(None, request.layout, tensors).layout)
+    if SCALE_SHIFT_TENSORS[0] in tensors:
+        check_scale_shift([tensors[name] for name in SCALE_SHIFT_TENSORS], query, key, value)
+    for name, x in scores.items():
+        if MODIFIERS[name].by_sequence:  # The operator takes [sequences or 1, heads].
+            tensors[name] = MODIFIERS[name].lower(x.detach(), math.prod(query.shape[2:-1]))
+    return request._replace(p=p, scale=scale, numbers=tuple(numbers.items())), tensors

@@ -1,0 +1,124 @@
+"""Steps that many plans share: calling an op's `run`, and preparing sparse masks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fmha import _tiles
+from fmha._ops.draft import Draft, Step
+from fmha._spec.formats import lse_dtype, output_size
+from fmha._spec.mask import RANGE_TENSORS, MaskSpec, Ranges
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Tensors
+from fmha.native._triton import Launch, bind
+
+Tensor = torch.Tensor
+# With more, an H100 saves time by skipping tiles. With fewer, the host's launch takes far longer.
+_MOST_SCORES_UNCLASSIFIED = 2**22
+
+
+def run_forward(op: Any, draft: Draft, needs_gradient: bool) -> None:
+    """Adds the step that calls the op's `run`. No op sees a size of 0."""
+    run = op.run if _has_work(draft.problem) else empty_results
+    draft.then(forward_step(draft, lambda problem: run(problem, needs_gradient)))
+
+
+def run_backward(op: Any, draft: Draft) -> None:
+    def run(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+        gradients = (op.run if _has_work(problem) else empty_gradients)(problem, saved)
+        if saved.needs_bias_grad and gradients[3] is None:
+            raise RuntimeError(f"{op.NAME} declares SUPPORTS_ATTN_BIAS_GRAD but returned none.")
+        return gradients
+
+    draft.then(backward_step(draft, run))
+
+
+def forward_step(draft: Draft, forward: Callable[[Problem], tuple[Tensor, Tensor]]) -> Step:
+    rebuild = problem_at_run_time(draft)
+
+    def step(tensors: Tensors) -> None:
+        tensors["out"], tensors["lse"] = forward(rebuild(tensors)[0])
+
+    return step
+
+
+def backward_step(
+    draft: Draft, backward: Callable[[Problem, BackwardInputs], ProblemGradients]
+) -> Step:
+    rebuild, needs_bias_grad = problem_at_run_time(draft), draft.needs_bias_grad
+
+    def step(tensors: Tensors) -> None:
+        problem, views = rebuild(tensors)
+        gradients = backward(problem, BackwardInputs.of(views, needs_bias_grad))
+        tensors.update(zip(ProblemGradients._fields, gradients, strict=True))
+
+    return step
+
+
+def _has_work(problem: Problem) -> bool:
+    return all(x.numel() for x in problem[:3])
+
+
+def empty_results(problem: Problem, needs_gradient: bool = False) -> tuple[Tensor, Tensor]:
+    """The results of queries that see no key."""
+    q = problem.q
+    batch, rows, groups, heads, _ = q.shape
+    out = q.new_zeros((*q.shape[:-1], output_size(q, problem.v)), dtype=problem.out_dtype)
+    return out, q.new_full((batch, groups, heads, rows), -torch.inf, dtype=lse_dtype(q.dtype))
+
+
+def empty_gradients(problem: Problem, saved: BackwardInputs) -> ProblemGradients:
+    inputs = *problem[:3], problem.mask.bias
+    return ProblemGradients._make(None if x is None else x.new_zeros(x.shape) for x in inputs)
+
+
+def problem_at_run_time(draft: Draft) -> Callable[[Tensors], tuple[Problem, Tensors]]:
+    """A function from a call's tensors to its `Problem`, and to all the views that it made."""
+    problem, views = draft.problem, [(name, draft.view(name)) for name in draft.examples]
+    own = [name for name in draft.examples if name in Problem._fields]
+    fixed = {name: x for name, x in problem._asdict().items() if name not in (*own, "mask")}
+    band, form = problem.mask.band, problem.mask.layout and problem.mask.layout.form
+
+    def rebuild(tensors: Tensors) -> tuple[Problem, Tensors]:
+        found: Tensors = {name: view(tensors) for name, view in views}
+        mask = MaskSpec.of(band, form, found)
+        return Problem(mask=mask, **fixed, **{name: found[name] for name in own}), found
+
+    return rebuild
+
+
+def launch_triton(draft: Draft, launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        draft.then(bind(launch, draft.target, draft.device.index))
+
+
+def is_small_row_mask(problem: Problem) -> bool:
+    """Whether the call is short, and has no other mask tensor than a row for each sequence.
+
+    A kernel that can read such a row as a bias of 0 and -inf then saves the launch of `classify`.
+    """
+    layout, _, dense, bias, _, _ = problem.mask
+    is_row = dense is not None and dense.shape[3] == 1 and bias is None and layout is None
+    return is_row and problem.q.shape[:-1].numel() * problem.k.shape[1] <= _MOST_SCORES_UNCLASSIFIED
+
+
+def classify(draft: Draft) -> None:
+    """Replaces a dense mask by its tiles."""
+    sizes = draft.problem.q.shape[1], draft.problem.k.shape[1]
+    if "dense" in draft.examples:
+        draft.derive(lambda dense: _tiles.classify(dense, *sizes)._asdict(), "dense")
+
+
+def summarize(draft: Draft) -> None:
+    """Adds "range_bounds" and "range_reach" to key ranges, whose two tensors get equal strides."""
+    keys = draft.problem.k.shape[1]
+
+    def with_summary(start: Tensor, end: Tensor) -> Tensors:
+        if start.stride() != end.stride():
+            start, end = start.contiguous(), end.contiguous()
+        bounds, reach = _tiles.summarize(Ranges(start, end), keys)
+        summary = {"range_bounds": bounds.flatten(-2), "range_reach": reach}
+        return {"range_start": start, "range_end": end, **summary}
+
+    if draft.problem.mask.ranges is not None:
+        draft.derive(with_summary, *RANGE_TENSORS)

@@ -1,0 +1,1 @@
+"""xFormers' own types and flags, and the adapter for ops that are written against them."""

@@ -1,0 +1,241 @@
+"""`Inputs`, which validates a call, and the other types of xFormers' `apply`."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from typing_extensions import Self
+
+from fmha._spec import formats, scalars, validation
+from fmha._spec.formats import SCALE_SHIFT_TENSORS, ScaleShift
+from fmha._spec.geometry import Geometry
+from fmha._spec.mask import MaskSpec
+from fmha._spec.memory import resolved
+from fmha._spec.problem import Problem, Tensors
+from fmha._spec.scores import MODIFIERS, check_scores, scores_of
+from fmha.attn_bias import LowerTriangularMaskWithTensorBias, MaskedBias, TileMask
+from fmha.attn_bias._base import Bias
+from fmha.attn_bias._causal_bias import without_causal_bias
+from fmha.attn_bias._lowering import lower
+
+
+@dataclass
+class Inputs:
+    """The arguments of one attention call. Construction checks nothing."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    attn_bias: Bias = None
+    p: float = 0.0
+    scale: float | None = None
+    output_dtype: torch.dtype | None = None
+    is_partial: bool = False
+    softcap: float | None = field(default=None, kw_only=True)
+    alibi_slopes: torch.Tensor | None = field(default=None, kw_only=True)
+    sinks: torch.Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self.query.device
+
+    @property
+    def scale_float(self) -> float:
+        if self.scale is None:
+            return self.query.shape[-1] ** -0.5
+        return scalars.kernel_scale(float(self.scale), self.query.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of storage behind the query, key and value."""
+        return sum(x.untyped_storage().nbytes() for x in (self.query, self.key, self.value))
+
+    def get_qkv_in_bmghk(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Rank-5 views of the query, key and value."""
+        self._check_rank()
+        index = (slice(None), slice(None), *[None] * (5 - self.query.ndim))
+        return self.query[index], self.key[index], self.value[index]
+
+    def normalize_bmhk(self) -> tuple[int, ...]:
+        """Gives rank-3 tensors a head axis, in place. Returns the output's shape before that."""
+        self._check_rank()
+        out_shape = Geometry.of(self.query, self.key, self.value).out_shape
+        if self.query.ndim == 3:
+            self.query, self.key, self.value = (
+                x.unsqueeze(2) for x in (self.query, self.key, self.value)
+            )
+            self.attn_bias = _with_head_axis(self.attn_bias)
+            for name, x in self._score_tensors().items():
+                setattr(self, name, x.reshape((-1, 1) if MODIFIERS[name].by_sequence else -1))
+        return out_shape
+
+    def get_output_dtype(self) -> torch.dtype:
+        return formats.output_dtype_of(self.query.dtype, self.output_dtype, self.is_partial)
+
+    def validate_inputs(self) -> None:
+        """Raises `ValueError` unless the tensors, the bias and the options fit together."""
+        self._lower_mask()
+
+    def to_problem(self) -> Problem:
+        """Validates the call, and gives the form that an op's `run` takes, without a seed."""
+        mask = self._lower_mask()
+        return self._problem(Geometry.of(self.query, self.key, self.value), mask)
+
+    def _check_rank(self) -> None:
+        if not 3 <= self.query.ndim <= 5:
+            raise ValueError(f"query must have rank 3, 4 or 5, not {list(self.query.shape)}.")
+
+    def _check_arguments(self) -> None:
+        validation.check_tensors(self.query, self.key, self.value)
+        validation.check_options(self.p, self.scale, self.output_dtype)
+
+    def _check_scores(self, mask: MaskSpec) -> None:
+        check_scores(scores_of(self), self.query, mask.layout)
+        if self.scale is not None:
+            scalars.check_range(float(self.scale), self.softcap, self.query.dtype)
+
+    def _lower_mask(self) -> MaskSpec:
+        self._check_arguments()
+        mask = lower(self.attn_bias, self.query, self.key)
+        self._check_scores(mask)
+        return mask
+
+    def _plain(self) -> Self:
+        """The same call, with only tensors that a kernel can read."""
+        attn_bias = without_causal_bias(self.attn_bias, self.query, self.key)
+        inputs = self
+        if attn_bias is not self.attn_bias:
+            inputs = copy.copy(self)
+            inputs.attn_bias = attn_bias
+        return resolved("", inputs)
+
+    def _score_tensors(self) -> Tensors:
+        return {name: x for name, x in scores_of(self).items() if MODIFIERS[name].is_tensor}
+
+    def _tensors(self) -> Tensors:
+        """By name, all but those of the bias."""
+        return {"q": self.query, "k": self.key, "v": self.value, **self._score_tensors()}
+
+    def _problem(self, geometry: Geometry, mask: MaskSpec) -> Problem:
+        tensors = self._tensors() | mask.tensors()
+        lowered: Tensors = {name: geometry.lower(name, x) for name, x in tensors.items()}
+        scale, dtype = self.scale_float, self.query.dtype
+        fields = scores_of(self) | {
+            name: lowered[name] for name in tensors.keys() & Problem._fields
+        }
+        fields["softcap"] = scalars.kernel_softcap(self.softcap, scale, dtype)
+        return Problem(
+            mask=MaskSpec.of(mask.band, mask.layout and mask.layout.form, lowered),
+            scale=scale,
+            p=float(self.p),
+            seed=None,
+            out_dtype=formats.kernel_output_dtype(dtype, self.get_output_dtype()),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **fields,
+        )
+
+
+@dataclass
+class InputsFp8(Inputs):
+    """A call on a row-wise FP8 cache: `key` and `value` are its codes, viewed as int32."""
+
+    k_fp8_scale_shift: torch.Tensor | None = None
+    v_fp8_scale_shift: torch.Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        words = (self.k_fp8_scale_shift, self.v_fp8_scale_shift)
+        return super().nbytes + sum(x.untyped_storage().nbytes() for x in words if x is not None)
+
+    def normalize_bmhk(self) -> tuple[int, ...]:
+        if self.query.ndim == 3 and (words := self._scale_shift()):
+            self.k_fp8_scale_shift, self.v_fp8_scale_shift = (x.unsqueeze(2) for x in words)
+        return super().normalize_bmhk()
+
+    def _scale_shift(self) -> ScaleShift | None:
+        words: Any = (self.k_fp8_scale_shift, self.v_fp8_scale_shift)
+        return None if words[0] is None and words[1] is None else words
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if words := self._scale_shift():
+            formats.check_scale_shift(words, self.query, self.key, self.value)
+
+    def _tensors(self) -> Tensors:
+        words = zip(SCALE_SHIFT_TENSORS, self._scale_shift() or (), strict=False)
+        return super()._tensors() | dict(words)
+
+
+@dataclass
+class Context:
+    """What a forward op leaves for the backward op."""
+
+    lse: torch.Tensor
+    out: torch.Tensor
+    op_bw: Any = None  # The one backward op that can follow, if not any.
+    rng_state: Any = None
+    qkv_share_storage: bool = False
+    grad_lse: torch.Tensor | None = None  # Set before the backward when the LSE was used.
+
+    def get_padded_lse(self, pad_to: int, force_pad_inf: bool = False) -> torch.Tensor:
+        """The LSE, with axis 2 filled with ``+inf`` up to a multiple of `pad_to`.
+
+        With `force_pad_inf`, padding that is already there becomes ``+inf`` too.
+        """
+        length = self.lse.shape[2]
+        kept = min(length, self.out.shape[1]) if force_pad_inf else length
+        fill = length + -length % pad_to - kept
+        if not fill:
+            return self.lse
+        padding = [0, 0] * (self.lse.ndim - 3) + [0, fill]
+        return torch.nn.functional.pad(self.lse[:, :, :kept], padding, value=torch.inf)
+
+
+@dataclass
+class Gradients:
+    """Each is shaped as its input. `db` is set only for a bias tensor that requires grad."""
+
+    dq: torch.Tensor
+    dk: torch.Tensor
+    dv: torch.Tensor
+    db: torch.Tensor | None = None
+
+
+def bias_needs_gradient(inputs: Inputs, mask: MaskSpec) -> bool:
+    # Inside a custom operator, views do not inherit requires_grad.
+    held = bias_tensor(inputs.attn_bias)
+    return mask.needs_gradient or (held is not None and held.requires_grad)
+
+
+def bias_tensor(attn_bias: Bias) -> torch.Tensor | None:
+    """The tensor that a bias is or holds: the one to which `Gradients.db` belongs."""
+    if isinstance(attn_bias, MaskedBias):
+        return bias_tensor(attn_bias.base) if attn_bias.bias is None else attn_bias.bias
+    if isinstance(attn_bias, LowerTriangularMaskWithTensorBias):
+        return attn_bias._bias
+    return attn_bias if isinstance(attn_bias, torch.Tensor) else None
+
+
+def with_bias_tensor(attn_bias: Bias, tensor: torch.Tensor) -> Bias:
+    """`attn_bias`, with `tensor` in place of its `bias_tensor`."""
+    if isinstance(attn_bias, MaskedBias):
+        if attn_bias.bias is None:
+            return MaskedBias(attn_bias.mask, base=with_bias_tensor(attn_bias.base, tensor))
+        return MaskedBias(attn_bias.mask, tensor, base=attn_bias.base)
+    if isinstance(attn_bias, LowerTriangularMaskWithTensorBias):
+        return LowerTriangularMaskWithTensorBias(tensor)
+    return tensor
+
+
+def _with_head_axis(part: Any) -> Any:
+    """A bias, or a part of one, that fits rank-3 inputs, for the same inputs in rank 4."""
+    if isinstance(part, MaskedBias):
+        mask, bias, base = map(_with_head_axis, (part.mask, part.bias, part.base))
+        return MaskedBias(mask, bias, base=base)
+    if isinstance(part, TileMask):
+        return part._with_head_axis()
+    tensor = bias_tensor(part)
+    if tensor is None or tensor.ndim != 3:
+        return part
+    return with_bias_tensor(part, tensor.unsqueeze(1))

@@ -1,0 +1,97 @@
+"""A validated call in the single form that backends run."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fmha._spec.mask import MaskSpec
+
+# The tensors of a call by name: its arguments and, as a plan runs, buffers and results too.
+Tensors = dict[str, Any]
+
+
+class Problem(NamedTuple):
+    """``G`` key/value heads, each serving ``H`` query heads; without grouping ``H`` is 1.
+
+    Tensors are views of the caller's, with any strides and alignment: an op copies what it cannot
+    read in place. No size is zero when an op runs, though single sequences may be empty.
+    """
+
+    q: torch.Tensor  # [B, M, G, H, K]
+    k: torch.Tensor  # [B, N, G, K]
+    v: torch.Tensor  # [B, N, G, Kv]
+    mask: MaskSpec
+    scale: float  # Zero, or of either sign and a normal number in the dtype of the LSE.
+    p: float  # Dropout probability, 0 to 1.
+    seed: torch.Tensor | None  # From `dropout.draw_seed`; present when an op runs with p > 0.
+    out_dtype: torch.dtype
+    deterministic: bool
+    # Only an op that declares the feature is given the fields below.
+    softcap: float | None = None  # Scaled scores become softcap * tanh(s / softcap), before a bias.
+    sinks: torch.Tensor | None = None  # [G, H], contiguous float32. They count in the LSE.
+    k_scale_shift: torch.Tensor | None = None  # [B, N, G]: an FP8 cache's coefficient words.
+    v_scale_shift: torch.Tensor | None = None
+    # [S|1, G, H] for S sequences, contiguous float32. After the bias, a score loses
+    # slope * |i + keys - queries - j|, with positions and counts taken within the sequence.
+    alibi_slopes: torch.Tensor | None = None
+    wants_lse: bool = True  # With False, the forward may return any tensor in its place.
+
+    def tensors(self) -> Tensors:
+        own = {name: x for name, x in self._asdict().items() if isinstance(x, torch.Tensor)}
+        return own | self.mask.tensors()
+
+    def with_tensors(self, tensors: Tensors) -> "Problem":
+        """The inverse of `tensors`."""
+        layout, band = self.mask[:2]
+        mask = MaskSpec.of(band, layout and layout.form, tensors)
+        fields = zip(self._fields, self, strict=True)
+        own = [tensors.get(name, None if isinstance(x, torch.Tensor) else x) for name, x in fields]
+        return Problem._make(own)._replace(mask=mask)
+
+
+class BackwardInputs(NamedTuple):
+    """The results of any forward op, and the gradients that arrived for them. Any strides.
+
+    They may count more keys than the problem has, after a merge or with sinks, except where the
+    gradient of a bias that is constant along the keys is wanted.
+    """
+
+    out: torch.Tensor  # [B, M, G, H, Kv]; the query's dtype or float32.
+    lse: torch.Tensor  # [B, G, H, M]
+    grad_out: torch.Tensor  # Shape and dtype of `out`.
+    grad_lse: torch.Tensor | None
+    needs_bias_grad: bool
+
+    @staticmethod
+    def of(tensors: Tensors, needs_bias_grad: bool) -> "BackwardInputs":
+        results = tensors["out"], tensors["lse"], tensors["grad_out"], tensors.get("grad_lse")
+        return BackwardInputs(*results, needs_bias_grad)
+
+
+class ProblemGradients(NamedTuple):
+    """Each has the shape and dtype of its tensor in the `Problem`, in memory of its own."""
+
+    dq: torch.Tensor
+    dk: torch.Tensor
+    dv: torch.Tensor
+    dbias: torch.Tensor | None = None
+
+
+class SecondGradients(NamedTuple):
+    """The gradients of a backward's results, each multiplied by a direction and all summed.
+
+    The backward counts as a function of the inputs, `grad_out`, the LSE and
+    ``delta = sum(grad_out * out) - grad_lse``, each free of the others. Dtypes may be wider.
+    """
+
+    inputs: ProblemGradients
+    grad_out: torch.Tensor  # [B, M, G, H, Kv]
+    lse: torch.Tensor  # [B, G, H, M]
+    delta: torch.Tensor  # [B, G, H, M]
+
+
+class Resources(NamedTuple):
+    """What an op allocates beyond its results, as `explain` reports it."""
+
+    copies: tuple[str, ...] = ()  # One phrase for each input that is copied, saying why.
+    workspace_bytes: int = 0

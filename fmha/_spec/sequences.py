@@ -1,0 +1,95 @@
+"""Finds the sequences that a layout's tensors describe impossibly.
+
+Lengths and page tables can be rewritten on the device, where no host check sees them. A sequence is
+*broken* when its queries or keys run backwards or leave their tensor, when its keys overflow their
+slot or their row of the page table, or when a page that holds one of its keys is not in the cache.
+
+On a CPU that is a `ValueError`. On a GPU nothing is read back: the sequence reads no key, its
+output, LSE and query gradient are NaN, and the other sequences are unaffected. Kernels apply the
+same rule themselves, and extend it to a sequence that exceeds a `Layout` bound which they rely on.
+"""
+
+import torch
+
+from fmha._spec.mask import Layout, MaskPart
+
+Tensor = torch.Tensor
+
+
+def key_spans(layout: Layout) -> tuple[Tensor, Tensor]:
+    """Int64 ``[S]``: the position of each sequence's first key, and the one after its last."""
+    starts = None if layout.k_start is None else layout.k_start.long()
+    if layout.k_len is None:
+        assert starts is not None
+        return starts[:-1], starts[1:]
+    stored = layout.k_len.long()
+    begin = torch.zeros_like(stored) if starts is None else starts[: layout.num_sequences]
+    return begin, stored if layout.kind is MaskPart.PAGED else begin + stored
+
+
+def query_boundaries(layout: Layout, rows: int) -> Tensor:
+    """Int64 ``[S + 1]``, within the tensor.
+
+    One that lies outside breaks the sequences on both sides. It takes the value of the one before
+    it, or `rows` if it is the last, so that those two claim nobody else's rows.
+    """
+    starts = layout.q_start.long()
+    is_inside = (starts >= 0) & (starts <= rows)
+    source = (torch.arange(len(starts), device=starts.device) * is_inside).cummax(0).values
+    moved = (starts * is_inside)[source]
+    return torch.cat([moved[:-1], starts[-1:].masked_fill(~is_inside[-1:], rows)])
+
+
+def broken_sequences(layout: Layout, query_rows: int, key_rows: int) -> Tensor:
+    """Bool ``[S]``, on the layout's device and without waiting for it."""
+    broken = _bad_queries(layout, query_rows) | _bad_keys(layout, key_rows)
+    return broken if layout.pages is None else broken | _bad_pages(layout, key_rows).any(1)
+
+
+def check_sequences(layout: Layout, query_rows: int, key_rows: int) -> None:
+    """Raises `ValueError` for the first broken sequence. It reads the layout's tensors."""
+    for (s,) in _bad_queries(layout, query_rows).nonzero()[:1].tolist():
+        first, last = layout.q_start[s : s + 2].tolist()
+        raise ValueError(
+            f"attn_bias gives sequence {s} the query rows {first}:{last}, but query has "
+            f"{query_rows}; q_seqinfo.seqstart must rise from 0 to that number"
+        )
+    for (s,) in _bad_keys(layout, key_rows).nonzero()[:1].tolist():
+        begin, end = (int(x[s]) for x in key_spans(layout))
+        room = f"key has {key_rows} rows"
+        if layout.kind is MaskPart.PADDED:
+            room = f"its slot holds {layout.max_k} and {room}"
+        elif layout.pages is not None:
+            room = f"its pages hold {layout.pages.shape[1] * layout.page_size}"
+        raise ValueError(
+            f"attn_bias gives sequence {s} the keys {begin}:{end}, but {room}; correct its start "
+            "or length in k_seqinfo"
+        )
+    if layout.pages is not None:
+        for s, column in _bad_pages(layout, key_rows).nonzero()[:1].tolist():
+            raise ValueError(
+                f"block_tables[{s}, {column}] is {int(layout.pages[s, column])}, but key holds "
+                f"{key_rows // layout.page_size} pages of {layout.page_size} rows"
+            )
+
+
+def _bad_queries(layout: Layout, rows: int) -> Tensor:
+    begin, end = layout.q_start[:-1], layout.q_start[1:]
+    return (begin < 0) | (end < begin) | (end > rows)
+
+
+def _bad_keys(layout: Layout, rows: int) -> Tensor:
+    begin, end = key_spans(layout)
+    limit = rows if layout.pages is None else layout.pages.shape[1] * layout.page_size
+    bad = (begin < 0) | (end < begin) | (end > limit)
+    return bad | (end - begin > layout.max_k) if layout.kind is MaskPart.PADDED else bad
+
+
+def _bad_pages(layout: Layout, rows: int) -> Tensor:
+    """Bool, shaped as the table. Entries that hold no key of the sequence may be anything."""
+    assert layout.pages is not None
+    table, size = layout.pages, layout.page_size
+    begin, end = (x[:, None] for x in key_spans(layout))
+    first = torch.arange(table.shape[1], device=table.device) * size
+    used = (first < end) & (first + size > begin) & (end > begin)
+    return used & ((table < 0) | (table >= rows // size))

@@ -1,0 +1,62 @@
+"""What both families of kernels go by: the GPU, and what a call asks of a kernel."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fmha._spec.mask import MaskSpec
+from fmha._spec.problem import Problem
+from fmha._spec.target import Target
+from fmha.backends._native_training import ScoreKind, score_kind
+
+# Bytes of shared memory that a block may use: sm86, sm89 and sm120; sm80; sm90 and sm100.
+SMALL, MEDIUM, LARGE = SHARED_LIMITS = (99 * 1024, 163 * 1024, 227 * 1024)
+# The C++ types of elements: CUDA's own, and those of CUTLASS that Hopper's instructions take.
+ELEMENTS = {torch.float16: "__half", torch.bfloat16: "__nv_bfloat16", torch.float32: "float"}
+WGMMA_ELEMENTS = {torch.float16: "cutlass::half_t", torch.bfloat16: "cutlass::bfloat16_t"}
+
+
+class Machine(NamedTuple):
+    """What the kernels need to know of a GPU."""
+
+    arch: str  # As nvcc spells it.
+    shared_limit: int  # One of `SHARED_LIMITS`.
+    wide_atomics: bool
+    has_wgmma: bool
+    multiprocessors: int
+
+    @staticmethod
+    @functools.cache
+    def of(target: Target) -> "Machine":
+        major, minor = target.capability or (8, 0)
+        limit = max((x for x in SHARED_LIMITS if x <= target.shared_memory), default=SMALL)
+        return Machine(f"{major}{minor}", limit, major >= 9, major == 9, target.multiprocessors)
+
+
+class Needs(NamedTuple):
+    """What selects a compiled kernel. Lengths, layouts and bands do not."""
+
+    dtype: torch.dtype
+    sizes: tuple[int, int]  # Of a key's head and a value's.
+    dropout: bool = False
+    scores: ScoreKind = ScoreKind.PLAIN
+    sparse: bool = False  # There are tiles to skip, under a dense mask or key ranges.
+    has_positive_scale: bool = True
+    hides_leading_keys: bool = False
+
+    @staticmethod
+    def of(problem: Problem) -> "Needs":
+        q, mask = problem.q, problem.mask
+        sizes = q.shape[-1], problem.v.shape[-1]
+        sparse = mask.dense is not None or mask.tiles is not None or mask.ranges is not None
+        flags = sparse, problem.scale > 0, hides_leading_keys(mask)
+        return Needs(q.dtype, sizes, problem.p > 0, score_kind(problem), *flags)
+
+
+def hides_leading_keys(mask: MaskSpec) -> bool:
+    """Whether a window may hide the first keys of a ragged sequence from all of its queries."""
+    layout, band = mask.layout, mask.band
+    if layout is None or band is None or layout.k_start is layout.q_start:
+        return False
+    return band.bottom_right and band.left is not None

@@ -1,0 +1,99 @@
+"""The compiled variants: which one serves a call, and the source that instantiates it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fmha._spec.formats import dtype_name
+from fmha.backends._native_training import ScoreKind
+from fmha.backends.cutlass._machine import WGMMA_ELEMENTS, Machine, Needs
+from fmha.backends.cutlass._sm90 import tuning
+from fmha.backends.cutlass._sm90.tuning import BackwardTuning, ForwardTuning
+from fmha.native._compile import Unit
+from fmha.native._source import Entry, unit_of
+
+UNIT_PREFIX = "cutlass-sm90"
+_MAX_HEAD = 256
+
+
+class Variant(NamedTuple):
+    """Everything that is fixed at compile time. Lengths, layouts and bands are not."""
+
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    dropout: bool
+    scores: ScoreKind
+    sparse: bool  # Can skip tiles under a dense mask or key ranges.
+
+    @staticmethod
+    @functools.cache
+    def serving(
+        dtype: torch.dtype,
+        key_dim: int,
+        value_dim: int,
+        dropout: bool,
+        scores: ScoreKind = ScoreKind.PLAIN,
+        sparse: bool = False,
+    ) -> "Variant":
+        """The one with the smallest head sizes that hold these; the rest is padded with zeros."""
+        sizes = tuning.BACKWARD_WITH_SOFTCAP if scores is ScoreKind.CAPPED else tuning.BACKWARD
+        dims = min(dims for dims in sizes if dims[0] >= key_dim and dims[1] >= value_dim)
+        if scores is ScoreKind.STAGED_BIAS and dims not in tuning.FORWARD_WITH_STAGED_BIAS:
+            scores = ScoreKind.ANY_TERMS
+        # Next to other terms, being ready for a sparse mask costs little, and halves the variants.
+        return Variant(dtype, *dims, dropout, scores, sparse or scores >= ScoreKind.ANY_TERMS)
+
+    @property
+    def forward_tunings(self) -> Sequence[ForwardTuning]:
+        table = tuning.FORWARD
+        if self.scores is ScoreKind.STAGED_BIAS:
+            table = tuning.FORWARD_WITH_STAGED_BIAS
+        elif self.sparse or self.dropout:
+            table = tuning.FORWARD_WITH_SPARE_REGISTERS
+        return table[self.key_dim, self.value_dim]
+
+    @property
+    def backward_tuning(self) -> BackwardTuning:
+        table = tuning.BACKWARD
+        if self.scores is ScoreKind.STAGED_BIAS:
+            table = tuning.BACKWARD_WITH_STAGED_BIAS
+        elif self.scores is ScoreKind.CAPPED:
+            table = tuning.BACKWARD_WITH_SOFTCAP
+        elif self.dropout:
+            table = tuning.BACKWARD_WITH_DROPOUT
+        return table[self.key_dim, self.value_dim]
+
+    def forward_unit(self) -> Unit:
+        return _unit(self, "forward", tuple(self.forward_tunings))
+
+    def backward_unit(self, deterministic: bool = False) -> Unit:
+        """One kernel serves both modes."""
+        return _unit(self, "backward", (self.backward_tuning,))
+
+
+def variant_for(needs: Needs, machine: Machine) -> Variant | None:
+    fits = machine.has_wgmma and needs.dtype in WGMMA_ELEMENTS and max(needs.sizes) <= _MAX_HEAD
+    # Dropout counts positions from a sequence's first key, which tma.cuh may take off.
+    if not fits or (needs.dropout and needs.hides_leading_keys):
+        return None
+    return Variant.serving(needs.dtype, *needs.sizes, needs.dropout, needs.scores, needs.sparse)
+
+
+@functools.cache
+def _unit(
+    variant: Variant, direction: str, tunings: Sequence[ForwardTuning | BackwardTuning]
+) -> Unit:
+    header, function = f"sm90/{direction}/kernel.cuh", f"sm90::{direction}::run<{{}}>"
+    entries = []
+    for row in tunings:
+        fields = {**variant._asdict(), **row._asdict()}
+        constants = {name: value for name, value in fields.items() if isinstance(value, int)}
+        entries.append(Entry(header, function, WGMMA_ELEMENTS[variant.dtype], constants))
+    dtype = dtype_name(variant.dtype)
+    name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
+    name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
+    name += "-sparse" * variant.sparse + "-dropout" * variant.dropout
+    return unit_of(name, "90a", entries)

@@ -1,0 +1,122 @@
+"""compute-sanitizer over every family of native kernels, on ragged shapes.
+
+Run as a program, this file makes the calls of the family that its argument names.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import cases
+import decoding
+import paths
+import pytest
+import torch
+from cases import LAYOUTS, MASKS, qkv, randn
+
+import fmha
+from fmha import attn_bias as ab
+from fmha.native._folder import cache_root
+from fmha.native._toolchain import find_toolchain
+
+CUTLASS = fmha.MemoryEfficientAttentionCutlassOp
+SM80 = fmha.cutlass_sm80.FwOp, fmha.cutlass_sm80.BwOp
+
+
+def layouts(op, head, dtype):
+    for name in "batched", "packed", "padded", "gappy":
+        cases.run(op, *LAYOUTS[name]().inputs(heads=(1, 2), head=head, dtype=dtype))
+    cases.run(op, *qkv(1, 2100, 77, (1,), head, dtype=dtype))  # Blocks share a tile of keys.
+    recounted = cases.packed(ab.BlockDiagonalCausalMask, [70, 0, 1, 33], [90, 9, 0, 131])
+    cases.run(op, *recounted.inputs(heads=(1,), head=head, dtype=dtype), scale=1e4)
+    torch.use_deterministic_algorithms(True)
+    cases.run(op, *LAYOUTS["packed"]().inputs(heads=(1,), head=head, dtype=dtype))
+
+
+def wide_heads(op, head, dtype):
+    """Few rows, since racecheck would take minutes over those of `layouts`."""
+    lengths = [70, 0, 1, 33], [90, 9, 0, 131]
+    for build, cls in [
+        (cases.packed, ab.BlockDiagonalCausalMask),
+        (cases.gappy, ab.BlockDiagonalGappyKeysMask),
+    ]:
+        cases.run(op, *build(cls, *lengths).inputs(heads=(1, 2), head=head, dtype=dtype))
+    for queries, keys in (1030, 9), (9, 1030):  # Blocks share a tile of the fewer.
+        cases.run(op, *qkv(1, queries, keys, (1,), head, dtype=dtype))
+
+
+def masks(op, head, dtype):
+    for name in "LowerTriangularMaskWithTensorBias", "MaskedBias", "TileMask", "KeyRangeMask":
+        cases.run(op, *MASKS[name]().inputs(head=head, dtype=dtype))
+    q, k, v, documents = LAYOUTS["packed"]().inputs(head=head, dtype=dtype)
+    scores = q.shape[1], k.shape[1]
+    bias = ab.MaskedBias(cases.patchwork(*scores), randn(*scores).requires_grad_(), base=documents)
+    cases.run(op, q, k, v, bias, p=0.2, softcap=3.0)
+
+
+def shared_bias(op, head, dtype):
+    cases.run(op, *qkv(70, 370, 330, (2,), head, dtype=dtype), randn(370, 330).requires_grad_())
+
+
+def caches(op, head, dtype):
+    for build, cls in (cases.padded, decoding.PADDED), (cases.paged, decoding.PAGED):
+        masked = build(cls, decoding.Q_LENGTHS, decoding.K_LENGTHS)
+        q, k, v, bias = decoding.inputs(masked, head=head, dtype=dtype)
+        decoding.attend(op[0], q, k, v, bias)
+        decoding.attend(op[0], q, fmha.quantize_int4(k), fmha.quantize_int4(v), bias)
+        codes, words = zip(fmha.quantize_fp8(k), fmha.quantize_fp8(v), strict=True)
+        decoding.attend(op[0], q, *codes, bias, fp8_scale_shift=words)
+
+
+FAMILIES = {
+    "cutlass": (layouts, CUTLASS, 56, torch.float16),
+    "cutlass-k256": (layouts, CUTLASS, 248, torch.bfloat16),
+    "cutlass-masks": (masks, CUTLASS, 56, torch.float16),
+    "cutlass-shared-bias": (shared_bias, CUTLASS, 24, torch.float16),
+    "sm80": (layouts, SM80, 56, torch.float16),
+    "sm80-float32": (layouts, SM80, 56, torch.float32),
+    "sm80-k512": (wide_heads, SM80, 504, torch.float16),
+    "sm80-masks": (masks, SM80, 56, torch.float16),
+    "decoder": (caches, (fmha.decoder.FwOp,), 64, torch.float16),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_sanitizer_finds_nothing(family, tool):
+    if FAMILIES[family][1][0] not in cases.FORWARD_OPS:
+        pytest.skip("needs an NVIDIA GPU and nvcc")
+    beside_nvcc = Path(find_toolchain().compiler).with_name("compute-sanitizer")
+    sanitizer = shutil.which(beside_nvcc) or shutil.which("compute-sanitizer")
+    if sanitizer is None:
+        pytest.skip("needs compute-sanitizer")
+    # Torch's allocator would hide an overrun inside its own large blocks.
+    environment = {
+        **os.environ,
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "PYTHONPATH": paths.PYTHONPATH,
+    }
+    if tool == "racecheck" and FAMILIES[family][1] is CUTLASS:  # See csrc/cuda/sm90/pipeline.cuh.
+        environment["NVCC_APPEND_FLAGS"] = "-DFMHA_FOR_RACECHECK"
+        environment["FMHA_CACHE_DIR"] = f"{cache_root()}-racecheck"
+    options = f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=fmha"
+    result = subprocess.run(
+        [sanitizer, *options, sys.executable, __file__, family],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    report = result.stdout[:3000] + result.stdout[-1000:] + result.stderr[-2000:]
+    assert result.returncode == 0 and "every call returned" in result.stdout, report
+
+
+if __name__ == "__main__":
+    calls, *arguments = FAMILIES[sys.argv[1]]
+    torch.manual_seed(0)
+    calls(*arguments)
+    torch.cuda.synchronize()
+    print("every call returned")

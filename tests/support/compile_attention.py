@@ -1,0 +1,97 @@
+"""The attention kernels' source for `cross_compile`."""
+
+import torch
+
+import fmha
+from fmha._ops.draft import Draft
+from fmha._spec.mask import Ranges
+from fmha._spec.problem import BackwardInputs
+from fmha.backends.triton import _backward, _forward, _tuning
+from fmha.backends.triton._tuning import Kind
+from fmha.native._triton import compile_launch
+
+# These take the tiles of gfx942 or gfx1100, for which every row is compiled, so a sample will do.
+SHARING_A_TABLE = ("gfx90a", "gfx950", "gfx1201")
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def make_problem(queries=256, keys=256, batch=2, heads=2, size=64, dtype=torch.float16, bias=None):
+    q = meta(batch, queries, 2, heads, size, dtype=dtype)
+    k = meta(batch, keys, 2, 1, size, dtype=dtype)
+    return fmha.Inputs(q, k, k, bias).to_problem()
+
+
+def plan(problem, target):
+    """The launches of the forward and the backward."""
+    batch, queries, groups, heads, _ = problem.q.shape
+    out = meta(*problem.q.shape[:-1], problem.v.shape[-1], dtype=problem.out_dtype)
+    lse = meta(batch, groups, heads, queries)
+    saved = BackwardInputs(out, lse, out, None, problem.mask.bias is not None)
+    return _forward.launches(Draft(problem, target)) + _backward.launches(
+        Draft(problem, target, saved)
+    )
+
+
+def with_every_option(problem):
+    bound = meta(1, 1, 1, 256, 1, dtype=torch.int32)
+    return problem._replace(
+        mask=problem.mask._replace(ranges=Ranges(bound, bound)),
+        p=0.1,
+        seed=torch.tensor([1]),
+        softcap=30.0,
+        sinks=meta(2, 2),
+        alibi_slopes=meta(1, 2, 2),
+    )
+
+
+def largest_problem(kind, widths):
+    """Of those that a row of a table serves, the one that stages the most."""
+    size = 1 << (widths - 1).bit_length() - 1
+    problem = make_problem(
+        size=size, dtype=torch.float32 if kind is Kind.FLOAT32 else torch.bfloat16
+    )
+    if kind is not Kind.PLAIN:
+        bias = meta(1, 2, 2, 1 if kind is Kind.GENERAL else 256, 256)
+        dense = meta(1, 2, 2, 256, 256, dtype=torch.bool)
+        problem = problem._replace(mask=problem.mask._replace(bias=bias, dense=dense))
+    return problem._replace(v=problem.v[..., : widths - size])
+
+
+def largest_problems(target):
+    rows = {}
+    for kind in Kind.STAGED, Kind.GENERAL, Kind.PLAIN, Kind.FLOAT32:  # Most demanding first.
+        for widths, tuning in _tuning.table_for(target, kind).items():
+            rows.setdefault((kind is Kind.FLOAT32, widths, tuning), largest_problem(kind, widths))
+    return rows.values()
+
+
+def kernels_for(target):
+    """A sample: the row for heads of 64, with nothing staged; and the survey of a paged cache."""
+    yield from compiled([make_problem(dtype=torch.bfloat16)], target)
+    if target.arch == "gfx942":  # The interpreter takes some things that the compiler does not.
+        forward = plan(with_every_option(make_problem()), target)[0]
+        yield forward.name, compile_launch(forward, target)
+    table = torch.zeros(1, 16, dtype=torch.int32)
+    paged = fmha.attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([256], [3], table, 16)
+    for launch in plan(make_problem(batch=1, bias=paged), target)[:2]:
+        yield launch.name, compile_launch(launch, target)
+
+
+def kernels_of_every_row(target):
+    first, *others = largest_problems(target)
+    if target.arch in SHARING_A_TABLE:
+        first, others = with_every_option(first), others[-1:]
+    elif target.arch == "sm90":
+        first = with_every_option(first)
+    return compiled([first, *others], target)
+
+
+def compiled(problems, target):
+    for problem in problems:
+        for launch in plan(problem, target):
+            label = f"{launch.name}, {problem.q.dtype}, K={problem.q.shape[-1]}"
+            label += f", {launch[-3:]}"
+            yield label, compile_launch(launch, target)

@@ -1,0 +1,61 @@
+"""Compiles the merge and the mask summaries for absent GPUs: ``small_kernels.py ARCH...``.
+
+A script, because kernels that were defined for Triton's interpreter cannot be compiled.
+"""
+
+import re
+import sys
+
+import torch
+
+from fmha._merge import launch as merge
+from fmha._merge.parts import Part
+from fmha._spec.addressing import Operand
+from fmha._spec.target import parse_target
+from fmha._tiles import launch as tiles
+from fmha.native._triton import compile_launch
+
+
+def mask(*shape):
+    return Operand.of("dense", torch.zeros(shape, dtype=torch.bool))
+
+
+def streaming_launches():
+    """Those that must run at the speed of memory. The merges have every option on."""
+    parts = [
+        Part(torch.zeros(1, 8, 1, 2, 128, dtype=dtype), torch.zeros(1, 1, 2, 8), ((0, 4), (4, 8)))
+        for dtype in (torch.float32, torch.bfloat16, torch.float32)
+    ]
+    return [
+        merge.plan("merge_forward", parts, 2, True)[0],
+        merge.plan("merge_backward", parts + parts[1:], 2, True)[0],
+        tiles.plan_classify(mask(16, 16))[1],
+    ]
+
+
+def other_launches():
+    start = Operand.of("start", torch.zeros(4, 2, dtype=torch.int32))
+    return [
+        *(tiles.plan_classify(mask(rows, 5))[1] for rows in (1, 5)),
+        *tiles.plan_summarize(start, start, 4)[1],
+    ]
+
+
+def launches():
+    return streaming_launches() + other_launches()
+
+
+def kernels_for(target):
+    return [(launch.name, compile_launch(launch, target)) for launch in launches()]
+
+
+if __name__ == "__main__":
+    for target in map(parse_target, sys.argv[1:]):
+        for launch in streaming_launches():
+            code = compile_launch(launch, target).asm
+            if "ptx" in code:
+                assert re.search(r"ld\.global\S*\.v4", code["ptx"]), launch.kernel
+            else:
+                assert "load_dwordx4" in code["amdgcn"] or "load_b128" in code["amdgcn"]
+        for launch in other_launches():
+            compile_launch(launch, target)
