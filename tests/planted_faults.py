@@ -98,7 +98,7 @@ FAULTS = {
         "fmha/backends/portable/_fused.py",
         "== -torch.inf, -torch.inf)",
         "== -torch.inf, 0)",
-        "ops/test_ops_field_cases.py -k portableF",
+        "backends/test_portable.py -k row_without_keys",
     ),
     "portable: a second derivative lacks the softcap's curvature": Fault(
         "fmha/backends/portable/_second.py",

@@ -168,3 +168,15 @@ def test_a_cuda_graph_replays_with_new_lengths():
     bias.q_seqinfo.from_seqlens_inplace([0, 130, 170])
     graph.replay()
     oracle.assert_accurate({"out": out}, q, k, v, bias)
+
+
+@pytest.mark.parametrize("keys", [_whole._MOST_MASKED_KEYS, _whole._MOST_MASKED_KEYS + 1])
+def test_a_row_without_keys_in_one_call_and_in_strips(keys):
+    q, k, v = (torch.randn(1, length, 2, 16) for length in (20, keys, keys))
+    visible = torch.ones(1, 1, 20, keys, dtype=torch.bool)
+    visible[:, :, 5] = False
+    out, lse = fmha.memory_efficient_attention_partial(q, k, v, visible, op="portable")
+    scores = torch.einsum("bmhk,bnhk->bhmn", q.double(), k.double()) / 4
+    expected = scores.masked_fill(~visible, -torch.inf).logsumexp(-1)
+    torch.testing.assert_close(lse, expected.float())
+    assert not out[:, 5].any()
