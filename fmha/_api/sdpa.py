@@ -8,7 +8,12 @@ import torch
 
 from fmha._call.attend import attend
 from fmha._spec import heads_first
-from fmha._spec.request import HEADS_FIRST, HEADS_FIRST_CONTIGUOUS
+from fmha._spec.request import (
+    AS_IN_SDPA,
+    AS_IN_SDPA_WITH_GROUPS,
+    HEADS_FIRST,
+    HEADS_FIRST_CONTIGUOUS,
+)
 from fmha._spec.validation import check_types
 from fmha.attn_bias import LowerTriangularMask, MaskedBias
 from fmha.attn_bias._base import Bias
@@ -44,41 +49,26 @@ def scaled_dot_product_attention(
     Returns:
         ``[..., heads, M, Kv]``; contiguous if the query is.
     """
-    bias: Bias = _CAUSAL if is_causal else None
-    if _is_usual(query, key, value, attn_mask, enable_gqa):
-        is_contiguous, out_shape = query.is_contiguous(), None
-    else:
-        check_types(query, key, value)
-        is_contiguous = query.is_contiguous()
-        (query, key, value), out_shape = _in_rank_four(query, key, value, enable_gqa)
-        bias, attn_mask = _split_mask(attn_mask, bias, (*out_shape[:-1], key.shape[2]))
-    if attn_mask is not None and bias is not None:
-        is_bool = attn_mask.dtype is torch.bool
-        bias = MaskedBias(*(attn_mask, None) if is_bool else (None, attn_mask), base=bias)
-    elif attn_mask is not None:
-        bias = attn_mask
-    axes = HEADS_FIRST_CONTIGUOUS if is_contiguous else HEADS_FIRST
+    band: Bias = _CAUSAL if is_causal else None
+    if getattr(query, "ndim", 0) == 4 and (attn_mask is None or type(attn_mask) is Tensor):
+        bias = band if attn_mask is None else _combined(attn_mask, band)
+        axes = AS_IN_SDPA_WITH_GROUPS if enable_gqa else AS_IN_SDPA
+        out = attend(query, key, value, bias, dropout_p, scale, None, None, None, axes)[0]
+        if out is not None:
+            return out
+    check_types(query, key, value)
+    axes = HEADS_FIRST_CONTIGUOUS if query.is_contiguous() else HEADS_FIRST
+    (query, key, value), out_shape = _in_rank_four(query, key, value, enable_gqa)
+    band, attn_mask = _split_mask(attn_mask, band, (*out_shape[:-1], key.shape[2]))
+    bias = band if attn_mask is None else _combined(attn_mask, band)
     out = attend(query, key, value, bias, dropout_p, scale, None, None, None, axes)[0]
-    return out if out_shape is None else out.reshape(out_shape)
+    return out if len(out_shape) == 4 else out.reshape(out_shape)
 
 
-def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: object, enable_gqa: bool) -> bool:
-    """Whether the tensors are ``[B, heads, length, size]``, and none has to be broadcast."""
-    if not (type(query) is type(key) is type(value) is Tensor):
-        return False
-    if query.is_nested or key.is_nested or value.is_nested or query.is_sparse:
-        return False
-    q, k, v = query.shape, key.shape, value.shape
-    return (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0))
-        and (
-            mask is None
-            or (type(mask) is Tensor and (mask.dtype is torch.bool or mask.is_floating_point()))
-        )
-    )
+def _combined(mask: Tensor, band: Bias) -> Bias:
+    if band is None:
+        return mask
+    return MaskedBias(*(None, mask) if mask.is_floating_point() else (mask, None), base=band)
 
 
 def _in_rank_four(

@@ -1,24 +1,29 @@
 """Where every attention function goes: decides between the plan itself and the operator."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from fmha._call import autocast, changes, eager, plans, traced
+from fmha._call import autocast, changes, eager, traced
 from fmha._call.chunks import KeysAfter
-from fmha._call.describe import describe
+from fmha._call.describe import describe, request_of, sort
 from fmha._call.lowering import in_rank_five
+from fmha._call.planning import Plan
+from fmha._call.plans import add_plan, known_plan, run
 from fmha._spec import heads_first
 from fmha._spec.formats import output_dtype_of
 from fmha._spec.memory import PLAIN_TYPES, are_plain, is_intercepted
-from fmha._spec.request import HEADS_FIRST_CONTIGUOUS, LENGTH_FIRST
+from fmha._spec.problem import Tensors
+from fmha._spec.request import AS_IN_SDPA, HEADS_FIRST, HEADS_FIRST_CONTIGUOUS, LENGTH_FIRST
 from fmha._spec.scores import MODIFIERS
 from fmha._spec.validation import check_types
 from fmha.attn_bias._base import Bias
+from fmha.dispatch._overrides import state
 
 Tensor = torch.Tensor
+_is_autocast_on, _is_grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
 
 
 def attend(
@@ -35,41 +40,40 @@ def attend(
     wants_lse: bool = False,
     is_partial: bool = False,
     keys_after: KeysAfter | None = None,
-) -> tuple[Tensor, Any]:
-    """The output and, if wanted, the LSE. See `describe` for the arguments."""
-    needs_operator = (
-        is_intercepted()
-        or type(query) not in PLAIN_TYPES
-        or type(key) not in PLAIN_TYPES
-        or type(value) not in PLAIN_TYPES
-        or query.is_meta
-        or keys_after is not None
-        or forward_ad._current_level >= 0
-    )
-    if needs_operator or torch._C._is_any_autocast_enabled():
+) -> tuple[Any, Any]:
+    """The output and, if wanted, the LSE. See `describe` for the arguments.
+
+    With `AS_IN_SDPA`, both are None if the tensors need more than a plan.
+    """
+    plan = None
+    is_eager = not is_intercepted() and keys_after is None and forward_ad._current_level < 0
+    if is_eager and {type(query), type(key), type(value)} <= PLAIN_TYPES:
+        if _is_autocast_on():
+            query, key, value = autocast.cast_inputs(query, key, value)
+        tensors, rest = {"q": query, "k": key, "v": value}, None
+        if attn_bias is not None or op is not None or keywords:
+            rest = sort(attn_bias, op, keywords, tensors, axes)
+        # These decide the `Request`, which is too slow to make in every call.
+        options = p, scale, output_dtype, is_partial, wants_lse, axes, rest
+        given = options, state.text, _is_grad_enabled()
+        plan = known_plan(given, tensors, axes) or _first_plan(given, tensors, attn_bias)
+
+    if plan is None:
+        if axes >= AS_IN_SDPA:
+            return None, None
         check_types(query, key, value)
-        query, key, value = autocast.cast_inputs(query, key, value)
-    arguments = query, key, value, attn_bias, p, scale, op, output_dtype, keywords, is_partial
-
-    if not needs_operator:
-        request, tensors = describe(*arguments, wants_lse, axes)
-        needs_operator = not are_plain(tensors.values())
-    if axes and (needs_operator or request.is_lowered):
-        q, k, v, bias = in_rank_five(query, key, value, attn_bias)
-        out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, wants_lse=wants_lse)
-        out = heads_first.from_rank_five("out", out)
-        return out.contiguous() if axes == HEADS_FIRST_CONTIGUOUS else out, lse
-
-    if needs_operator:
-        may_pad = not any(
-            x.by_sequence and (keywords or {}).get(name) is not None
-            for name, x in MODIFIERS.items()
-        )
-        out, lse = traced.attend(*describe(*arguments, lowers=True, may_pad=may_pad), keys_after)
-    elif request.needs_gradient:
-        out, lse = eager.attend(request, tensors, attn_bias)
+        if axes:
+            q, k, v, bias = in_rank_five(query, key, value, attn_bias)
+            out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, 0, wants_lse)
+            out = heads_first.from_rank_five("out", out)
+            return out.contiguous() if axes == HEADS_FIRST_CONTIGUOUS else out, lse
+        arguments = *autocast.cast_inputs(query, key, value), attn_bias, p, scale, op, output_dtype
+        call = describe(*arguments, keywords, is_partial, lowers=True, may_pad=_may_pad(keywords))
+        query, (out, lse) = arguments[0], traced.attend(*call, keys_after)
+    elif plan.request.needs_gradient:
+        out, lse = eager.attend(plan.request, tensors, attn_bias, plan)
     else:
-        results = plans.run(request, tensors, attn_bias)[1]
+        results = run(plan.request, tensors, attn_bias, None, plan)[1]
         out, lse = results["out"], results.get("lse")
     if output_dtype is not None or is_partial:
         out = out.to(output_dtype_of(query.dtype, output_dtype, is_partial))
@@ -77,3 +81,26 @@ def attend(
     if may_change and not torch.compiler.is_compiling() and changes.saved_tensor_hooks(True):
         changes.watch((out, lse), attn_bias=attn_bias, keys_after=keys_after, **keywords or {})
     return out, lse
+
+
+def _first_plan(given: tuple[Any, ...], tensors: Tensors, attn_bias: Bias) -> Plan | None:
+    """None for a call that must first change its axes, or go through the operator."""
+    request, (query, key, value, *_) = request_of(tensors, *given[0]), tensors.values()
+    check_types(query, key, value)
+    if (request.axes and request.is_lowered) or query.is_meta or not are_plain(tensors.values()):
+        return None
+    if request.axes >= AS_IN_SDPA:
+        if not heads_first.are_alike(query, key, value, request.axes != AS_IN_SDPA):
+            return None
+        axes = HEADS_FIRST_CONTIGUOUS if query.is_contiguous() else HEADS_FIRST
+        request = request._replace(axes=axes)
+    # A NumPy array of rank 0 has no hash, but the request has its value.
+    options = given if all(isinstance(x, Hashable) for x in given[0][:2]) else request
+    plan = known_plan(options, tensors, request.axes)
+    return plan or add_plan(request, tensors, attn_bias, options)
+
+
+def _may_pad(keywords: Mapping[str, Any] | None) -> bool:
+    """Whether empty sequences may be added, which a modifier for each sequence would not cover."""
+    given = keywords or {}
+    return not any(x.by_sequence and given.get(name) is not None for name, x in MODIFIERS.items())

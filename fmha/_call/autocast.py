@@ -6,7 +6,7 @@ import torch
 
 from fmha._call.repeats import SumOverHeads, expansion_of
 from fmha._spec.geometry import is_expanded
-from fmha._spec.validation import refuse_forward_mode
+from fmha._spec.validation import check_types, refuse_forward_mode
 
 
 def cast_inputs(
@@ -16,6 +16,9 @@ def cast_inputs(
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return query, key, value
     dtype = torch.get_autocast_dtype(device_type)
+    if query.dtype is key.dtype is value.dtype is dtype:  # As a linear layer leaves them.
+        return query, key, value
+    check_types(query, key, value)
     return _cast(query, dtype), _cast(key, dtype, is_key=True), _cast(value, dtype, is_key=True)
 
 

@@ -1,9 +1,8 @@
-"""Sorts a call's arguments into a `Request` and a dictionary of tensors.
+"""Sorts a call's arguments into a `Request` and a dictionary of tensors. Dynamo traces this too.
 
-Every call pays for this, so it checks nothing that a plan can check once. Dynamo traces it too.
+Only `sort` runs in every call, so it checks nothing that a plan can check once.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, check_scale_shift
 from fmha._spec.problem import Tensors
-from fmha._spec.request import Request
+from fmha._spec.request import LENGTH_FIRST, Request
 from fmha._spec.scalars import python_number
 from fmha._spec.scores import MODIFIERS
 from fmha._spec.validation import check_tensors
@@ -21,9 +20,9 @@ from fmha.dispatch._overrides import state, with_named_op
 from fmha.dispatch._registry import split_ops
 
 Tensor = torch.Tensor
-_AS_GIVEN = (float, type(None))
 _NO_BAND = (None,)
-_new_request = functools.partial(tuple.__new__, Request)  # It runs no Python.
+# The forward and the backward op, or else a name; then a `Request` from `numbers` to `bias_type`.
+Sorted = tuple[Any, Any, str | None, Any, Any, Any, bool, type]
 
 
 def describe(
@@ -37,48 +36,68 @@ def describe(
     output_dtype: torch.dtype | None,
     keywords: Mapping[str, Any] | None,
     is_partial: bool = False,
-    wants_lse: bool = True,
-    axes: int = 0,
     lowers: bool = False,
     may_pad: bool = False,
 ) -> tuple[Request, Tensors]:
-    """`keywords` are the score modifiers and ``fp8_scale_shift``.
+    """`keywords` are the score modifiers and ``fp8_scale_shift``. See `sort` for the last two."""
+    tensors: Tensors = {"q": query, "k": key, "v": value}
+    rest = sort(attn_bias, op, keywords, tensors, LENGTH_FIRST, lowers, may_pad)
+    options = p, scale, output_dtype, is_partial, True, LENGTH_FIRST, rest
+    return request_of(tensors, *options), tensors
+
+
+def sort(
+    attn_bias: Bias,
+    op: Any,
+    keywords: Mapping[str, Any] | None,
+    tensors: Tensors,
+    axes: int,
+    lowers: bool = False,
+    may_pad: bool = False,
+) -> Sorted:
+    """Adds the tensors in these arguments to `tensors`, and returns all else that they say.
 
     With `lowers`, or a bias that `as_given` does not take, the mask is lowered here. That cannot be
-    done with the heads first, so such a request only says that it should have been. `may_pad` is
+    done with the heads first, so the result then only says that it should have been. `may_pad` is
     that of `gather`.
     """
-    tensors: Tensors = {"q": query, "k": key, "v": value}
-    forward, backward, overrides = None, None, state.text
-    if isinstance(op, str):
-        overrides = with_named_op(overrides, op)
-    elif op is not None:
-        forward, backward = split_ops(op)
-    if type(p) is not float or type(scale) not in _AS_GIVEN:
-        p, scale = python_number(p), python_number(scale)
+    forward, backward, name = None, None, op
+    if op is not None and not isinstance(op, str):
+        (forward, backward), name = split_ops(op), None
     numbers = _sort_keywords(keywords, tensors) if keywords else ()
-
     given = _NO_BAND if attn_bias is None else None if lowers else as_given(attn_bias, tensors)
     band, layout = given and given[0], None
     if given is None and not axes:
+        query, key = tensors["q"], tensors["k"]
         try:
             band, layout = gather(attn_bias, query, key, tensors, not lowers, may_pad)
         except Exception:
-            check_tensors(query, key, value)  # A fault in these is the one to report.
+            check_tensors(query, key, tensors["v"])  # A fault in these is the one to report.
             raise
+    return forward, backward, name, numbers, band, layout, lowers or given is None, type(attn_bias)
 
-    needs_gradient = needs_bias_grad = False
-    if torch.is_grad_enabled():
-        for x in tensors.values():
-            needs_gradient = needs_gradient or x.requires_grad
-        needs_bias_grad = "bias" in tensors and tensors["bias"].requires_grad
-    # fmt: off
-    return (Request._make if lowers else _new_request)((
-        p, scale, output_dtype, is_partial, forward, backward, overrides, numbers, band, layout,
-        lowers or given is None, type(attn_bias), axes, needs_gradient, needs_bias_grad, wants_lse,
-        False, False, (None, None), False, True,
-    )), tensors
-    # fmt: on
+
+def request_of(
+    tensors: Tensors,
+    p: float,
+    scale: float | None,
+    output_dtype: torch.dtype | None,
+    is_partial: bool,
+    wants_lse: bool,
+    axes: int,
+    rest: Sorted | None,
+) -> Request:
+    """It also reads the rules of `force` and `disable`, and whether gradients are enabled."""
+    forward, backward, name, *mask_and_scores = rest or sort(None, None, None, tensors, axes)
+    overrides = state.text if name is None else with_named_op(state.text, name)
+    trained = [name for name, x in tensors.items() if torch.is_grad_enabled() and x.requires_grad]
+    return Request(
+        *(python_number(p), python_number(scale), output_dtype, is_partial),
+        *(forward, backward, overrides, *mask_and_scores, axes),
+        needs_gradient=bool(trained),
+        needs_bias_grad="bias" in trained,
+        wants_lse=wants_lse,
+    )
 
 
 def _sort_keywords(keywords: Mapping[str, Any], tensors: Tensors) -> tuple[tuple[str, Any], ...]:

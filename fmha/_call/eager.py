@@ -24,27 +24,28 @@ from fmha.attn_bias._base import Bias
 Tensor = torch.Tensor
 
 
-def attend(request: Request, tensors: Tensors, attn_bias: Bias) -> tuple[Tensor, Any]:
+def attend(
+    request: Request, tensors: Tensors, attn_bias: Bias, plan: plans.Plan | None
+) -> tuple[Tensor, Any]:
     """The output, and the LSE if it is wanted."""
-    if "sinks" in tensors and _sinks_must_follow(request, tensors, attn_bias):
+    if "sinks" in tensors and plan and _sinks_must_follow(plan, tensors):
         return _with_later_sinks(request, tensors, attn_bias)
-    results = _apply((request, tensors, attn_bias), *tensors.values())
+    results = _apply((request, tensors, attn_bias, None, plan), *tensors.values())
     out, lse = results if type(results) is tuple else (results, None)
     if attn_bias is not None and out.grad_fn.origin is not None:
         changes.watch((out,), attn_bias=attn_bias)
     return out, lse
 
 
-def _sinks_must_follow(request: Request, tensors: Tensors, attn_bias: Bias) -> bool:
+def _sinks_must_follow(plan: plans.Plan, tensors: Tensors) -> bool:
     """The `Context` of an op's `apply` may be its own, and so cannot be made to count sinks."""
-    plan = plans.find_plan(request, tensors, attn_bias)
     return plan.op._style.has_apply or must_follow(tensors.get("bias"))
 
 
 def _with_later_sinks(request: Request, tensors: Tensors, attn_bias: Bias) -> tuple[Tensor, Tensor]:
     dtype, sinks = tensors["q"].dtype, tensors.pop("sinks")
     unrounded = request._replace(output_dtype=lse_dtype(dtype), wants_lse=True)
-    out, lse = attend(unrounded, tensors, attn_bias)
+    out, lse = attend(unrounded, tensors, attn_bias, None)
     wanted = output_dtype_of(dtype, request.output_dtype, request.is_partial)
     if not request.axes:
         return add_sinks(out, lse, sinks, wanted)
@@ -57,60 +58,70 @@ class FmhaAttention(torch.autograd.Function):
     """Its name is what profiles and errors from autograd show."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Request, Tensors, Bias], *_: Tensor) -> Any:
-        request, tensors, attn_bias = call
-        plan, results = plans.run(request, tensors, attn_bias)
+    def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
+        """`call` holds the arguments of `plans.run`."""
+        plan, results = plans.run(*call)
         out, lse = results["out"], results["lse"]
         # Every tensor goes through save_for_backward, where checkpointing can drop it and an
         # update in place is caught.
-        saved = {**tensors, "out": out, "lse": lse}
-        if len(tensors) > 3:
-            saved.update({name: savable(x) for name, x in list(tensors.items())[3:]})
-            if "tiles" in results:
-                saved.update(results["tiles"])
-                del saved["dense"]
-        if "seed" in results:
-            saved["seed"] = results["seed"]
-        ctx.request, ctx.origin, ctx.context, ctx.repeats = plan.backward_request, None, None, None
-        ctx.plan, ctx.addresses, backward = plan, None, plan.decision.backward
-        if plan.reads_inputs:
-            _keep_for_xformers(ctx, plan, attn_bias, results.get("context"), saved)
-        elif changes.saved_tensor_hooks(True) is None:
-            ctx.addresses = [*map(Tensor.data_ptr, saved.values())]
-        if plan.sums_repeats:
-            repeats.watch(ctx, tensors["k"], tensors["v"])
+        saved = {**call[1], "out": out, "lse": lse}
+        ctx.request = plan.backward_request
+        if plan.saves_more:
+            _save_more(ctx, plan, call[1], call[2], results, saved)
+        ctx.names = tuple(saved)
         ctx.save_for_backward(*saved.values())
-        ctx.arguments, ctx.names = tuple(tensors), tuple(saved)
-        ctx.is_differentiable = ctx.context is None and backward and backward._DIFFERENTIABLE
-        # A second derivative flows through the LSE too, so that has to be in the graph.
-        if not (request.wants_lse or ctx.is_differentiable or "sinks" in tensors):
+        if not plan.shows_lse:
             return out
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
-        saved, addresses = ctx.saved_tensors, ctx.addresses
-        is_unmoved = addresses and grad_lse is None and addresses == [*map(Tensor.data_ptr, saved)]
-        tensors = dict(zip(ctx.names, saved))  # noqa: B905 (strict is slower)
+        tensors = dict(zip(ctx.names, ctx.saved_tensors))  # noqa: B905 (strict is slower)
         tensors["grad_out"] = torch.zeros_like(tensors["out"]) if grad_out is None else grad_out
         if grad_lse is not None:
             tensors["grad_lse"] = grad_lse
         if forward_ad._current_level >= 0:
             _refuse_tangents(grad_out, grad_lse)
+        request = ctx.request
+        if ctx.repeats and repeats.sums_suffice(ctx):
+            request = request._replace(per_head=False)
         records_graph = torch.is_grad_enabled()
-        unchecked = (tensors["grad_out"],) if is_unmoved else tensors.values()
-        if not are_plain(unchecked) or (records_graph and ctx.is_differentiable):
+        if not records_graph and (plan := plans.known_plan(request, tensors, request.axes)):
+            return _gradients(ctx, request, tensors, plan)
+
+        op = request.chosen[1]
+        if not are_plain(tensors.values()) or (records_graph and op and op._DIFFERENTIABLE):
             if ctx.context is None:
                 return _gradients_by_operator(ctx, tensors)
             tensors = {name: resolved(name, x) for name, x in tensors.items()}
-        if not records_graph:
-            sums = ctx.repeats and repeats.sums_suffice(ctx)
-            return _gradients(ctx, tensors, sums, is_unmoved and ctx.plan)
         with torch.no_grad():
-            gradients = _gradients(ctx, tensors, False, None)
+            gradients = _gradients(ctx, request, tensors, None)
         sources = [x for name, x in tensors.items() if name not in ("out", "lse")]
-        return second_order.guard(gradients, sources)
+        return second_order.guard(gradients, sources) if records_graph else gradients
+
+
+# What a node holds unless `_save_more` says otherwise.
+_Node: Any = FmhaAttention._backward_cls
+_Node.origin = _Node.context = _Node.repeats = None
+_Node.arguments = "q", "k", "v"
+
+
+def _save_more(
+    ctx: Any, plan: plans.Plan, tensors: Tensors, attn_bias: Bias, results: Tensors, saved: Tensors
+) -> None:
+    ctx.arguments = tuple(tensors)
+    for name in ctx.arguments[3:]:
+        saved[name] = savable(saved[name])
+    if "tiles" in results:
+        saved.update(results["tiles"])
+        del saved["dense"]
+    if "seed" in results:
+        saved["seed"] = results["seed"]
+    if plan.reads_inputs:
+        _keep_for_xformers(ctx, plan, attn_bias, results.get("context"), saved)
+    if plan.sums_repeats:
+        repeats.watch(ctx, tensors["k"], tensors["v"])
 
 
 def _keep_for_xformers(
@@ -126,16 +137,14 @@ def _keep_for_xformers(
         ctx.context.out = ctx.context.lse = None
 
 
-def _gradients(ctx: Any, tensors: Tensors, sums: bool, after: Any) -> Any:
-    """With `sums`, an expanded key or value needs only the sum of its repeats' gradients."""
-    request, context, needs = ctx.request, ctx.context, ctx.needs_input_grad
+def _gradients(ctx: Any, request: Request, tensors: Tensors, plan: plans.Plan | None) -> Any:
+    context, needs = ctx.context, ctx.needs_input_grad
     if context is not None:
         context = copy.copy(context)
         context.out, context.lse = tensors["context_out"], tensors["context_lse"]
     results: Tensors = {}
     if needs[1] or needs[2] or needs[3] or request.needs_bias_grad:
-        request = request._replace(per_head=False) if sums else request
-        plan, results = plans.run(request, tensors, ctx.origin, context, after)
+        plan, results = plans.run(request, tensors, ctx.origin, context, plan)
         if plan.sums_repeats:
             repeats.widen(ctx, results)
     if True not in needs[4:]:

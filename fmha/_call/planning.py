@@ -34,6 +34,7 @@ class Plan:
     """All that can be worked out from a call's signature. Running it is running its steps."""
 
     steps: list[Step]
+    request: Request
     op: Any
     decision: Decision
     is_forced: bool  # If its kernel fails to build, no other op may take over.
@@ -42,6 +43,8 @@ class Plan:
     sums_repeats: bool  # An expanded key or value counts as its one head.
     reads_inputs: bool  # An op needs the call's `Origin`.
     backward_request: Request | None
+    saves_more: bool  # Autograd must keep more than the query, key, value, output and LSE.
+    shows_lse: bool  # The LSE is in the graph: it is wanted, or a derivative flows through it.
     # The steps for a cache of about this length, whatever the exact one. Most plans have none.
     steps_for_any_length: list[Step] | None = None
     latest: Any = None  # For such steps, the whole signature of the last length.
@@ -62,16 +65,22 @@ def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
         )
     device = question.problem.q.device
     has_choice = device.type == "cuda" and torch.cuda.device_count() > 1
+    sums_repeats = lowering.geometry.sums_repeats
+    reads_inputs = any(x._style.reads_inputs for x in ops if x)
+    is_differentiable = decision.backward is not None and decision.backward._DIFFERENTIABLE
     plan = Plan(
         steps=[],
+        request=request,
         op=op,
         decision=decision,
         is_forced=selection.is_forced(op._DIRECTION),
         kind=_failures.kind_of(question),
         device_index=device.index if has_choice else None,
-        sums_repeats=lowering.geometry.sums_repeats,
-        reads_inputs=any(x._style.reads_inputs for x in ops if x),
+        sums_repeats=sums_repeats,
+        reads_inputs=reads_inputs,
         backward_request=backward_request,
+        saves_more=len(tensors) > 3 or request.p > 0 or sums_repeats or reads_inputs,
+        shows_lse=request.wants_lse or is_differentiable or "sinks" in tensors,
     )
     add_steps = _add_backward_steps if request.is_backward else _add_forward_steps
     try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fmha._call.planning import Plan, new_plan
 from fmha._ops import base
 from fmha._spec.addressing import VECTOR, VECTOR_BYTES
 from fmha._spec.extents import FEW_QUERIES, rough_length
+from fmha._spec.memory import are_addressable
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
 from fmha._spec.target import Target
@@ -21,14 +23,16 @@ from fmha.dispatch._selection import Selection
 from fmha.dispatch._warnings import warn_of_failure
 from fmha.native import BuildError
 
-_Sizes = tuple[int, ...]
 _CAPACITY = 4096
-_QKV, _FLOAT32 = frozenset("qkv"), torch.float32
+_FLOAT32 = torch.float32
+# In bytes. A view of no memory has its offset as its address, and real ones are mostly higher.
+_LARGEST_OFFSET = 2**40
+_is_autocast_on = torch._C._is_any_autocast_enabled
 # The settings that a plan may depend on. torch's public functions for them take longer.
 _is_deterministic = torch._C._get_deterministic_algorithms
 _precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans: dict[Any, Plan] = {}
 base.change_listeners.append(_plans.clear)
 
 
@@ -37,20 +41,21 @@ def run(
     tensors: Tensors,
     origin: Origin = None,
     context: Any = None,
-    after: Plan | None = None,
+    plan: Plan | None = None,
 ) -> tuple[Plan, Tensors]:
     """Runs a forward or a backward on plain tensors, and returns the results by name.
 
     The results are among whatever else the steps left. The output is in the query's dtype or in
-    float32, as kernels write it. `context` is the `Context` of a forward op's `apply`. `after`
-    is the plan of a backward's forward, if the tensors are the very ones that it saved.
+    float32, as kernels write it. `context` is the `Context` of a forward op's `apply`. `plan` is
+    for a caller that has found it already.
     """
-    plan = _follow(after, request, tensors) if after else find_plan(request, tensors, origin)
+    if plan is None:
+        plan = known_plan(request, tensors, request.axes) or add_plan(request, tensors, origin)
     results = tensors.copy()
     if plan.reads_inputs:
         results.update(origin=origin, context=context)
     try:
-        if plan.device_index is None and not torch._C._is_any_autocast_enabled():
+        if plan.device_index is None and not _is_autocast_on():
             for step in plan.steps:
                 step(results)
         else:
@@ -81,81 +86,79 @@ def _run_guarded(plan: Plan, results: Tensors) -> None:
             torch.cuda._maybe_exchange_device(previous)
 
 
-def find_plan(request: Request, tensors: Tensors, origin: Origin = None) -> Plan:
-    """Validates, dispatches and plans a call, unless one with the same signature came before."""
-    exact: Any = None
-    rough: Any = None
+def known_plan(options: Hashable, tensors: Tensors, axes: int) -> Plan | None:
+    """The plan of an earlier call with this signature. There is none unless the tensors are plain.
+
+    `options` are the call's `Request`, or all that would decide it.
+    """
     try:
-        q, k, v = tensors["q"], tensors["k"], tensors["v"]
-        # fmt: off
-        others = [] if len(tensors) == 3 else [
-            (name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES,
-             x.requires_grad)
-            for name, x in tensors.items() if name not in _QKV
-        ]
-        shape, dtype = q.shape, q.dtype
-        precision = dtype is _FLOAT32 and not q.is_cpu and _precision()
-        rest = (
-            request, _is_deterministic(), precision,
-            shape, q.stride(), dtype, q.device, q.data_ptr() % VECTOR_BYTES,
-            k.dtype, k.device, k.data_ptr() % VECTOR_BYTES,
-            v.dtype, v.device, v.data_ptr() % VECTOR_BYTES, *others,
-        )
-        # fmt: on
-        cache = k.shape, k.stride(), v.shape, v.stride()
+        plan = _plans.get(signature := _signature(options, tensors))
         # A record shows each call's own shapes, which a plan for any length has forgotten.
-        if (plan := _plans.get(exact := (rest, cache))) and not (observers and plan.latest):
-            return plan
-        if not (observers or request.needs_gradient or request.layout):
-            rough = _whatever_the_length(2 if request.axes else 1, shape, *cache)
-            if rough and (plan := _plans.get(rough := (rest, rough))):
-                _plans.pop(plan.latest, None)
-                _plans[exact], plan.latest = plan, exact  # For the model's other layers.
-                return plan
+        if observers:
+            return None if plan and plan.latest else plan
+        if plan is None and signature and (plan := _plans.get(_rough(signature, axes))):
+            _plans.pop(plan.latest, None)
+            _plans[signature], plan.latest = plan, signature  # For the model's other layers.
     except (TypeError, RuntimeError, IndexError):  # Validation says what is wrong with the call.
-        exact = rough = None
+        return None
+    return plan
+
+
+def add_plan(request: Request, tensors: Tensors, origin: Origin, options: Hashable = None) -> Plan:
+    """Validates, dispatches and plans a call on plain tensors."""
     plan = new_plan(request, tensors, origin)
     # An op's own not_supported_reasons may look at anything, not only at the signature.
-    if exact and not any(op._style.has_own_reasons for op, _ in plan.decision.candidates):
+    is_reusable = not any(op._style.has_own_reasons for op, _ in plan.decision.candidates)
+    if is_reusable and (signature := _signature(options or request, tensors)):
         if len(_plans) >= _CAPACITY:
             _plans.clear()
-        _plans[exact] = plan
-        if rough and plan.steps_for_any_length:
+        _plans[signature] = plan
+        may_grow = plan.steps_for_any_length and not (request.needs_gradient or request.layout)
+        if may_grow and (rough := _rough(signature, request.axes)):
             _plans[rough] = dataclasses.replace(plan, steps=plan.steps_for_any_length)
     return plan
 
 
-def _follow(forward: Plan, request: Request, tensors: Tensors) -> Plan:
-    """`find_plan`, by a shorter signature: the forward's plan stands for shapes and dtypes."""
-    given, is_float32 = tensors.values(), tensors["q"].dtype is _FLOAT32
-    alignments = map(VECTOR_BYTES.__rmod__, map(torch.Tensor.data_ptr, given))
-    settings = request.per_head, _is_deterministic(), is_float32 and _precision()
-    signature = forward, settings, *map(torch.Tensor.stride, given), *alignments
-    if (plan := _plans.get(signature)) is None:
-        plan = find_plan(request, tensors)
-        # Assigning to `.data` can change a shape and leave the address.
-        if plan.decision.call[:4] == forward.decision.call[:4]:
-            _plans[signature] = plan
-    return plan
+def _signature(options: Hashable, tensors: Tensors) -> Any:
+    """None if a tensor has no memory. Whatever else makes one not plain is a part of it."""
+    q = tensors["q"]
+    signature = [options, _is_deterministic(), q.dtype is _FLOAT32 and q.is_cuda and _precision()]
+    for name, x in tensors.items():
+        at = x.data_ptr()
+        if at < _LARGEST_OFFSET and at <= 16 * x.storage_offset() and not are_addressable((x,)):
+            return None
+        # fmt: off
+        signature.append((
+            x.shape, x.stride(), name, x.dtype, x.device, at % VECTOR_BYTES, x.requires_grad,
+            type(x), x.is_neg(),
+        ))
+        # fmt: on
+    return tuple(signature)
 
 
-def _whatever_the_length(
-    axis: int, q: _Sizes, k: _Sizes, k_strides: _Sizes, v: _Sizes, v_strides: _Sizes
-) -> tuple[Any, ...] | None:
+def _rough(signature: tuple[Any, ...], axes: int) -> tuple[Any, ...] | None:
     """What steps of decoding have in common while a cache grows by less than an eighth.
 
-    That leaves out the length, on `axis`, and the strides of the batch and the groups. The plan
-    reads those in each call. They must stay aligned, and zero where they were.
+    That leaves out the length and the strides of the batch and the groups. The plan reads those in
+    each call. They must stay aligned, and zero where they were.
     """
-    keys, other = k[axis], 3 - axis
-    if q[axis] > FEW_QUERIES or keys < 2 or keys != v[axis] or len(k) < 4:
+    query, key, value = signature[3:6]
+    if (key[2], value[2]) != ("k", "v"):
+        return None
+    k, k_strides, v, v_strides = key[0], key[1], value[0], value[1]
+    axis, other = (2, 1) if axes else (1, 2)
+    if len(k) < 4 or query[0][axis] > FEW_QUERIES or (keys := k[axis]) < 2 or keys != v[axis]:
         return None
     a, b, c, d = k_strides[0], k_strides[other], v_strides[0], v_strides[other]
     if (a | b | c | d) % VECTOR:
         return None
-    sizes = rough_length(keys), k[0], k[other], k[-2] * (len(k) > 4), k[-1], v[0], v[other], v[-1]
-    inner = k_strides[axis], k_strides[3:], v_strides[axis], v_strides[3:], v[-2] * (len(v) > 4)
-    return *sizes, *inner, not a, not b, not c, not d
+    # fmt: off
+    return (
+        signature[:4], key[2:], value[2:], signature[6:], rough_length(keys),
+        k[0], k[other], k[3], k[-1], k_strides[axis], k_strides[3:], not a, not b,
+        v[0], v[other], v[3], v[-1], v_strides[axis], v_strides[3:], not c, not d,
+    )
+    # fmt: on
 
 
 def _abandon(plan: Plan, error: BuildError) -> None:

@@ -20,6 +20,14 @@ def from_rank_five(name: str, x: Tensor) -> Tensor:
     return x.flatten(2, 3).transpose(1, 2) if name in _BY_QUERY + _BY_KEY else x
 
 
+def are_alike(query: Tensor, key: Tensor, value: Tensor, has_groups: bool) -> bool:
+    """Whether the tensors are ``[B, heads, length, size]``, and none has to be broadcast."""
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] and k[:2] == v[:2]):
+        return False
+    return q[1] == k[1] or (has_groups and k[1] > 0 and q[1] % k[1] == 0)
+
+
 def check_mask(mask: Tensor, scores: Sequence[int]) -> None:
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise ValueError(f"attn_mask is {mask.dtype}; it must be bool or floating point")

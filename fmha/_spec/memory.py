@@ -14,11 +14,12 @@ import torch
 from torch.autograd import forward_ad
 
 Tensor = torch.Tensor
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _T = TypeVar("_T")
 _NO_DISPATCH = Tensor.__torch_dispatch__
-# In bytes. A view of no memory has its offset as its address, and real ones are mostly higher.
-_LARGEST_OFFSET = 2**40
+_is_dynamo_tracing, _is_jit_tracing = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+_count_modes = torch._C._len_torch_dispatch_stack
 
 
 def are_plain(tensors: Iterable[Tensor]) -> bool:
@@ -27,8 +28,7 @@ def are_plain(tensors: Iterable[Tensor]) -> bool:
         for x in tensors:
             if type(x).__torch_dispatch__ is not _NO_DISPATCH or x.is_neg():
                 return False
-            at = x.data_ptr()
-            if at < _LARGEST_OFFSET and at <= 16 * x.storage_offset() and _lacks_memory(x):
+            if x.data_ptr() <= 16 * x.storage_offset() and _lacks_memory(x):
                 return False
     except RuntimeError:  # A function transform's wrapper has no storage to ask.
         return False
@@ -37,12 +37,7 @@ def are_plain(tensors: Iterable[Tensor]) -> bool:
 
 def is_intercepted() -> bool:
     """Whether operations are being traced or transformed, so that only torch's own may run."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return _is_dynamo_tracing() or _is_transformed() or _count_modes() > 0 or _is_jit_tracing()
 
 
 def are_addressable(tensors: Collection[Tensor]) -> bool:

@@ -10,6 +10,8 @@ from fmha._spec.mask import Band, LayoutForm
 LENGTH_FIRST = 0  # fmha's own: [B, M, ..., K].
 HEADS_FIRST = 1  # PyTorch's: [B, heads, M, K]. The output's strides are fmha's to choose.
 HEADS_FIRST_CONTIGUOUS = 2  # The same, with a contiguous output.
+# What SDPA tries first: one of those two, as the query is contiguous, if nothing has to broadcast.
+AS_IN_SDPA, AS_IN_SDPA_WITH_GROUPS = 3, 4
 
 
 class Request(NamedTuple):

@@ -1,5 +1,6 @@
 """The step that launches a compiled kernel, CUDA or HIP. Its two structs are filled by name."""
 
+import functools
 import operator
 import struct
 from collections.abc import Mapping
@@ -85,13 +86,17 @@ def _following(step: Any, params: Any, unit: int, axis: int) -> Step:
         unit * bool(step) for x in (params.k, params.v) for step in (x.batch, x.group)
     )
 
+    @functools.lru_cache(1)  # A model's layers have one length.
+    def sized(keys: int, k: tuple[int, ...], v: tuple[int, ...]) -> bytes:
+        filled = bytearray(template)
+        put_strides(filled, k_at, k[0] * k_batch, k_row, k[other] * k_group)
+        put_strides(filled, v_at, v[0] * v_batch, v_row, v[other] * v_group)
+        put_length(filled, keys_at, keys)
+        put_length(filled, most_at, keys)
+        return bytes(filled)
+
     def follow(tensors: Tensors) -> None:
-        sized, key = bytearray(template), tensors["k"]
-        keys, k, v = key.shape[axis], key.stride(), tensors["v"].stride()
-        put_strides(sized, k_at, k[0] * k_batch, k_row, k[other] * k_group)
-        put_strides(sized, v_at, v[0] * v_batch, v_row, v[other] * v_group)
-        put_length(sized, keys_at, keys)
-        put_length(sized, most_at, keys)
-        step(tensors, bytes(sized))
+        key = tensors["k"]
+        step(tensors, sized(key.shape[axis], key.stride(), tensors["v"].stride()))
 
     return follow

@@ -57,9 +57,7 @@ def attention(
     added, positions = position_bias, None
     if isinstance(attention_mask, StructuredMask):
         structure = attention_mask.structure
-        with torch._C.DisableTorchFunctionSubclass():
-            shape = attention_mask.shape
-        if (shape[0], shape[2], shape[3]) == sizes:
+        if attention_mask.sizes == sizes:
             positions = others.get("position_ids")
         else:  # It is meant to broadcast, or else the call will say that it does not fit.
             structure = Structure(is_padded=structure.is_padded)

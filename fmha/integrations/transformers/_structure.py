@@ -72,6 +72,7 @@ class StructuredMask(Tensor):
     """
 
     structure: Structure
+    sizes: tuple[int, int, int]  # Batch, queries and keys: `shape` is slow on a subclass.
 
     @staticmethod
     def of(
@@ -80,7 +81,7 @@ class StructuredMask(Tensor):
         # NaN, so that code which reads the memory behind our back cannot go unnoticed.
         nothing = torch.full((), torch.nan, dtype=dtype, device=device).expand(*shape)
         mask = nothing.as_subclass(StructuredMask)
-        mask.structure = structure
+        mask.structure, mask.sizes = structure, (shape[0], shape[2], shape[3])
         return mask
 
     def dense(self) -> Tensor:
