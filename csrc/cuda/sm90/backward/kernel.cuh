@@ -79,7 +79,7 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
 
   const RowPassParams<C> row_params{problem, buffers, params.workspace};
   const unsigned row_blocks = problem.groups * problem.heads * problem.query_tiles;
-  const LaunchShape row_shape{row_blocks, kRowPassThreads, 0, /*overlaps_previous=*/true};
+  LaunchShape row_shape{row_blocks, kRowPassThreads, 0, /*overlaps_previous=*/true};
   const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
   const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
 
@@ -88,6 +88,12 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
                   row_params, row_shape, stream));
   FMHA_TRY(launch(attention_backward<C>, params,
                   {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream));
+  // Blocks that started early would wait on the multiprocessors that are left to other streams.
+  int on_device = problem.multiprocessors;
+  if (int64_t{row_blocks} + blocks > problem.multiprocessors) {
+    cudaDeviceGetAttribute(&on_device, cudaDevAttrMultiProcessorCount, problem.device);
+  }
+  row_shape.overlaps_previous = on_device <= problem.multiprocessors;
   return launch(attention_finish_dq<C>, row_params, row_shape, stream);
 }
 
