@@ -16,6 +16,7 @@ from fmha._api.backward import (
     memory_efficient_attention_backward,
 )
 from fmha._api.compare import compare
+from fmha._api.decompose import decompositions
 from fmha._api.explain import explain
 from fmha._api.quantize import dequantize_fp8, dequantize_int4, quantize_fp8, quantize_int4
 from fmha._api.sdpa import scaled_dot_product_attention
@@ -105,6 +106,7 @@ __all__ = [
     "cutlass_blackwell",
     "cutlass_sm80",
     "decoder",
+    "decompositions",
     "dequantize_fp8",
     "dequantize_int4",
     "disable",

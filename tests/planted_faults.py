@@ -144,9 +144,15 @@ FAULTS = {
     ),
     "plans: a backward ignores the strides of what was saved": Fault(
         "fmha/_call/plans.py",
-        "x.shape, x.stride(), name,",
-        "x.shape, 'out' in tensors or x.stride(), name,",
+        "if fits(*values):\n                # A record",
+        "if 'out' in tensors or fits(*values):\n                # A record",
         "call/test_plans.py -k another_form",
+    ),
+    "plans: a backward takes the last one's plan at any address": Fault(
+        "fmha/_call/plans.py",
+        "found[0](*values) and is_usual(values)",
+        "found[0](*values)",
+        "call/test_plans.py -k differs_from_the_last",
     ),
     "plans: a growing cache keeps its first length": Fault(
         "fmha/backends/_native_launch.py",

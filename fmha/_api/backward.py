@@ -1,11 +1,12 @@
 """Entry points that leave autograd to the caller."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from typing_extensions import Unpack
 
-from fmha._call import autocast, chunks, operators, plans, traced
+from fmha._call import autocast, chunks, operators, plans, sharded, traced
 from fmha._call.describe import describe
 from fmha._ops.base import BwOpType, FwOpType
 from fmha._ops.xformers.inputs import Context, Gradients, Inputs, InputsFp8, bias_tensor
@@ -58,9 +59,23 @@ def memory_efficient_attention_backward(
             found = plans.run(*call, attn_bias, Context(lse, output))[1]
             dq, dk, dv = found["dq"], found["dk"], found["dv"]
         else:
-            call = traced.checked(*describe(*arguments, lowers=True))
-            dq, dk, dv = _through_operator(*_as_backward(*call, results), after)
+            dq, dk, dv = _indirectly(*describe(*arguments, lowers=True), results, after)
     return dq.to(query.dtype), dk.to(key.dtype), dv.to(value.dtype)
+
+
+def _indirectly(
+    request: Request, tensors: Tensors, results: Tensors, after: chunks.KeysAfter | None
+) -> Sequence[Tensor]:
+    call = _as_backward(*traced.checked(request, tensors.copy()), results)
+    if not any(sharded.is_sharded(x) for x in call[1].values()):
+        return _through_operator(*call, after)
+
+    def run(request: Request, local: Tensors) -> Sequence[Tensor]:
+        own = {name: local.pop(name) for name in results}
+        return _indirectly(request, local, own, local.pop("keys_after", after))
+
+    whole = sharded.by_head(tensors, after) | {name: call[1][name] for name in results}
+    return sharded.locally(run, request, whole, {f"d{x}": tensors[x].shape for x in "qkv"})
 
 
 def _as_backward(

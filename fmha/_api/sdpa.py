@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fmha._call.attend import attend
-from fmha._spec import heads_first
+from fmha._spec import flat_heads
 from fmha._spec.request import (
     AS_IN_SDPA,
     AS_IN_SDPA_WITH_GROUPS,
@@ -51,7 +51,7 @@ def scaled_dot_product_attention(
     """
     band: Bias = _CAUSAL if is_causal else None
     if getattr(query, "ndim", 0) == 4 and (attn_mask is None or type(attn_mask) is Tensor):
-        bias = band if attn_mask is None else _combined(attn_mask, band)
+        bias = band if attn_mask is None else with_band(attn_mask, band)
         axes = AS_IN_SDPA_WITH_GROUPS if enable_gqa else AS_IN_SDPA
         out = attend(query, key, value, bias, dropout_p, scale, None, None, None, axes)[0]
         if out is not None:
@@ -60,12 +60,12 @@ def scaled_dot_product_attention(
     axes = HEADS_FIRST_CONTIGUOUS if query.is_contiguous() else HEADS_FIRST
     (query, key, value), out_shape = _in_rank_four(query, key, value, enable_gqa)
     band, attn_mask = _split_mask(attn_mask, band, (*out_shape[:-1], key.shape[2]))
-    bias = band if attn_mask is None else _combined(attn_mask, band)
+    bias = band if attn_mask is None else with_band(attn_mask, band)
     out = attend(query, key, value, bias, dropout_p, scale, None, None, None, axes)[0]
     return out if len(out_shape) == 4 else out.reshape(out_shape)
 
 
-def _combined(mask: Tensor, band: Bias) -> Bias:
+def with_band(mask: Tensor, band: Bias) -> Bias:
     if band is None:
         return mask
     return MaskedBias(*(None, mask) if mask.is_floating_point() else (mask, None), base=band)
@@ -133,7 +133,7 @@ def _split_mask(mask: Tensor | None, band: Bias, scores: Sequence[int]) -> tuple
         if band is not None:
             raise ValueError("attn_mask is a CausalBias and is_causal is True; give only one")
         return causal_mask("attn_mask", mask, *scores[-2:]), None
-    heads_first.check_mask(mask, scores)
+    flat_heads.check_mask(mask, scores)
     mask = _in_rank(mask, max(len(scores), 4))
     if all(size == 1 for size in mask.shape[:-3]):
         return band, mask.flatten(0, -4)

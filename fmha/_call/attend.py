@@ -12,7 +12,7 @@ from fmha._call.describe import describe, request_of, sort
 from fmha._call.lowering import in_rank_five
 from fmha._call.planning import Plan
 from fmha._call.plans import add_plan, known_plan, run
-from fmha._spec import heads_first
+from fmha._spec import flat_heads
 from fmha._spec.formats import output_dtype_of
 from fmha._spec.memory import PLAIN_TYPES, are_plain, is_intercepted
 from fmha._spec.problem import Tensors
@@ -63,9 +63,9 @@ def attend(
             return None, None
         check_types(query, key, value)
         if axes:
-            q, k, v, bias = in_rank_five(query, key, value, attn_bias)
+            q, k, v, bias = in_rank_five(query, key, value, attn_bias, axes)
             out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, 0, wants_lse)
-            out = heads_first.from_rank_five("out", out)
+            out = flat_heads.from_rank_five("out", out, axes, {"q": query})
             return out.contiguous() if axes == HEADS_FIRST_CONTIGUOUS else out, lse
         arguments = *autocast.cast_inputs(query, key, value), attn_bias, p, scale, op, output_dtype
         call = describe(*arguments, keywords, is_partial, lowers=True, may_pad=_may_pad(keywords))
@@ -90,7 +90,7 @@ def _first_plan(given: tuple[Any, ...], tensors: Tensors, attn_bias: Bias) -> Pl
     if (request.axes and request.is_lowered) or query.is_meta or not are_plain(tensors.values()):
         return None
     if request.axes >= AS_IN_SDPA:
-        if not heads_first.are_alike(query, key, value, request.axes != AS_IN_SDPA):
+        if not flat_heads.are_alike(query, key, value, request.axes != AS_IN_SDPA):
             return None
         axes = HEADS_FIRST_CONTIGUOUS if query.is_contiguous() else HEADS_FIRST
         request = request._replace(axes=axes)

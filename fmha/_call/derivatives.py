@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch._functorch import pyfunctorch
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
-from fmha._call import mapping, operators, repeats, second_order
+from fmha._call import flops, mapping, operators, repeats, second_order
 from fmha._call.operators import DIRECTIONS, TWICE_DIFFERENTIATED, Operator
 from fmha._call.schema import from_arguments
 from fmha._spec.memory import savable
@@ -120,6 +122,17 @@ def _connect(operator: Operator, function: Any) -> None:
     def forward(head: _Head, *tensors: Tensor) -> tuple[Tensor, ...]:
         return operator(head[0], dict(zip(head[1], tensors, strict=True)))
 
+    def under_transform(*arguments: Any) -> Any:
+        innermost = pyfunctorch.retrieve_current_functorch_interpreter()
+        if not isinstance(innermost, pyfunctorch.FunctionalizeInterpreter):
+            return through_function(*arguments)
+        # This one has no rule for a function. The operator changes nothing, so it is passed on.
+        transform: Any = FunctorchFunctionalizeAPI(innermost)
+        unwrapped = transform.unwrap_tensors(arguments)
+        with transform.redispatch_to_next():
+            results = overload(*unwrapped)
+        return transform.wrap_tensors(results)
+
     def through_function(*arguments: Any) -> Any:
         request, tensors = from_arguments(arguments, operator.leading)
         return function.apply((request, tuple(tensors)), *tensors.values())
@@ -136,7 +149,7 @@ def _connect(operator: Operator, function: Any) -> None:
     # The second key comes first in the dispatcher whenever a function transform is active.
     for key, kernel in (
         ("Autograd", differentiably),
-        ("FuncTorchDynamicLayerFrontMode", through_function),
+        ("FuncTorchDynamicLayerFrontMode", under_transform),
     ):
         operators.library.impl(operator.name, torch._disable_dynamo(kernel), key)
 
@@ -145,3 +158,4 @@ attention = operators.attention  # Whoever takes it from here gets it with its d
 _connect(operators.attention, FmhaAttentionOperator)
 _connect(operators.attention_backward, FmhaAttentionBackwardOperator)
 _connect(operators.attention_double_backward, FmhaAttentionDoubleBackwardOperator)
+flops.register()

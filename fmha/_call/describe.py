@@ -16,13 +16,13 @@ from fmha._spec.scores import MODIFIERS
 from fmha._spec.validation import check_tensors
 from fmha.attn_bias._base import Bias
 from fmha.attn_bias._lowering import as_given, gather
-from fmha.dispatch._overrides import state, with_named_op
+from fmha.dispatch._overrides import Settings, state, with_rule
 from fmha.dispatch._registry import split_ops
 
 Tensor = torch.Tensor
-_NO_BAND = (None,)
-# The forward and the backward op, or else a name; then a `Request` from `numbers` to `bias_type`.
-Sorted = tuple[Any, Any, str | None, Any, Any, Any, bool, type]
+_NO_MASK = None, None
+# The forward and the backward op, or else a rule; then a `Request` from `numbers` to `bias_type`.
+Sorted = tuple[Any, Any, str | Settings | None, Any, Any, Any, bool, type]
 
 
 def describe(
@@ -58,15 +58,15 @@ def sort(
     """Adds the tensors in these arguments to `tensors`, and returns all else that they say.
 
     With `lowers`, or a bias that `as_given` does not take, the mask is lowered here. That cannot be
-    done with the heads first, so the result then only says that it should have been. `may_pad` is
-    that of `gather`.
+    done with the heads on one axis, so the result then only says that it should have been.
+    `may_pad` is that of `gather`.
     """
-    forward, backward, name = None, None, op
-    if op is not None and not isinstance(op, str):
-        (forward, backward), name = split_ops(op), None
+    forward, backward, rule = None, None, op
+    if op is not None and not isinstance(op, (str, Settings)):
+        (forward, backward), rule = split_ops(op), None
     numbers = _sort_keywords(keywords, tensors) if keywords else ()
-    given = _NO_BAND if attn_bias is None else None if lowers else as_given(attn_bias, tensors)
-    band, layout = given and given[0], None
+    given = _NO_MASK if attn_bias is None else None if lowers else as_given(attn_bias, tensors)
+    band, layout = given or _NO_MASK
     if given is None and not axes:
         query, key = tensors["q"], tensors["k"]
         try:
@@ -74,7 +74,7 @@ def sort(
         except Exception:
             check_tensors(query, key, tensors["v"])  # A fault in these is the one to report.
             raise
-    return forward, backward, name, numbers, band, layout, lowers or given is None, type(attn_bias)
+    return forward, backward, rule, numbers, band, layout, lowers or given is None, type(attn_bias)
 
 
 def request_of(
@@ -88,16 +88,15 @@ def request_of(
     rest: Sorted | None,
 ) -> Request:
     """It also reads the rules of `force` and `disable`, and whether gradients are enabled."""
-    forward, backward, name, *mask_and_scores = rest or sort(None, None, None, tensors, axes)
-    overrides = state.text if name is None else with_named_op(state.text, name)
+    rest = rest or sort(None, None, None, tensors, axes)
+    forward, backward, rule, numbers, band, layout, is_lowered, bias_type = rest
+    overrides = state.text if rule is None else with_rule(state.text, rule)
     trained = [name for name, x in tensors.items() if torch.is_grad_enabled() and x.requires_grad]
     return Request(
-        *(python_number(p), python_number(scale), output_dtype, is_partial),
-        *(forward, backward, overrides, *mask_and_scores, axes),
-        needs_gradient=bool(trained),
-        needs_bias_grad="bias" in trained,
-        wants_lse=wants_lse,
-    )
+        python_number(p), python_number(scale), output_dtype, is_partial, forward, backward,
+        overrides, numbers, band, layout, is_lowered, bias_type, axes,
+        needs_gradient=bool(trained), needs_bias_grad="bias" in trained, wants_lse=wants_lse,
+    )  # fmt: skip
 
 
 def _sort_keywords(keywords: Mapping[str, Any], tensors: Tensors) -> tuple[tuple[str, Any], ...]:

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from fmha._call import changes, derivatives, plans, repeats, second_order
 from fmha._call.lowering import in_standard_form
 from fmha._ops.xformers import adapter
-from fmha._spec import heads_first
+from fmha._spec import flat_heads
 from fmha._spec.formats import lse_dtype, output_dtype_of
 from fmha._spec.memory import are_plain, resolved, savable
 from fmha._spec.problem import Tensors
@@ -22,6 +22,7 @@ from fmha._spec.validation import refuse_forward_mode
 from fmha.attn_bias._base import Bias
 
 Tensor = torch.Tensor
+_is_grad_enabled, _count_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 
 
 def attend(
@@ -49,27 +50,28 @@ def _with_later_sinks(request: Request, tensors: Tensors, attn_bias: Bias) -> tu
     wanted = output_dtype_of(dtype, request.output_dtype, request.is_partial)
     if not request.axes:
         return add_sinks(out, lse, sinks, wanted)
-    out = heads_first.to_rank_five("out", out, tensors["k"].shape[1])
+    groups = flat_heads.groups_of(tensors["k"], request.axes)
+    out = flat_heads.to_rank_five("out", out, request.axes, groups)
     out, lse = add_sinks(out, lse, sinks, wanted)
-    return heads_first.from_rank_five("out", out), lse
+    return flat_heads.from_rank_five("out", out, request.axes, tensors), lse
 
 
 class FmhaAttention(torch.autograd.Function):
     """Its name is what profiles and errors from autograd show."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> Any:
         """`call` holds the arguments of `plans.run`."""
         plan, results = plans.run(*call)
         out, lse = results["out"], results["lse"]
+        ctx.plan, ctx.request = plan, plan.backward_request
+        ctx.arguments, ctx.names = plan.arguments, plan.saved
         # Every tensor goes through save_for_backward, where checkpointing can drop it and an
         # update in place is caught.
-        saved = {**call[1], "out": out, "lse": lse}
-        ctx.request = plan.backward_request
         if plan.saves_more:
-            _save_more(ctx, plan, call[1], call[2], results, saved)
-        ctx.names = tuple(saved)
-        ctx.save_for_backward(*saved.values())
+            _save_more(ctx, plan, call[1], call[2], results)
+        else:
+            ctx.save_for_backward(*inputs, out, lse)
         if not plan.shows_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -86,12 +88,14 @@ class FmhaAttention(torch.autograd.Function):
         request = ctx.request
         if ctx.repeats and repeats.sums_suffice(ctx):
             request = request._replace(per_head=False)
-        records_graph = torch.is_grad_enabled()
-        if not records_graph and (plan := plans.known_plan(request, tensors, request.axes)):
+        records_graph, has_modes = _is_grad_enabled(), _count_modes()
+        is_direct = not (records_graph or has_modes)
+        if is_direct and (plan := plans.known_backward(ctx.plan, request, tensors)):
             return _gradients(ctx, request, tensors, plan)
 
         op = request.chosen[1]
-        if not are_plain(tensors.values()) or (records_graph and op and op._DIFFERENTIABLE):
+        is_differentiated = records_graph and op and op._DIFFERENTIABLE
+        if has_modes or is_differentiated or not are_plain(tensors.values()):
             if ctx.context is None:
                 return _gradients_by_operator(ctx, tensors)
             tensors = {name: resolved(name, x) for name, x in tensors.items()}
@@ -104,13 +108,13 @@ class FmhaAttention(torch.autograd.Function):
 # What a node holds unless `_save_more` says otherwise.
 _Node: Any = FmhaAttention._backward_cls
 _Node.origin = _Node.context = _Node.repeats = None
-_Node.arguments = "q", "k", "v"
 
 
 def _save_more(
-    ctx: Any, plan: plans.Plan, tensors: Tensors, attn_bias: Bias, results: Tensors, saved: Tensors
+    ctx: Any, plan: plans.Plan, tensors: Tensors, attn_bias: Bias, results: Tensors
 ) -> None:
-    ctx.arguments = tuple(tensors)
+    ctx.arguments = tuple(tensors)  # A plan that took over from a failed one also has its seed.
+    saved = {**tensors, "out": results["out"], "lse": results["lse"]}
     for name in ctx.arguments[3:]:
         saved[name] = savable(saved[name])
     if "tiles" in results:
@@ -122,6 +126,8 @@ def _save_more(
         _keep_for_xformers(ctx, plan, attn_bias, results.get("context"), saved)
     if plan.sums_repeats:
         repeats.watch(ctx, tensors["k"], tensors["v"])
+    ctx.names = tuple(saved)
+    ctx.save_for_backward(*saved.values())
 
 
 def _keep_for_xformers(
@@ -160,8 +166,8 @@ def _gradients_by_operator(ctx: Any, tensors: Tensors) -> tuple[Tensor | None, .
     results = derivatives.input_gradients(
         ctx, request._replace(forward=request.chosen[0]), standard
     )
-    if ctx.request.axes:
-        results = {name: heads_first.from_rank_five(name, x) for name, x in results.items()}
+    if axes := ctx.request.axes:
+        results = {n: flat_heads.from_rank_five(n, x, axes, tensors) for n, x in results.items()}
     if "dbias" in results:
         results["dbias"] = results["dbias"].reshape(tensors["bias"].shape).to(tensors["bias"].dtype)
     return derivatives.by_argument(ctx, results, standard)

@@ -1,10 +1,12 @@
 """From a `Request` and its tensors to the `Problem` that ops see, and back for the results.
 
-A tensor has up to three forms. The caller's may have its heads first, or be a mask of any rank that
-broadcasts. The standard form is that of `Inputs` and `MaskSpec`. The lowered one is the problem's.
+A tensor has up to three forms. The caller's may have its heads on one axis, or be a mask of any
+rank that broadcasts. The standard form is that of `Inputs` and `MaskSpec`. The lowered one is the
+problem's.
 """
 
 import copy
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +14,12 @@ import torch
 from fmha._ops.capability import Question
 from fmha._ops.xformers.inputs import Inputs, InputsFp8
 from fmha._ops.xformers.rebuild import rebuild_bias
-from fmha._spec import heads_first
+from fmha._spec import flat_heads
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, kernel_output_dtype, lse_dtype
 from fmha._spec.geometry import Geometry
 from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, MaskSpec, Tiles
 from fmha._spec.problem import Tensors
-from fmha._spec.request import LENGTH_FIRST, Request
+from fmha._spec.request import HEADS_FIRST, LENGTH_FIRST, Request
 from fmha._spec.scores import MODIFIERS
 from fmha._spec.target import target_of
 from fmha._spec.validation import check_results, check_types
@@ -25,6 +27,7 @@ from fmha.attn_bias import MaskedBias
 from fmha.attn_bias._base import Bias
 from fmha.attn_bias._causal_bias import without_causal_bias
 from fmha.attn_bias._lowering import lower, lower_tensor
+from fmha.attn_bias._positions import kernel_ready
 from fmha.dispatch import _overrides, _registry
 
 Tensor = torch.Tensor
@@ -49,12 +52,14 @@ class Lowering(NamedTuple):
         """Differentiable, and a view wherever one will do."""
         request, shape = self.request, self.geometry.q_shape
         if name in ("dense", "bias") and not request.is_lowered:
-            x = heads_first.grouped(x, shape[2]) if request.axes else x
+            x = flat_heads.grouped(x, shape[2]) if request.axes else x
             return lower_tensor(name, x, len(shape), self.dtype, request.needs_bias_grad)
+        if name in LAYOUT_TENSORS and not request.is_lowered:
+            return kernel_ready(x, x.device)
         # Under vmap, the mapped axis may have lain among the last two.
         if name in RANGE_TENSORS or (name in Tiles._fields and not x[:1, :1, :1].is_contiguous()):
             return x.contiguous()
-        return heads_first.to_rank_five(name, x, shape[2]) if request.axes else x
+        return flat_heads.to_rank_five(name, x, request.axes, shape[2]) if request.axes else x
 
     def lowered(self, name: str, x: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         """`out_dtype` is that of the forward's output, for a backward."""
@@ -86,7 +91,7 @@ def inputs_of(request: Request, tensors: Tensors, origin: Origin) -> Inputs:
     query, key, value = tensors["q"], tensors["k"], tensors["v"]
     if request.axes:
         check_types(query, key, value)
-        query, key, value, origin = in_rank_five(query, key, value, origin)
+        query, key, value, origin = in_rank_five(query, key, value, origin, request.axes)
     arguments = query, key, value, without_causal_bias(origin, query, key), *request[:4]
     scores = dict(request.numbers) | {name: tensors[name] for name in tensors.keys() & MODIFIERS}
     if SCALE_SHIFT_TENSORS[0] in tensors:
@@ -95,22 +100,23 @@ def inputs_of(request: Request, tensors: Tensors, origin: Origin) -> Inputs:
 
 
 def in_rank_five(
-    query: Tensor, key: Tensor, value: Tensor, attn_bias: Any
+    query: Tensor, key: Tensor, value: Tensor, attn_bias: Any, axes: int
 ) -> tuple[Tensor, Tensor, Tensor, Any]:
-    """The arguments of a call with its heads first. A mask class is for rank 5 already."""
-    groups, scores = key.shape[1], (*query.shape[:3], key.shape[2])
+    """The arguments of a call with its heads on one axis. A mask class is for rank 5 already."""
+    if axes < HEADS_FIRST:
+        flat_heads.check_heads_last(query, key, value, axes)
+    groups, given = flat_heads.groups_of(key, axes), (("q", query), ("k", key), ("v", value))
+    q, k, v = (flat_heads.to_rank_five(name, x, axes, groups) for name, x in given)
+    scores = q.shape[0], q.shape[2] * q.shape[3], q.shape[1], k.shape[1]
 
     def converted(part: Any) -> Any:
         if isinstance(part, MaskedBias):
             return MaskedBias(converted(part.mask), converted(part.bias), base=part.base)
         if not isinstance(part, Tensor):
             return part
-        heads_first.check_mask(part, scores)
-        return heads_first.grouped(part, groups)
+        flat_heads.check_mask(part, scores)
+        return flat_heads.grouped(part, groups)
 
-    q, k, v = (
-        heads_first.to_rank_five(n, x, groups) for n, x in (("q", query), ("k", key), ("v", value))
-    )
     return q, k, v, converted(attn_bias)
 
 
@@ -140,7 +146,11 @@ def examine(request: Request, tensors: Tensors, origin: Origin) -> tuple[Lowerin
     if (bias := problem.mask.bias) is not None:  # A copy made without a graph has lost the flag.
         bias = bias.detach().requires_grad_(request.needs_bias_grad)
         problem = problem._replace(mask=problem.mask._replace(bias=bias))
-    target = target_of(inputs.device)
+    target, settings = target_of(inputs.device), _overrides.parse(request.overrides).settings
+    if settings.deterministic:
+        problem = problem._replace(deterministic=True)
+    if spare := settings.spare_multiprocessors:
+        target = dataclasses.replace(target, multiprocessors=max(target.multiprocessors - spare, 1))
     return lowering, Question(inputs, problem, target, request.needs_bias_grad, request.is_traced)
 
 

@@ -19,7 +19,7 @@ from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import Heads
 from fmha._spec.mask import MaskPart, Tiles
 from fmha._spec.problem import BackwardInputs, Problem, Tensors
-from fmha._spec.request import Request
+from fmha._spec.request import HEADS_FIRST, Request
 from fmha._spec.sinks import add_sinks
 from fmha._spec.target import Target, on_device
 from fmha.dispatch import _failures
@@ -43,11 +43,14 @@ class Plan:
     sums_repeats: bool  # An expanded key or value counts as its one head.
     reads_inputs: bool  # An op needs the call's `Origin`.
     backward_request: Request | None
-    saves_more: bool  # Autograd must keep more than the query, key, value, output and LSE.
+    arguments: tuple[str, ...]  # The names of the call's tensors.
+    saved: tuple[str, ...]  # Those, the output and the LSE.
+    saves_more: bool  # Autograd must keep something else, too or instead.
     shows_lse: bool  # The LSE is in the graph: it is wanted, or a derivative flows through it.
     # The steps for a cache of about this length, whatever the exact one. Most plans have none.
     steps_for_any_length: list[Step] | None = None
-    latest: Any = None  # For such steps, the whole signature of the last length.
+    latest: Any = None  # For such steps, the cache's key for the last length.
+    follower: Any = None  # The guard and the plan of its latest backward.
     elsewhere: dict[object, Decision] = field(default_factory=dict)  # What `record` has asked.
 
 
@@ -68,6 +71,7 @@ def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
     sums_repeats = lowering.geometry.sums_repeats
     reads_inputs = any(x._style.reads_inputs for x in ops if x)
     is_differentiable = decision.backward is not None and decision.backward._DIFFERENTIABLE
+    is_replaced = "dense" in tensors or any(x.is_inference() for x in tensors.values())
     plan = Plan(
         steps=[],
         request=request,
@@ -79,7 +83,9 @@ def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
         sums_repeats=sums_repeats,
         reads_inputs=reads_inputs,
         backward_request=backward_request,
-        saves_more=len(tensors) > 3 or request.p > 0 or sums_repeats or reads_inputs,
+        arguments=tuple(tensors),
+        saved=(*tensors, "out", "lse"),
+        saves_more=is_replaced or request.p > 0 or sums_repeats or reads_inputs,
         shows_lse=request.wants_lse or is_differentiable or "sinks" in tensors,
     )
     add_steps = _add_backward_steps if request.is_backward else _add_forward_steps
@@ -105,7 +111,7 @@ def _add_forward_steps(
     shapes = {"out": geometry.out_shape}
     if request.wants_lse or request.needs_gradient or problem.sinks is not None:
         shapes["lse"] = geometry.lse_shape
-    presenter = Presenter(lowering, shapes)
+    presenter = Presenter(lowering, shapes, tensors)
     fuses_sinks = op.FUSES_SINKS and not (op._style.has_apply or geometry.is_empty)
     if problem.sinks is not None and not fuses_sinks:
         presenter.second_pass = _adding_sinks(problem.out_dtype)
@@ -136,7 +142,7 @@ def _add_forward_steps(
     is_first_choice = vars(op).get("_TAKES_ANY_KEY_LENGTH") and not plan.decision.passed_over
     is_free = not draft.is_tied_to_length and geometry.heads is not Heads.DISTINCT
     if is_first_choice and is_free and draft.for_any_length:
-        axis, twins = 2 if request.axes else 1, draft.for_any_length
+        axis, twins = 2 if request.axes >= HEADS_FIRST else 1, draft.for_any_length
         plan.steps_for_any_length = [twins[x](axis) if x in twins else x for x in plan.steps]
 
 
@@ -145,7 +151,7 @@ def _add_backward_steps(
 ) -> None:
     op, (request, geometry, _) = plan.op, lowering
     shapes = {name: geometry.result_shape(name) for name in ("dq", "dk", "dv")}
-    presenter = Presenter(lowering, shapes)
+    presenter = Presenter(lowering, shapes, tensors)
     if request.needs_bias_grad:
         bias = tensors["bias"]
         shapes["dbias"] = lowering.standard("bias", bias).shape

@@ -9,12 +9,18 @@ import torch
 
 from fmha._call.lowering import Origin, examine
 from fmha._call.planning import Plan, new_plan
+from fmha._call.signature import (
+    Guard,
+    guard_for_any_length,
+    guard_of,
+    is_usual,
+    key_of,
+    matmul_precision,
+    rough_key_of,
+)
 from fmha._ops import base
-from fmha._spec.addressing import VECTOR, VECTOR_BYTES
-from fmha._spec.extents import FEW_QUERIES, rough_length
-from fmha._spec.memory import are_addressable
 from fmha._spec.problem import Tensors
-from fmha._spec.request import Request
+from fmha._spec.request import LENGTH_FIRST, Request
 from fmha._spec.target import Target
 from fmha.dispatch import _failures
 from fmha.dispatch._decision import Decision
@@ -24,15 +30,10 @@ from fmha.dispatch._warnings import warn_of_failure
 from fmha.native import BuildError
 
 _CAPACITY = 4096
-_FLOAT32 = torch.float32
-# In bytes. A view of no memory has its offset as its address, and real ones are mostly higher.
-_LARGEST_OFFSET = 2**40
 _is_autocast_on = torch._C._is_any_autocast_enabled
-# The settings that a plan may depend on. torch's public functions for them take longer.
-_is_deterministic = torch._C._get_deterministic_algorithms
-_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
-_plans: dict[Any, Plan] = {}
+# By the key of a signature, its guard and its plan. A few signatures may have one key.
+_plans: dict[Any, list[tuple[Guard, Plan]]] = {}
 base.change_listeners.append(_plans.clear)
 
 
@@ -91,16 +92,37 @@ def known_plan(options: Hashable, tensors: Tensors, axes: int) -> Plan | None:
 
     `options` are the call's `Request`, or all that would decide it.
     """
+    values = tensors.values()
     try:
-        plan = _plans.get(signature := _signature(options, tensors))
-        # A record shows each call's own shapes, which a plan for any length has forgotten.
-        if observers:
-            return None if plan and plan.latest else plan
-        if plan is None and signature and (plan := _plans.get(_rough(signature, axes))):
-            _plans.pop(plan.latest, None)
-            _plans[signature], plan.latest = plan, signature  # For the model's other layers.
+        for fits, plan in _plans.get(key := key_of(options, tensors), ()):
+            if fits(*values):
+                # A record shows each call's own shapes, which a plan for any length has forgotten.
+                return None if observers and plan.latest else plan
+        if key and not observers:
+            for fits, plan in _plans.get(rough_key_of(key, tensors, axes), ()):
+                if fits(*values):
+                    _plans.pop(plan.latest, None)
+                    plan.latest = key  # For the model's other layers.
+                    _keep(key, guard_of(values), plan)
+                    return plan
     except (TypeError, RuntimeError, IndexError):  # Validation says what is wrong with the call.
-        return None
+        pass
+    return None
+
+
+def known_backward(forward: Plan, request: Request, tensors: Tensors) -> Plan | None:
+    """`known_plan`, after a look at the one that followed `forward` before.
+
+    That spares the key, which is slow to make in autograd's thread: its caches are cold.
+    """
+    values = tensors.values()
+    is_plain = request is forward.backward_request and "grad_lse" not in tensors
+    if is_plain and (found := forward.follower) and found[0](*values) and is_usual(values):
+        return found[1]
+    plan = known_plan(request, tensors, LENGTH_FIRST)
+    # In float32 a plan also depends on torch's setting for TF32.
+    if plan and is_plain and tensors["q"].dtype != torch.float32 and is_usual(values):
+        forward.follower = guard_of(values), plan
     return plan
 
 
@@ -109,75 +131,42 @@ def add_plan(request: Request, tensors: Tensors, origin: Origin, options: Hashab
     plan = new_plan(request, tensors, origin)
     # An op's own not_supported_reasons may look at anything, not only at the signature.
     is_reusable = not any(op._style.has_own_reasons for op, _ in plan.decision.candidates)
-    if is_reusable and (signature := _signature(options or request, tensors)):
-        if len(_plans) >= _CAPACITY:
+    if is_reusable and (key := key_of(options or request, tensors)):
+        if sum(map(len, _plans.values())) >= _CAPACITY:
             _plans.clear()
-        _plans[signature] = plan
-        may_grow = plan.steps_for_any_length and not (request.needs_gradient or request.layout)
-        if may_grow and (rough := _rough(signature, request.axes)):
-            _plans[rough] = dataclasses.replace(plan, steps=plan.steps_for_any_length)
+        _keep(key, guard_of(tensors.values()), plan)
+        steps = None if request.needs_gradient or request.layout else plan.steps_for_any_length
+        if steps and (rough := rough_key_of(key, tensors, request.axes)):
+            fits = guard_for_any_length(tensors, request.axes)
+            _keep(rough, fits, dataclasses.replace(plan, steps=steps))
     return plan
 
 
-def _signature(options: Hashable, tensors: Tensors) -> Any:
-    """None if a tensor has no memory. Whatever else makes one not plain is a part of it."""
-    q = tensors["q"]
-    signature = [options, _is_deterministic(), q.dtype is _FLOAT32 and q.is_cuda and _precision()]
-    for name, x in tensors.items():
-        at = x.data_ptr()
-        if at < _LARGEST_OFFSET and at <= 16 * x.storage_offset() and not are_addressable((x,)):
-            return None
-        # fmt: off
-        signature.append((
-            x.shape, x.stride(), name, x.dtype, x.device, at % VECTOR_BYTES, x.requires_grad,
-            type(x), x.is_neg(),
-        ))
-        # fmt: on
-    return tuple(signature)
-
-
-def _rough(signature: tuple[Any, ...], axes: int) -> tuple[Any, ...] | None:
-    """What steps of decoding have in common while a cache grows by less than an eighth.
-
-    That leaves out the length and the strides of the batch and the groups. The plan reads those in
-    each call. They must stay aligned, and zero where they were.
-    """
-    query, key, value = signature[3:6]
-    if (key[2], value[2]) != ("k", "v"):
-        return None
-    k, k_strides, v, v_strides = key[0], key[1], value[0], value[1]
-    axis, other = (2, 1) if axes else (1, 2)
-    if len(k) < 4 or query[0][axis] > FEW_QUERIES or (keys := k[axis]) < 2 or keys != v[axis]:
-        return None
-    a, b, c, d = k_strides[0], k_strides[other], v_strides[0], v_strides[other]
-    if (a | b | c | d) % VECTOR:
-        return None
-    # fmt: off
-    return (
-        signature[:4], key[2:], value[2:], signature[6:], rough_length(keys),
-        k[0], k[other], k[3], k[-1], k_strides[axis], k_strides[3:], not a, not b,
-        v[0], v[other], v[3], v[-1], v_strides[axis], v_strides[3:], not c, not d,
-    )
-    # fmt: on
+def _keep(key: Hashable, fits: Guard, plan: Plan) -> None:
+    """In a new list, since another thread may be reading the old one."""
+    _plans[key] = [(fits, plan), *_plans.get(key, ())]
 
 
 def _abandon(plan: Plan, error: BuildError) -> None:
     """After this, dispatch finds another op for such calls. Raises `error` if it was forced."""
     # Plans of other kinds stay: their kernels may have been built.
-    for signature, other in list(_plans.items()):
-        leads_to_it = other.backward_request is not None and other.decision.backward is plan.op
-        if other is plan or (leads_to_it and other.kind == plan.kind):
-            _plans.pop(signature, None)
+    for key, entries in list(_plans.items()):
+        _plans[key] = [entry for entry in entries if not _leads_to(entry[1], plan)]
     if plan.is_forced:
         raise error
     _failures.remember(plan.op, plan.kind, error)
     warn_of_failure(plan.op, error)
 
 
+def _leads_to(other: Plan, plan: Plan) -> bool:
+    precedes = other.backward_request is not None and other.decision.backward is plan.op
+    return other is plan or (precedes and other.kind == plan.kind)
+
+
 def _elsewhere(
     plan: Plan, request: Request, tensors: Tensors, origin: Origin, target: Target
 ) -> Decision:
-    if (key := (target, _precision())) not in plan.elsewhere:
+    if (key := (target, matmul_precision())) not in plan.elsewhere:
         question = examine(request, tensors, origin)[1]._replace(target=target)
         plan.elsewhere[key] = Selection(question, request).decide()
     return plan.elsewhere[key]

@@ -13,14 +13,16 @@ import torch
 from fmha._call.lowering import Lowering
 from fmha._ops.draft import Draft, Form, Step
 from fmha._spec.addressing import Operand, contiguous_strides
+from fmha._spec.flat_heads import ROWS_OF, is_turned
 from fmha._spec.problem import Tensors
-from fmha._spec.request import HEADS_FIRST_CONTIGUOUS
+from fmha._spec.request import HEADS_FIRST_CONTIGUOUS, TOKENS
 
 
 @dataclass
 class Presenter:
     lowering: Lowering
     shapes: dict[str, tuple[int, ...]]  # Of the results, in the standard form.
+    given: Tensors  # The call's own. No step may keep them.
     second_pass: Step | None = None  # It works on that form.
     bias: tuple[tuple[int, ...], torch.dtype] | None = None  # The caller's, if it is trained.
 
@@ -58,15 +60,13 @@ class Presenter:
         axes, restore, bias = self.lowering.request.axes, self.lowering.geometry.restore, self.bias
         results = []
         for name, view in views.items():
-            shape, is_turned = self.shapes[name], axes and name not in ("lse", "dbias")
-            shape = (*shape[:2], shape[2] * shape[3], shape[4]) if is_turned else shape
-            results.append((name, view, shape, is_turned))
+            results.append((name, view, self._unturned(name), is_turned(name, axes)))
 
         def present(tensors: Tensors) -> None:
-            for name, view, shape, is_turned in results:
+            for name, view, shape, turns in results:
                 x = view(tensors)
                 x = x if x.shape == shape else restore(name, x, shape)
-                if is_turned:
+                if turns:
                     x = x.transpose(1, 2)
                     x = x.contiguous() if name == "out" and axes == HEADS_FIRST_CONTIGUOUS else x
                 elif name == "dbias" and bias is not None:
@@ -76,17 +76,25 @@ class Presenter:
 
         return [present] if results else []
 
+    def _unturned(self, name: str) -> tuple[int, ...]:
+        """The caller's shape of a result, but with the length before the heads."""
+        shape, axes = self.shapes[name], self.lowering.request.axes
+        if not axes or name not in ROWS_OF:
+            return shape
+        rows = self.given[ROWS_OF[name]].shape[:-2] if axes == TOKENS else shape[:2]
+        return *rows, shape[2] * shape[3], shape[4]
+
     def _form(self, buffer: Operand) -> Form | None:
         """How the caller sees the buffer's memory; None if the result takes a sum or a copy."""
-        shape, axes = self.shapes[buffer.name], self.lowering.request.axes
+        shape, axes = self._unturned(buffer.name), self.lowering.request.axes
         if math.prod(shape) != math.prod(buffer.shape):
             return None
         if self.bias is not None and buffer.name == "dbias":
             shape, dtype = self.bias
             return (shape, contiguous_strides(shape)) if dtype == buffer.dtype else None
-        if not axes or buffer.name == "lse":
+        if not is_turned(buffer.name, axes):
             return shape, contiguous_strides(shape)
-        batch, rows, heads, size = *shape[:2], shape[2] * shape[3], shape[4]
+        batch, rows, heads, size = shape
         shape = batch, heads, rows, size
         if buffer.strides != contiguous_strides(buffer.shape) or 1 in (rows, heads):
             return shape, contiguous_strides(shape)

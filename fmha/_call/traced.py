@@ -8,11 +8,17 @@ import math
 import torch
 from torch.autograd import forward_ad
 
-from fmha._call import chunks, derivatives, repeats
+from fmha._call import chunks, derivatives, repeats, sharded
 from fmha._call.schema import as_number_tensor
 from fmha._spec import validation
 from fmha._spec.dropout import draw_seed
-from fmha._spec.formats import SCALE_SHIFT_TENSORS, check_scale_shift, lse_dtype, output_dtype_of
+from fmha._spec.formats import (
+    SCALE_SHIFT_TENSORS,
+    check_scale_shift,
+    lse_dtype,
+    output_dtype_of,
+    output_size,
+)
 from fmha._spec.geometry import is_expanded
 from fmha._spec.mask import MaskSpec
 from fmha._spec.problem import Tensors
@@ -28,6 +34,8 @@ def attend(
     request: Request, tensors: Tensors, keys_after: chunks.KeysAfter | None = None
 ) -> tuple[Tensor, Tensor]:
     """For a call whose mask is lowered."""
+    if any(sharded.is_sharded(x) for x in tensors.values()):
+        return _attend_by_shard(request, tensors, keys_after)
     request, tensors = checked(request, tensors)
     query = tensors["q"]
     # Under vmap a tensor does not tell whether the one that it wraps requires grad.
@@ -45,12 +53,25 @@ def attend(
         for name in "k", "v":  # So that no compiler stores the repeats.
             if is_expanded(tensors[name]):
                 tensors[name] = tensors[name].narrow(3, 0, 1)
-    if request.p > 0:
+    if request.p > 0 and "seed" not in tensors:
         tensors["seed"] = draw_seed(query.device)
     out, lse = derivatives.attention(request, tensors)
     if chunk is not None:
         out, lse = chunk.results(out, lse)
     return (out, lse) if sinks is None else add_sinks(out, lse, sinks, dtype)
+
+
+def _attend_by_shard(
+    request: Request, tensors: Tensors, keys_after: chunks.KeysAfter | None
+) -> tuple[Tensor, Tensor]:
+    def run(request: Request, local: Tensors) -> tuple[Tensor, Tensor]:
+        return attend(request, local, local.pop("keys_after", keys_after))
+
+    checked(request, tensors.copy())
+    shape, size = tensors["q"].shape, output_size(tensors["q"], tensors["v"])
+    results = {"out": (*shape[:-1], size), "lse": (shape[0], *(shape[2:-1] or (1,)), shape[1])}
+    out, lse = sharded.locally(run, request, sharded.by_head(tensors, keys_after), results)
+    return out, lse
 
 
 def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:

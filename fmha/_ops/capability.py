@@ -172,7 +172,7 @@ def _feature_reasons(op: type[Capabilities], question: Question) -> Iterator[str
         yield f"does not support a custom scale (scale={problem.scale:g})"
     yield from modifier_reasons(op, problem)
     if problem.deterministic and not op.IS_DETERMINISTIC:
-        yield "is not deterministic, and torch.use_deterministic_algorithms is on"
+        yield "is not deterministic, as torch.use_deterministic_algorithms or the call asks"
     if inputs.query.ndim == 5 and not op.SUPPORTS_BMGHK:
         yield "does not support grouped heads (rank 5)"
     if op._DIRECTION == "backward" and question.needs_bias_grad and not op.SUPPORTS_ATTN_BIAS_GRAD:

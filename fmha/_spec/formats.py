@@ -68,9 +68,9 @@ def _unpacked(words: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _apply(codes: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
-    """Floating-point `codes` ``[..., n]``, in place, with one of `words` for each ``n``."""
+    """Floating-point `codes` ``[..., n]``, with one of `words` for each ``n``."""
     scale, shift = _unpacked(words, torch.float16).view(*words.shape, 2).split(1, -1)
-    return codes.mul_(scale).add_(shift)
+    return torch.addcmul(shift, codes, scale)
 
 
 def fp8_values(codes: torch.Tensor, words: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -82,7 +82,7 @@ def fp8_values(codes: torch.Tensor, words: torch.Tensor, dtype: torch.dtype) -> 
 def int4_values(rows: torch.Tensor, groups: int, dtype: torch.dtype) -> torch.Tensor:
     """``[..., K]`` in float32 or float64, from ``[..., groups + K/8]``."""
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=rows.device)
-    codes = (rows[..., groups:, None] >> shifts).bitwise_and_(15).to(dtype)
+    codes = (rows[..., groups:, None] >> shifts & 15).to(dtype)
     return _apply(codes.flatten(-2).unflatten(-1, (groups, -1)), rows[..., :groups]).flatten(-2)
 
 

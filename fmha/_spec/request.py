@@ -7,11 +7,14 @@ import torch
 from fmha._spec.mask import Band, LayoutForm
 
 # How the axes of the query, key, value and output are ordered.
-LENGTH_FIRST = 0  # fmha's own: [B, M, ..., K].
-HEADS_FIRST = 1  # PyTorch's: [B, heads, M, K]. The output's strides are fmha's to choose.
-HEADS_FIRST_CONTIGUOUS = 2  # The same, with a contiguous output.
-# What SDPA tries first: one of those two, as the query is contiguous, if nothing has to broadcast.
-AS_IN_SDPA, AS_IN_SDPA_WITH_GROUPS = 3, 4
+LENGTH_FIRST = 0  # fmha's own: [B, M, ..., K]. In the others, all heads lie on one axis.
+HEADS_LAST = 1  # FlashAttention's: [B, M, heads, K].
+TOKENS = 2  # [..., heads, K], whose leading axes are the rows of a batch of 1.
+HEADS_FIRST = 3  # PyTorch's: [B, heads, M, K]. The output's strides are fmha's to choose.
+HEADS_FIRST_CONTIGUOUS = 4  # The same, with a contiguous output.
+HEADS_FIRST_TO_LAST = 5  # transformers': the same inputs, and the output as in `HEADS_LAST`.
+# What SDPA tries first: one of PyTorch's two, by the query's strides, if nothing has to broadcast.
+AS_IN_SDPA, AS_IN_SDPA_WITH_GROUPS = 6, 7
 
 
 class Request(NamedTuple):

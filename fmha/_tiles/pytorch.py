@@ -16,13 +16,11 @@ def classify(dense: Tensor) -> Tiles:
     return Tiles(cells.to(torch.uint8).contiguous(), _pack(dense), by_key.contiguous())
 
 
-def unpack(tiles: Tiles, rows: slice, keys: slice) -> Tensor:
-    """The mask's ``[..., rows, keys]`` as bools. A mask broadcast over queries gives one row."""
-    begin, end, _ = keys.indices(tiles.by_key.shape[-2])
-    words = tiles.by_query if tiles.by_query.shape[-2] == 1 else tiles.by_query[..., rows, :]
-    octets = words.view(torch.uint8)[..., begin // _BYTE : (end + _BYTE - 1) // _BYTE, None]
-    visible = (octets & _bit_values(words.device)).bool().flatten(-2)
-    return visible[..., begin % _BYTE : begin % _BYTE + max(end - begin, 0)]
+def unpack(tiles: Tiles) -> Tensor:
+    """Bool ``[..., M|1, N]``. It takes no slice, which would tie a traced graph to some sizes."""
+    key = torch.arange(tiles.by_key.shape[-2], device=tiles.by_key.device)
+    octets = tiles.by_query.view(torch.uint8).index_select(-1, key // _BYTE)
+    return (octets & _bit_values(key.device)[key % _BYTE]).bool()
 
 
 def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:

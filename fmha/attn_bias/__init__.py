@@ -1,5 +1,6 @@
 """Attention masks and biases. docs/masks.md shows what each one lets a query see."""
 
+from fmha.attn_bias import _pytree
 from fmha.attn_bias._base import AttentionBias
 from fmha.attn_bias._batched import (
     LocalAttentionFromBottomRightMask,
@@ -72,3 +73,5 @@ __all__ = [
     "_PaddedSeqLenInfo",
     "_SeqLenInfo",
 ]
+
+_pytree.register(globals()[x] for x in __all__ if x not in ("VARLEN_BIASES", "AttentionBias"))

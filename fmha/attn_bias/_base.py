@@ -1,12 +1,13 @@
 """The base class of biases, and the helpers that state a visibility rule."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
+from fmha._spec.addressing import unexpanded
 from fmha._spec.mask import Band, Layout
 from fmha.attn_bias._broadcast import widened
 from fmha.attn_bias._positions import as_integer
@@ -43,14 +44,23 @@ class AttentionBias:
         bias = torch.where(visible, added.to(device, dtype), -torch.inf)
         return bias.expand(*shape[:-1], visible.shape[-1])
 
-    def to(self, device: Device) -> Self:
-        """The same bias with its tensors on `device`."""
+    def to(self, device: Device, non_blocking: bool = False) -> Self:
+        """The same bias with its tensors on `device`. A copy to the CPU always waits."""
+        # A subclass's own `to` may take only the device.
+        options = {"non_blocking": True} if non_blocking and not is_host(device) else {}
+        return self._with_each_part(lambda x: x.to(device, **options))
+
+    def pin_memory(self) -> Self:
+        """The same bias in pinned memory, as ``DataLoader(pin_memory=True)`` asks of a batch."""
+        return self._with_each_part(pinned)
+
+    def _with_each_part(self, change: Callable[[Any], Any]) -> Self:
         moved: dict[int, Any] = {}  # By identity, so that fields which shared an object still do.
         result = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, torch.Tensor | Movable | AttentionBias):
                 if id(value) not in moved:
-                    moved[id(value)] = value.to(device)
+                    moved[id(value)] = change(value)
                 setattr(result, name, moved[id(value)])
         return result if moved else self
 
@@ -91,8 +101,22 @@ Bias = torch.Tensor | AttentionBias | None  # What a call takes as ``attn_bias``
 class Movable:
     """A field of a bias that `AttentionBias.to` carries along."""
 
-    def to(self, device: Device) -> Any:
+    def to(self, device: Device, non_blocking: bool = False) -> Any:
         raise NotImplementedError
+
+    def pin_memory(self) -> Any:
+        raise NotImplementedError
+
+
+def is_host(device: Device) -> bool:
+    """A mask there is read as soon as it is used, so its values must have arrived."""
+    return torch.device(device).type == "cpu"
+
+
+def pinned(part: Any) -> Any:
+    if isinstance(part, torch.Tensor) and 0 in part.stride() and part.numel():
+        return unexpanded(part).pin_memory().expand(part.shape)
+    return part.pin_memory()
 
 
 def band_matrix(band: Band | None, queries: int, keys: int, device: torch.device) -> torch.Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from fmha._spec.mask import MAX_RANGES, MaskSpec, Ranges
 from fmha._spec.memory import is_intercepted
@@ -48,6 +49,7 @@ class KeyRangeMask(AttentionBias):
     """
 
     _is_checked = False
+    _furthest: Tensor | None = None  # Its first size tells how far the checked ranges reach.
     _end_stamp: tuple[int, int] | None = None  # When `_furthest` was read.
     _most_ranges = MAX_RANGES
 
@@ -133,9 +135,9 @@ class KeyRangeMask(AttentionBias):
         """Documents end to end, each causal. Unlike the block-diagonal masks it fits any batch."""
         return cls(*_causal_ranges(_lengths("seqlens", seqlens)), device=default_device(device))
 
-    def to(self, device: Device) -> KeyRangeMask:
+    def _with_each_part(self, change: Callable[[Any], Any]) -> Self:
         with with_version_counters():
-            moved = super().to(device)
+            moved = super()._with_each_part(change)
         if not torch.compiler.is_compiling() and self._end_stamp == _stamp(self.end):
             moved._end_stamp = _stamp(moved.end)
         return moved
@@ -183,7 +185,7 @@ class KeyRangeMask(AttentionBias):
         return start.view(shape), end.view(shape)
 
     def _check_bounds(self, start: Tensor, end: Tensor, keys: int) -> None:
-        furthest = self._furthest.shape[0] - SIZE_OFFSET
+        furthest = 0 if self._furthest is None else self._furthest.shape[0] - SIZE_OFFSET
         if end.is_cpu and (self._is_checked or furthest) and _can_read(start, end):
             furthest = _checked_furthest(start, end)
         elif furthest > keys and not torch.compiler.is_compiling():

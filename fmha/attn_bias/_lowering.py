@@ -12,26 +12,40 @@ from fmha._spec.memory import PLAIN_TYPES
 from fmha._spec.problem import Tensors
 from fmha.attn_bias import _broadcast
 from fmha.attn_bias._base import AttentionBias, Bias
-from fmha.attn_bias._batched import _BatchedBias
+from fmha.attn_bias._batched import (
+    LowerTriangularFromBottomRightMask,
+    LowerTriangularMask,
+    _BatchedBias,
+)
 from fmha.attn_bias._broadcast import in_rank_five, score_shape
 from fmha.attn_bias._causal_bias import without_causal_bias
 from fmha.attn_bias._key_ranges import KeyRangeMask, intersection
+from fmha.attn_bias._laid_out import LaidOut
 from fmha.attn_bias._masked import MaskedBias, materialized
 from fmha.attn_bias._packed import BlockDiagonalMask
 from fmha.attn_bias._tile_mask import TileMask, both_tiles, classified
 from fmha.attn_bias._varlen import VarlenBias
 
 _NO_MASK = MaskSpec()
+_CAUSAL_FORMS = {
+    kind: (kind()._band(), None)
+    for kind in (LowerTriangularMask, LowerTriangularFromBottomRightMask)
+}
 _PartT = TypeVar("_PartT")
 
 
-def as_given(attn_bias: Bias, tensors: Tensors) -> tuple[Band | None] | None:
-    """The band of a bias that is only a band and plain tensors, which are put into `tensors`.
+def as_given(attn_bias: Bias, tensors: Tensors) -> tuple[Band | None, LayoutForm | None] | None:
+    """The band and layout of a bias whose other parts are plain tensors, which join `tensors`.
 
     Such a bias means the same in all calls of one signature, so a plan checks and lowers it once.
     For any other this returns None, and each call needs `lower`.
     """
     held: Any = attn_bias
+    if type(held) in _CAUSAL_FORMS:
+        return _CAUSAL_FORMS[type(held)]
+    if type(held) is LaidOut and tensors["q"].is_cuda:  # A CPU's lengths are checked in each call.
+        tensors.update(held.tensors)
+        return held.band, held.form
     band, parts = None, {}
     if type(held) is MaskedBias:
         held, parts = held.base, {"dense": held.mask, "bias": held.bias}
@@ -48,7 +62,7 @@ def as_given(attn_bias: Bias, tensors: Tensors) -> tuple[Band | None] | None:
             tensors[name] = x
         elif x is not None:
             return None
-    return (band,)
+    return band, None
 
 
 def gather(
@@ -109,11 +123,11 @@ def lower(attn_bias: Bias, query: torch.Tensor, key: torch.Tensor) -> MaskSpec:
         # A user's own bias means whatever that method returns.
         tensor = materialized(attn_bias, score_shape(query, key), query.dtype, query.device)
         return MaskSpec(None, None, *_tensor_parts(tensor, query, key))
-    if not isinstance(attn_bias, (_BatchedBias, VarlenBias)):
+    if not isinstance(attn_bias, (_BatchedBias, VarlenBias, LaidOut)):
         return _lower_arbitrary(attn_bias, query, key)
 
     layout = None
-    if isinstance(attn_bias, VarlenBias):
+    if not isinstance(attn_bias, _BatchedBias):
         if query.shape[0] != 1:
             raise ValueError(
                 f"{type(attn_bias).__name__} needs its sequences end to end in a batch of 1, but "

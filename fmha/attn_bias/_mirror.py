@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -44,11 +44,11 @@ class Mirror(Movable):
     _TENSORS: ClassVar[tuple[str, ...]] = ("seqstart",)
 
     _seqstart: Tensor
-    _seqstart_py: list[int]
-    _seqlen: Tensor  # These two only where `_TENSORS` has it.
-    _seqlen_py: list[int]
-    _max_seqlen: int
-    _min_seqlen: int
+    _seqlen: Tensor  # Only where `_TENSORS` has it.
+    # With these defaults, the tensors alone make a descriptor: one of which the host knows nothing.
+    _seqstart_py: list[int] = [0]  # noqa: RUF012 (the lists are replaced, never changed)
+    _seqlen_py: list[int] = []  # noqa: RUF012
+    _max_seqlen = _min_seqlen = 0
     _stamps: Sequence[int | None] = ()
     _knows_starts = _knows_lengths = False
     _is_lent = False  # Someone has asked for a tensor, and could write to it leaving no trace.
@@ -142,7 +142,7 @@ class Mirror(Movable):
         shortest, longest = min(lengths), max(lengths)
         self._reading = Reading(values, min(shortest, *starts, 0), longest, max(ends, default=0))
         # They only widen: a captured graph may rely on the maximum that the mask was built with.
-        self._min_seqlen = min(self._min_seqlen, shortest)
+        self._min_seqlen = min(vars(self).get("_min_seqlen", shortest), shortest)
         self._max_seqlen = max(self._max_seqlen, longest)
         if not is_intercepted():  # The tensor that it makes could be a placeholder.
             self._publish_extent()
@@ -165,6 +165,8 @@ class Mirror(Movable):
 
     def _extent(self, rows: int) -> tuple[int | None, int]:
         """The last start, if known, and a bound on the lengths in `rows`. It reads no tensor."""
+        if not self._knows_starts:
+            return None, rows
         if torch.compiler.is_compiling():  # Which cannot look at versions.
             total, longest = (size - SIZE_OFFSET for size in self._extent_sizes.shape[:2])
             is_bound = self._knows_lengths and not self._is_lent
@@ -200,10 +202,16 @@ class Mirror(Movable):
         self._reading = None
         self._watch()
 
-    def to(self, device: Device) -> Self:
+    def to(self, device: Device, non_blocking: bool = False) -> Self:
         """A descriptor on `device`: this one if it is already there."""
+        return self._with_each(lambda x: x.to(device, non_blocking=non_blocking and x.is_cpu))
+
+    def pin_memory(self) -> Self:
+        return self._with_each(Tensor.pin_memory)
+
+    def _with_each(self, move: Callable[[Tensor], Tensor]) -> Self:
         with _positions.with_version_counters():
-            tensors = [x.to(device) for x in self._tensors()]
+            tensors = [move(x) for x in self._tensors()]
         if all(new is old for new, old in zip(tensors, self._tensors(), strict=True)):
             return self
         is_read = self._refresh(if_lent=True) is not None
@@ -233,7 +241,7 @@ class Mirror(Movable):
     def __getstate__(self) -> dict[str, Any]:
         self._refresh(if_lent=True)
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        stored = {x.name: vars(self).get(f"_{x.name}", vars(self).get(x.name)) for x in fields}
+        stored = {x.name: getattr(self, f"_{x.name}", vars(self).get(x.name)) for x in fields}
         return stored | {"_knows_starts": True, "_knows_lengths": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

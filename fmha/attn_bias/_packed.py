@@ -50,8 +50,8 @@ class BlockDiagonalMask(VarlenBias):
             info._pad()
         return cls(q_info, k_info)
 
-    def to(self, device: Device) -> Self:
-        moved = super().to(device)
+    def to(self, device: Device, non_blocking: bool = False) -> Self:
+        moved = super().to(device, non_blocking)
         for new, old in (moved.q_seqinfo, self.q_seqinfo), (moved.k_seqinfo, self.k_seqinfo):
             if new is not old and new._padded is None:
                 new._pad()

@@ -60,6 +60,12 @@ def vary_sizes(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def fix_sizes(tensor: object) -> None:
+    """Undoes `vary_sizes`."""
+    if not torch.compiler.is_compiling() and isinstance(tensor, Tensor):
+        vars(tensor).pop("_dynamo_weak_dynamic_indices", None)
+
+
 def with_version_counters() -> contextlib.AbstractContextManager[Any]:
     """Tensors made in this context count their updates in place, even under inference mode."""
     if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():

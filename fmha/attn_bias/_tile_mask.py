@@ -74,7 +74,11 @@ class TileMask(AttentionBias):
 
     def to_dense(self) -> Tensor:
         """The boolean mask."""
-        return unpacked(self._aligned(len(self.shape))).view(self._held_shape()).expand(self.shape)
+        return (
+            _tiles.unpack(self._aligned(len(self.shape)))
+            .view(self._held_shape())
+            .expand(self.shape)
+        )
 
     def __repr__(self) -> str:
         head = f"TileMask({list(self.shape)}"
@@ -83,7 +87,7 @@ class TileMask(AttentionBias):
         head += f", {self.density:.1%} visible, {self.tile_density:.1%} of tiles in use)"
         first = Tiles(*(x[:1, :1, :1] for x in self._aligned(len(self.shape))))
         if first.by_query.shape[3] * self.shape[-1] <= _MOST_ENTRIES_DRAWN:
-            fractions = unpacked(first)
+            fractions = _tiles.unpack(first)
         else:
             cells = first.cells
             fractions = (cells & SOME_VISIBLE) / torch.where(cells & SOME_HIDDEN != 0, 2, 1)
@@ -109,7 +113,7 @@ class TileMask(AttentionBias):
         _broadcast.check_broadcasts("the TileMask", self.shape, scores)
         tiles = self._aligned(len(scores))
         if self.shape[-1] != scores[-1]:  # One column, which stands for every key.
-            return MaskSpec(dense=unpacked(tiles))
+            return MaskSpec(dense=_tiles.unpack(tiles))
         return MaskSpec(tiles=tiles)
 
     def _additive(self, shape: Sequence[int], dtype: torch.dtype, device: Device) -> Tensor:
@@ -121,12 +125,6 @@ class TileMask(AttentionBias):
 def _sizes_of(like: Tensor, shape: Sequence[int]) -> Tensor:
     """An empty tensor that holds `shape`: torch.compile lets sizes vary, but not plain integers."""
     return torch.empty((*shape, 0), dtype=torch.bool, device=like.device)
-
-
-def unpacked(tiles: Tiles) -> Tensor:
-    """Bool ``[B|1, G|1, H|1, M|1, N]``."""
-    rows, keys = tiles.by_query.shape[3], tiles.by_key.shape[3]
-    return _tiles.unpack(tiles, slice(0, rows), slice(0, keys))
 
 
 def classified(dense: Tensor) -> Tiles:

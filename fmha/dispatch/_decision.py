@@ -27,6 +27,7 @@ class Decision:
     backward: BwOpType | None  # None too if no gradient is wanted.
     candidates: list[Candidate]  # In the order tried: forward ops, then backward ops.
     forced_by: str | None = None
+    _kernels: tuple[str, ...] = ()  # The names of the native libraries that the two ops load.
     copies: list[str] = field(default_factory=list)
     workspace_bytes: int = 0
     _unavailable: dict[type[AttentionOpBase], list[str]] = field(default_factory=dict, init=False)

@@ -1,4 +1,4 @@
-"""`force` and `disable`, and their environment variables."""
+"""`force` and `disable`, their environment variables, and the settings of a single call."""
 
 import contextlib
 import os
@@ -10,6 +10,13 @@ from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
 from fmha.dispatch import _blocks, _registry
 
 
+class Settings(NamedTuple):
+    """Given in place of a call's ``op``. It travels among the rules, so graphs hold it too."""
+
+    deterministic: bool = False  # Even if torch does not ask for that.
+    spare_multiprocessors: int = 0  # Persistent kernels leave these to other streams.
+
+
 class Overrides(NamedTuple):
     """What the rules in effect come to. Each op maps to the source of its rule."""
 
@@ -17,8 +24,10 @@ class Overrides(NamedTuple):
     backward: BwOpType | None
     forced_by: str | None
     disabled: dict[type[AttentionOpBase], str]
+    settings: Settings
 
 
+_SETTINGS = "settings"
 OP_ARGUMENT = "the op argument"
 _DISABLING = ("FMHA_DISABLE", "fmha.disable")
 
@@ -49,18 +58,24 @@ class _State(types.ModuleType):
 state = _State(f"{__name__}.state")
 
 
-def with_named_op(text: str, name: str) -> str:
+def with_rule(text: str, rule: str | Settings) -> str:
     """`text` and a call's own ``op="name"``, which Dynamo could not resolve while it traces."""
-    if not name or "," in name or ";" in name:
-        raise ValueError(f"op is {name!r}; it must be the name of one backend or op.")
-    return f"{text};{OP_ARGUMENT},{name}"
+    if isinstance(rule, Settings):
+        return f"{text};{_SETTINGS},{int(rule.deterministic)},{rule.spare_multiprocessors}"
+    if not rule or "," in rule or ";" in rule:
+        raise ValueError(f"op is {rule!r}; it must be the name of one backend or op.")
+    return f"{text};{OP_ARGUMENT},{rule}"
 
 
 def parse(text: str) -> Overrides:
     """Resolves `_State.text`. Names wait until now, so that a bad one cannot break the import."""
     forward = backward = forced_by = None
     disabled: dict[type[AttentionOpBase], str] = {}
+    settings = Settings()
     for source, *names in (rule.split(",") for rule in text.split(";") if rule):
+        if source == _SETTINGS:
+            settings = Settings(names[0] == "1", int(names[1]))
+            continue
         try:
             pairs = [_registry.resolve(name) for name in names]
         except ValueError as error:
@@ -71,7 +86,7 @@ def parse(text: str) -> Overrides:
             forced_by = source
         else:
             disabled |= {op: source for pair in pairs for op in pair if op}
-    return Overrides(forward, backward, forced_by, disabled)
+    return Overrides(forward, backward, forced_by, disabled, settings)
 
 
 def _keys(op: Any) -> list[str]:

@@ -14,7 +14,8 @@ from fmha.dispatch._decision import Decision
 from fmha.dispatch._text import plural, table
 
 Elsewhere = Callable[[Target], Decision]  # What another target would have decided for a call.
-Observer = Callable[[Decision, Elsewhere], None]
+# In place of a decision it may get the reason why a call was left to PyTorch.
+Observer = Callable[[Decision | str, Elsewhere | None], None]
 observers: list[Observer] = []  # Each hears of every call.
 _MOST_ROWS = 20
 _MOST_LOGGED = 2048  # Decisions that FMHA_LOG remembers having printed.
@@ -33,6 +34,9 @@ class Record:
         self._target = target
         self._entries: dict[tuple[object, ...], RecordEntry] = {}
         self._lock = threading.Lock()
+        # Under `fmha.integrations.sdpa.install`, how many calls PyTorch kept for each reason.
+        self.left_to_torch: dict[str, int] = {}
+        self._kernels: dict[str, set[str]] = {}  # By target. Calls of one entry may differ in them.
 
     @property
     def entries(self) -> list[RecordEntry]:
@@ -50,7 +54,9 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         entries = [{"count": entry.count, **entry.decision.to_dict()} for entry in self]
-        return {"calls": self.calls, "entries": entries}
+        kernels = {target: sorted(names) for target, names in self._kernels.items() if names}
+        rest = {"left_to_torch": dict(self.left_to_torch), "kernels": kernels}
+        return {"calls": self.calls, "entries": entries, **rest}
 
     def __repr__(self) -> str:
         groups: dict[str, list[RecordEntry]] = {}
@@ -67,12 +73,21 @@ class Record:
             notes = dict.fromkeys(note for entry in entries for note in _notes(entry.decision))
             rows += [("", note) for note in notes]
             lines += ["", heading, *table(rows, right={0})]
+        if self.left_to_torch:
+            rows = [(f"{count:,} x", reason) for reason, count in self.left_to_torch.items()]
+            lines += ["", "Left to torch", *table(rows, right={0})]
         return "\n".join(lines)
 
-    def _add(self, decision: Decision) -> None:
+    def _observe(self, decision: Decision | str, elsewhere: Elsewhere | None) -> None:
+        if elsewhere is not None and self._target is not None:
+            decision = elsewhere(self._target)
         with self._lock:
+            if isinstance(decision, str):
+                self.left_to_torch[decision] = self.left_to_torch.get(decision, 0) + 1
+                return
             entry = self._entries.setdefault(decision._group, RecordEntry(decision, 0))
             entry.count += 1
+            self._kernels.setdefault(decision.target.arch, set()).update(decision._kernels)
 
 
 def _heading(decision: Decision) -> str:
@@ -96,13 +111,12 @@ def record(target: str | Target | None = None) -> Iterator[Record]:
     With a `target`, named as for `explain`, the calls still run here, but the record holds what
     that machine would have chosen.
     """
-    where = None if target is None else parse_target(target)
-    report = Record(where)
+    report = Record(None if target is None else parse_target(target))
     with _blocks.block() as number:
 
-        def observe(decision: Decision, elsewhere: Elsewhere) -> None:
+        def observe(decision: Decision | str, elsewhere: Elsewhere | None) -> None:
             if number in _blocks.entered():
-                report._add(decision if where is None else elsewhere(where))
+                report._observe(decision, elsewhere)
 
         observers.append(observe)
         try:
@@ -111,23 +125,27 @@ def record(target: str | Target | None = None) -> Iterator[Record]:
             observers.remove(observe)
 
 
-def notify(decision: Decision, elsewhere: Elsewhere) -> None:
+def notify(decision: Decision | str, elsewhere: Elsewhere | None = None) -> None:
     # Over a copy: another thread that leaves its block would make this one skip an observer.
     for observe in observers.copy():
         observe(decision, elsewhere)
 
 
 def _log_to_stderr() -> Observer:
-    seen: set[tuple[object, ...]] = set()
+    seen: set[object] = set()
 
-    def observe(decision: Decision, elsewhere: Elsewhere) -> None:
-        if decision._group not in seen:
-            if len(seen) >= _MOST_LOGGED:
-                seen.clear()
-            seen.add(decision._group)
+    def observe(decision: Decision | str, elsewhere: Elsewhere | None) -> None:
+        if (group := decision if isinstance(decision, str) else decision._group) in seen:
+            return
+        if len(seen) >= _MOST_LOGGED:
+            seen.clear()
+        seen.add(group)
+        if isinstance(decision, str):
+            lines = [f"left to torch: {decision}"]
+        else:
             lines = [f"{_heading(decision)}: {decision.call.line()}"]
             lines += [f"  {note}" for note in _notes(decision)]
-            print("\n".join(f"[fmha] {line}" for line in lines), file=sys.stderr)
+        print("\n".join(f"[fmha] {line}" for line in lines), file=sys.stderr)
 
     return observe
 

@@ -60,10 +60,11 @@ class Selection:
             forward, backward = self._after_the_forward()
         elif (forward := self.choose("forward", self._unpaired)) and trains:
             backward = self.choose("backward", lambda op: _pairing_reasons(forward, op, question))
-        summary = CallSummary.of(question)
-        return Decision(
-            summary, question.target, forward, backward, self.candidates, self.forced_by
-        )
+        summary, (_, problem, target, *_) = CallSummary.of(question), question
+        native: list[Any] = [op for op in (forward, backward) if hasattr(op, "_units_for")]
+        has_work = problem.q.numel() and problem.v.numel()
+        units = tuple(x.name for op in native if has_work for x in op._units_for(problem, target))
+        return Decision(summary, target, forward, backward, self.candidates, self.forced_by, units)
 
     def insist(self) -> Decision:
         """`decide`, but raises unless the call can run."""

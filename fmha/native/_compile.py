@@ -49,7 +49,10 @@ class Unit(NamedTuple):
 
 
 class BuildScope(NamedTuple):
-    """The calls to build for. A native op answers ``_native_units(target, selection)``."""
+    """The calls to build for.
+
+    A native op lists their units in ``_native_units``, and those of one call in ``_units_for``.
+    """
 
     dtypes: Sequence[torch.dtype]
     head_sizes: Sequence[tuple[int, int]] | None  # Of keys and values; None is all.

@@ -6,13 +6,14 @@ import types
 import weakref
 
 import cases
+import oracle
 import pytest
 import torch
 from cases import CAUSAL, DEVICE
 
 import fmha
 from fmha import attn_bias as ab
-from fmha._call import operators, planning, plans
+from fmha._call import operators, planning, plans, signature
 from fmha._call.describe import describe
 from fmha._call.schema import from_arguments, to_arguments
 from fmha._spec.target import assume_target, parse_target
@@ -150,8 +151,17 @@ def test_every_entry_point_runs_a_cached_plan(planned):
 
     calls()
     assert sum(x.is_backward for x in planned) == 3 and len(planned) == 7
+    calls()  # A compiled graph's first run is under a dispatch mode, which is another signature.
+    planned.clear()
     calls()
-    assert len(planned) == 7
+    assert not planned
+
+
+def test_one_tensor_in_several_places_shares_a_plan(planned):
+    q, k, v = cases.qkv(2, 9, 9)
+    for inputs in (q, q, q), (q, k, k), (q, k, v):
+        oracle.assert_accurate({"out": attention(*inputs)}, *inputs)
+    assert len(planned) == 1
 
 
 def test_an_address_is_part_of_the_signature(planned):
@@ -178,7 +188,7 @@ def test_a_subclass_that_replaces_run_is_not_bypassed():
 def test_tensors_of_another_gpu_are_launched_with_it_current(planned, monkeypatch):
     q, events = cases.randn(1, 9, 2, 64), []
     attention(q, q, q)
-    for plan in plans._plans.values():
+    for ((_, plan),) in plans._plans.values():
         plan.device_index, plan.steps = 1, [lambda _: events.append("launch"), *plan.steps]
     monkeypatch.setattr(torch.cuda, "_exchange_device", lambda x: events.append(x) or 0)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", events.append)
@@ -190,14 +200,36 @@ def test_tensors_of_another_gpu_are_launched_with_it_current(planned, monkeypatc
 @pytest.mark.parametrize("change", ["moved", "restrided"])
 def test_a_saved_tensor_that_comes_back_in_another_form(op, change):
     """As when a sharded parameter is gathered again, perhaps at the address that it had."""
-    q, k, v = (x.requires_grad_() for x in cases.qkv(1, 8, 8, heads=(8,)))
+    q, k, v = (x.requires_grad_() for x in cases.qkv(1, 8, 8, heads=(8,), dtype=torch.float16))
     cases.require(op, q, k, v)
     grad = torch.randn_like(q)
-    expected = torch.autograd.grad(attention(q, k, v, op=op), (q, k, v), grad)
+    for _ in range(2):  # The second time, the forward's plan remembers the backward's.
+        expected = torch.autograd.grad(attention(q, k, v, op=op), (q, k, v), grad)
     out = attention(q, k, v, op=op)
     values = q.detach().clone()
     q.data = values if change == "moved" else q.data.transpose(1, 2).copy_(values)
     torch.testing.assert_close(torch.autograd.grad(out, (q, k, v), grad), expected)
+
+
+def test_a_backward_that_differs_from_the_last_has_its_own_plan(planned, monkeypatch):
+    monkeypatch.setattr(signature, "_LARGEST_OFFSET", 1)
+    q, storage = half(1, 8, 1, 64).requires_grad_(), half(2 * 8 * 64)
+    usual, shifted, strided = (x.view_as(q) for x in (storage[:512], storage[1:513], storage[::2]))
+
+    def is_new(grad):
+        planned.clear()
+        attention(q, q, q).backward(grad)
+        return any(x.is_backward for x in planned)
+
+    grads = usual, usual, usual, shifted, strided, usual
+    assert [*map(is_new, grads)] == [True, False, False, True, True, False]
+    out = attention(q, q, q)
+    torch.use_deterministic_algorithms(True)
+    try:
+        out.backward(usual)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(planned) == 1
 
 
 def test_a_record_shows_the_length_of_a_growing_cache(launches):

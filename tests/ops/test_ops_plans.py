@@ -74,7 +74,7 @@ def test_a_growing_cache(op, form, monkeypatch):
     lengths = 289, 290, 319, 320
     results = [step(keys) for keys in lengths]
     if vars(op[0]).get("_TAKES_ANY_KEY_LENGTH"):
-        assert len({id(plan.decision) for plan in plans._plans.values()}) == 2
+        assert len({id(plan.decision) for kept in plans._plans.values() for _, plan in kept}) == 2
     for out, inputs in results:
         oracle.assert_accurate({"out": out}, *inputs, bias)
     plans._plans.clear()

@@ -108,3 +108,15 @@ def test_a_triton_descriptor_needs_only_the_fields_that_we_set():
 def test_a_compiled_triton_kernel_launches_on_the_stream_that_we_name():
     kernel = pytest.importorskip("triton.compiler").CompiledKernel
     assert "(*args, stream=None)" in inspect.getsource(kernel.__getitem__)
+
+
+def test_a_guard_tells_tensors_apart():
+    from fmha._call.signature import guard_of
+
+    x = torch.zeros(2, 3, 3)
+    others = [x.mT, x[:1], x.half(), x.to("meta"), x.clone().requires_grad_(), torch._neg_view(x)]
+    others += [torch.nn.Parameter(x, False), torch._efficientzerotensor(x.shape), None]
+    with torch.inference_mode():
+        others.append(x.clone())
+    fits = guard_of([x])
+    assert fits(x.clone()) and not any(map(fits, others))

@@ -19,7 +19,7 @@ PROGRAMS = ["causal", "packed", "modifiers", "tiles", "op", "op-name", "force", 
 
 
 def load(name):
-    return torch.load(DATA / f"{name}.pt", weights_only=False)
+    return torch.load(DATA / f"{name}.pt")
 
 
 def load_program(name):

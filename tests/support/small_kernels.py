@@ -1,4 +1,4 @@
-"""Compiles the merge and the mask summaries for absent GPUs: ``small_kernels.py ARCH...``.
+"""Compiles the merge, mask and cache kernels for absent GPUs: ``small_kernels.py ARCH...``.
 
 A script, because kernels that were defined for Triton's interpreter cannot be compiled.
 """
@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from fmha._append import launch as append
 from fmha._merge import launch as merge
 from fmha._merge.parts import Part
 from fmha._spec.addressing import Operand
@@ -35,9 +36,15 @@ def streaming_launches():
 
 def other_launches():
     start = Operand.of("start", torch.zeros(4, 2, dtype=torch.int32))
+    step = dict.fromkeys(["k", "v", "k_cache", "v_cache", "q"], torch.zeros(2, 3, 2, 64).half())
+    step |= dict.fromkeys(["lengths", "positions"], torch.zeros(2, dtype=torch.int32))
+    step |= {"table": torch.zeros(2, 2).int(), "cos": torch.zeros(9, 8), "sin": torch.zeros(9, 8)}
     return [
         *(tiles.plan_classify(mask(rows, 5))[1] for rows in (1, 5)),
         *tiles.plan_summarize(start, start, 4)[1],
+        append.plan(
+            tuple((name, x.shape, x.stride(), x.dtype) for name, x in step.items()), True, True
+        ),
     ]
 
 

@@ -105,11 +105,7 @@ def test_any_nonzero_byte_is_true(implementation, device, shape):
 @pytest.mark.parametrize("height", [1, 140])
 def test_unpack(device, height):
     mask = patchy(2, 1, 2, height, 203, device=device)
-    tiles = _tiles.classify(mask, 140, 203)
-    slices = [slice(None), slice(3, 70), slice(64, 128), slice(131, 999), slice(9, 9)]
-    for rows, keys in itertools.product(slices, slices):
-        wanted = mask[..., rows if height > 1 else slice(None), keys]
-        assert torch.equal(_tiles.unpack(tiles, rows, keys), wanted)
+    assert torch.equal(_tiles.unpack(_tiles.classify(mask, 140, 203)), mask)
 
 
 def random_ranges(*shape, keys, device):

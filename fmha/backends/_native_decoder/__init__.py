@@ -33,6 +33,10 @@ class NativeDecoderOp(SplitKOp):
         raise NotImplementedError
 
     @classmethod
+    def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
+        return [_variants.unit(_plan.variant_of(problem, target), target)]
+
+    @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
         return _variants.units(target, selection) if cls._runs_on(target) else []
 
@@ -56,7 +60,7 @@ class NativeDecoderOp(SplitKOp):
             reasons.append(f"NUM_GROUPS is {cls.NUM_GROUPS}; needs 1 (triton_splitk takes more)")
         has_variant = problem.q.dtype in cls.SUPPORTED_DTYPES and size <= max(_variants.HEAD_SIZES)
         if has_variant and not target.hypothetical and not cls.unavailable_reasons(target):
-            reasons += _load.unit_reasons(_variants.unit(_plan.variant_of(problem, target), target))
+            reasons += _load.unit_reasons(*cls._units_for(problem, target))
         return reasons
 
     @classmethod

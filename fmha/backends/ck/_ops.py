@@ -35,6 +35,10 @@ class _CkOp(AttentionOpBase):
     DROPOUT_GENERATOR = "ck"
 
     @classmethod
+    def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
+        return [_variants.unit(Variant.of(problem), cls._DIRECTION, target.arch)]
+
+    @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
         if target.arch not in ARCHITECTURES:
             return []
@@ -65,7 +69,7 @@ class _CkOp(AttentionOpBase):
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
         reasons = list(_limits.reasons(problem, cls._DIRECTION))
         if _has_variant(problem) and not target.hypothetical:
-            unit = _variants.unit(Variant.of(problem), cls._DIRECTION, target.arch)
+            (unit,) = cls._units_for(problem, target)
             reasons += [] if cls.unavailable_reasons(target) else _load.unit_reasons(unit)
         return reasons
 

@@ -97,12 +97,19 @@ def unit_for(
 
 
 def units_for(
-    dtype: torch.dtype, head_size: int, dropout: bool, scores: ScoreKind, machine: Machine
+    dtype: torch.dtype,
+    head_size: int,
+    dropout: bool,
+    scores: ScoreKind,
+    machine: Machine,
+    main: ScoreKind,
 ) -> list[Unit]:
-    """Those that a call of this kind may need, whatever the alignment of its bias."""
+    """Those that a call may need. If the `main` kernel stages the bias, it has been aligned."""
     kinds = [scores]
-    if scores is ScoreKind.STAGED_BIAS:
-        kinds = [ScoreKind.ANY_TERMS] + kinds * (dtype != torch.float32)
+    if scores is ScoreKind.STAGED_BIAS and dtype == torch.float32:
+        kinds = [ScoreKind.ANY_TERMS]
+    elif scores is ScoreKind.STAGED_BIAS and main is not scores:
+        kinds.append(ScoreKind.ANY_TERMS)
     return [unit_for(dtype, head_size, dropout, kind, machine) for kind in kinds]
 
 

@@ -54,10 +54,13 @@ class _NativeOp(GeneralOp):
         if cls._DIRECTION == "forward":
             return [variant.forward_unit()]
         kind = needs.dtype, max(needs.sizes), needs.dropout, needs.scores, machine
-        return [
-            variant.backward_unit(deterministic),
-            *(_bias_grad.units_for(*kind) if bias else ()),
-        ]
+        more = _bias_grad.units_for(*kind, variant.scores) if bias else []
+        return [variant.backward_unit(deterministic), *more]
+
+    @classmethod
+    def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
+        options = problem.deterministic, problem.mask.needs_gradient
+        return cls._units(Needs.of(problem), cls._machine(target), *options)
 
     @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
@@ -103,8 +106,7 @@ class _NativeOp(GeneralOp):
         if tiles >= _MAX_TILES:
             reasons.append(f"the call has {tiles} tiles; needs fewer than {_MAX_TILES}")
         if not target.hypothetical and not cls.unavailable_reasons(target):
-            options = problem.deterministic, problem.mask.needs_gradient
-            units = cls._units(Needs.of(problem), cls._machine(target), *options)
+            units = cls._units_for(problem, target)
             reasons += [reason for unit in units for reason in _load.unit_reasons(unit)]
         return reasons
 
