@@ -3,13 +3,10 @@
 Ranks that disagreed about a call would wait for messages that never come, or misread those that do.
 """
 
-import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
-
-import torch
 
 from fmha.distributed._link import Link
 
@@ -25,15 +22,9 @@ class Statement(NamedTuple):
     numbers: Sequence[int] = ()  # These may differ, and every rank learns them all.
 
 
-def agree(
-    link: Link, tensor: object, check: Callable[[], tuple[_T, Statement]]
-) -> tuple[_T, list[list[int]]]:
-    """Runs `check` on every rank. Returns its result and, for each number, every rank's value.
-
-    `tensor` is an argument of the call, not yet checked, that shows which device this rank uses.
-    """
-    device = tensor.device if isinstance(tensor, torch.Tensor) else torch.device("cpu")
-    gather = functools.partial(link.gather_words, near=device)
+def agree(link: Link, check: Callable[[], tuple[_T, Statement]]) -> tuple[_T, list[list[int]]]:
+    """Runs `check` on every rank. Returns its result and, for each number, every rank's value."""
+    gather = link.gather_words
     try:
         result, (facts, numbers) = check()
     except Exception as error:

@@ -14,7 +14,6 @@ from fmha.distributed._pattern import Pattern
 from fmha.distributed._sharding import Shard, contiguous, zigzag
 
 divide = zigzag
-check = _blockwise.check
 
 
 @functools.lru_cache(maxsize=32)

@@ -22,8 +22,12 @@ class Block(NamedTuple):
     rows: slice
     keys: slice
     band: Band | None
+    shards: tuple[Shard, Shard]  # Of the queries and of the keys.
+    side: int  # Under ALiBi: -1 if the keys lie before the queries, 1 if after, 0 if alongside.
+    documents: tuple[int, ...]  # That of each sequence, if the mask has any.
     # If the call is packed: where its sequences start, among its rows and among its keys.
     starts: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    overlaps: bool = False  # An exchange is in flight while it runs.
 
     def mask(self, device: torch.device) -> MaskSpec:
         if self.starts is None:
@@ -42,6 +46,8 @@ class _Rectangle(NamedTuple):
     left: int
     right: int
     reach: _Reach
+    side: int
+    document: int
 
 
 def plan_blocks(queries: Shard, keys: Shard, pattern: Pattern) -> list[Block]:
@@ -52,12 +58,24 @@ def plan_blocks(queries: Shard, keys: Shard, pattern: Pattern) -> list[Block]:
     rectangles: list[_Rectangle] = []
     for document, group in itertools.groupby(queries, lambda piece: piece.document):
         own, others = list(group), key_pieces[document]
-        if own == others and pattern.left is None:
+        if (offset := pattern.alibi_offset) is not None:
+            own, others = _cut(own, others, -offset), _cut(others, own, offset)
+        elif own == others and pattern.left is None:
             # Without a window only the order of positions matters, and a shard keeps it.
             rows = sum(piece.end - piece.begin for piece in own)
             own = others = [own[0]._replace(end=own[0].begin + rows)]
         rectangles += _join([each for piece in own for each in _strip(piece, others, pattern)])
-    return [_block(chain) for chain in _chains(rectangles, pattern.documents is not None)]
+    is_packed = pattern.documents is not None
+    return [_block(chain, (queries, keys), is_packed) for chain in _chains(rectangles, is_packed)]
+
+
+def _cut(pieces: Sequence[Stretch], others: Sequence[Stretch], shift: int) -> list[Stretch]:
+    """`pieces`, cut where one of the `others` begins or ends. Any two then coincide or part."""
+    edges, parts = {x + shift for other in others for x in (other.begin, other.end)}, []
+    for document, begin, end, first in pieces:
+        bounds = [begin, *sorted(x for x in edges if begin < x < end), end]
+        parts += [Stretch(document, a, b, first + a - begin) for a, b in itertools.pairwise(bounds)]
+    return parts
 
 
 def _strip(query: Stretch, keys: Sequence[Stretch], pattern: Pattern) -> list[_Rectangle]:
@@ -81,14 +99,16 @@ def _visible(query: Stretch, key: Stretch, pattern: Pattern) -> _Rectangle | Non
             after + bottom - right if top + after < right - 1 else None,
         )
     down, across = query.first - query.begin, key.first - key.begin
-    return _Rectangle(top + down, bottom + down, left + across, right + across, reach)
+    ahead = 0 if pattern.alibi_offset is None else key.begin - query.begin - pattern.alibi_offset
+    corners = top + down, bottom + down, left + across, right + across
+    return _Rectangle(*corners, reach, (ahead > 0) - (ahead < 0), query.document)
 
 
 def _join(rectangles: Sequence[_Rectangle]) -> list[_Rectangle]:
     """Unites unmasked neighbours that share a whole side."""
     joined: list[_Rectangle] = []
     for new in rectangles:
-        if joined and (old := joined[-1]).reach == new.reach == _UNMASKED:
+        if joined and (old := joined[-1]).reach == new.reach == _UNMASKED and old.side == new.side:
             beside = (old.top, old.bottom, old.right) == (new.top, new.bottom, new.left)
             below = (old.left, old.right, old.bottom) == (new.left, new.right, new.top)
             if beside or below:
@@ -99,21 +119,21 @@ def _join(rectangles: Sequence[_Rectangle]) -> list[_Rectangle]:
 
 
 def _chains(rectangles: Sequence[_Rectangle], may_pack: bool) -> Iterator[list[_Rectangle]]:
-    """Groups rectangles that have one band and share no row or key: the sequences of a call."""
-    chains: dict[_Reach, list[list[_Rectangle]]] = collections.defaultdict(list)
+    """Groups rectangles of one band and side that share no row or key: the sequences of a call."""
+    chains: dict[tuple[_Reach, int], list[list[_Rectangle]]] = collections.defaultdict(list)
     for new in rectangles:
         # Packed masks have no two-sided band, so ops are not asked for one.
         packs = may_pack and (new.reach == _UNMASKED or new.reach[1] == 0)
-        for chain in chains[new.reach] if packs else ():
+        for chain in chains[new.reach, new.side] if packs else ():
             if chain[-1].bottom <= new.top and chain[-1].right <= new.left:
                 chain.append(new)
                 break
         else:
-            chains[new.reach].append([new])
+            chains[new.reach, new.side].append([new])
     return itertools.chain(*chains.values())
 
 
-def _block(chain: Sequence[_Rectangle]) -> Block:
+def _block(chain: Sequence[_Rectangle], shards: tuple[Shard, Shard], is_packed: bool) -> Block:
     first, last = chain[0], chain[-1]
     rows, keys = slice(first.top, last.bottom), slice(first.left, last.right)
     band = None
@@ -123,10 +143,10 @@ def _block(chain: Sequence[_Rectangle]) -> Block:
         left, right = (_WHOLE_ROW if x is None else x for x in first.reach)
         band = Band(left, right, bottom_right=True)
     if len(chain) == 1:
-        return Block(rows, keys, band)
+        return Block(rows, keys, band, shards, first.side, (first.document,) * is_packed)
 
     # Rows between two rectangles become a sequence with no keys, and keys one with no rows.
-    corners = [(first.top, first.left)]
+    corners, documents = [(first.top, first.left)], []
     for each in chain:
         for corner in (
             (each.top, corners[-1][1]),
@@ -135,5 +155,7 @@ def _block(chain: Sequence[_Rectangle]) -> Block:
         ):
             if corner != corners[-1]:
                 corners.append(corner)
+                documents.append(each.document)
     q_start = tuple(row - first.top for row, _ in corners)
-    return Block(rows, keys, band, (q_start, tuple(key - first.left for _, key in corners)))
+    k_start = tuple(key - first.left for _, key in corners)
+    return Block(rows, keys, band, shards, first.side, tuple(documents), (q_start, k_start))

@@ -1,6 +1,6 @@
 """One rank's validated attention call, and what a strategy does with it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,8 +10,6 @@ from fmha._spec.geometry import is_expanded
 from fmha._spec.mask import MaskSpec
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
-from fmha._spec.scores import MODIFIERS
-from fmha.attn_bias._base import Bias
 from fmha.dispatch._selection import Selection
 from fmha.distributed._link import Link
 from fmha.distributed._pattern import Pattern
@@ -32,11 +30,13 @@ class RankCall(NamedTuple):
     k: Tensor
     v: Tensor
     scores: Tensors  # The modifiers that are tensors: [heads], or [sequences or 1, heads].
-    attn_bias: Bias
+    attn_bias: Any  # Without its key ranges.
     pattern: Pattern
     op: Any  # As the caller gave it.
     request: Request  # Without the mask.
     vote: Vote
+    ranges: Tensors  # Of the whole sequence, for these axes of heads; or empty.
+    spare_multiprocessors: int = 0  # While an exchange is in flight.
     lengths: tuple[int, int] = (0, 0)  # All ranks' queries and keys, once they have agreed.
 
 
@@ -45,9 +45,6 @@ class Strategy(Protocol):
 
     def divide(self, documents: tuple[int, ...], ranks: int, /) -> tuple[Shard, ...]: ...
 
-    def check(self, call: RankCall, ranks: int, /) -> None:
-        """Raises `ValueError` for what only this strategy cannot take."""
-
     def local_calls(self, link: Link, call: RankCall, /) -> Iterable[LocalCall]:
         """The calls that `attend` would dispatch, on uninitialised tensors."""
 
@@ -55,18 +52,9 @@ class Strategy(Protocol):
 
 
 def local_call(request: Request, q: Tensor, k: Tensor, v: Tensor, mask: MaskSpec) -> LocalCall:
-    request = request._replace(band=mask.band, layout=mask.layout and mask.layout.form)
+    layout = mask.layout and mask.layout.form
+    request = request._replace(band=mask.band, layout=layout, is_lowered=True)
     return request, {"q": q, "k": k, "v": v, **mask.tensors()}
-
-
-def unfilled(
-    call: RankCall, shapes: Iterable[Sequence[int]], mask: MaskSpec, request: Request
-) -> LocalCall:
-    q, k, v = (call.q.new_empty(shape) for shape in shapes)
-    request, tensors = local_call(request, q, k, v, mask)
-    heads = q.shape[2:-1].numel()
-    own = {name: x[..., :heads] for name, x in call.scores.items() if MODIFIERS[name].declared_by}
-    return request, tensors | own
 
 
 def check_ops(calls: Iterable[LocalCall]) -> None:

@@ -9,6 +9,7 @@ import torch
 from fmha._ops.base import AttentionOp, FwOpType
 from fmha._spec.scores import MODIFIERS, Scores
 from fmha.attn_bias._base import Bias
+from fmha.attn_bias._positions import as_integer
 from fmha.distributed import _allgather, _ring, _ulysses, _validation
 from fmha.distributed._agreement import Statement, agree
 from fmha.distributed._call import RankCall, Strategy, Tensor, check_ops
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from typing_extensions import Unpack
 
+# Tiles often number a power of two. On 128 multiprocessors or fewer, their backward is much slower.
+SPARE_MULTIPROCESSORS = 3
 _STRATEGIES: dict[str, Strategy] = {"ring": _ring, "allgather": _allgather, "ulysses": _ulysses}
 
 
@@ -37,13 +40,20 @@ class ContextParallel:
         group: A process group, or one dimension of a `DeviceMesh`. By default, all ranks.
         strategy: "ring" fetches one rank's keys at a time, while it computes. "allgather" fetches
             them all at once. "ulysses" gives each rank the whole sequence for some of the heads.
+        spare_multiprocessors: How many of a GPU's the ring's kernels leave to NCCL's while an
+            exchange is in flight. Without any, a transfer could start only after the compute.
     """
 
     def __init__(
-        self, group: ProcessGroup | DeviceMesh | None = None, strategy: str = "ring"
+        self,
+        group: ProcessGroup | DeviceMesh | None = None,
+        strategy: str = "ring",
+        *,
+        spare_multiprocessors: int = SPARE_MULTIPROCESSORS,
     ) -> None:
         if not isinstance(strategy, str) or strategy not in _STRATEGIES:
             raise ValueError(f"strategy is {strategy!r}; it must be one of {list(_STRATEGIES)}.")
+        self._spare = as_integer("spare_multiprocessors", spare_multiprocessors, 0)
         self._link = Link(_validation.process_group(group))
         self._strategy_name = strategy
         self._history = History(self._link, self._strategy.divide)
@@ -100,7 +110,7 @@ class ContextParallel:
             facts = self._facts("unshard", pattern) | {"x": _describe(x, axis)}
             return (axis, pattern), Statement(facts, [x.shape[axis]])
 
-        (axis, pattern), (rows,) = agree(self._link, x, check)
+        (axis, pattern), (rows,) = agree(self._link, check)
         shards = self._shards(pattern, _validation.whole_length("x", rows, pattern))
         return Unshard.apply(x.movedim(axis, 0), self._link, shards).movedim(0, axis).contiguous()
 
@@ -120,8 +130,8 @@ class ContextParallel:
         """This rank's rows of `fmha.memory_efficient_attention` over the whole sequence.
 
         The query, key and value are this rank's shards. `attn_bias` is None, a causal or window
-        mask, or packed documents; `p` must be 0. Only "ulysses" takes `alibi_slopes`. The gradient
-        of `sinks` is this rank's share, as that of any other parameter is.
+        mask, packed documents, or a `KeyRangeMask`, alone or in a `MaskedBias` over one of those.
+        The gradient of `sinks` is this rank's share, as that of any other parameter is.
 
         Raises:
             ValueError: On every rank, before any tensor is sent, if one rank's arguments are
@@ -134,14 +144,15 @@ class ContextParallel:
 
         def check() -> tuple[RankCall, Statement]:
             options = attn_bias, p, scale, op, output_dtype
-            call = _validation.check_call((query, key, value), *options, **scores)
-            strategy.check(call, link.size)
+            call = _validation.check_call((query, key, value), *options, link.size, **scores)
+            if strategy is _ulysses:
+                _ulysses.check(call, link.size)
             self._history.check(call.pattern.documents, query.shape[1])
             is_forced = bool(op or call.request.overrides)
             facts = self._facts("attention", call.pattern) | _facts_of(call)
             return call, Statement(facts, [query.shape[1], key.shape[1], is_forced])
 
-        call, (query_rows, key_rows, forced) = agree(link, query, check)
+        call, (query_rows, key_rows, forced) = agree(link, check)
         queries = _validation.whole_length("query", query_rows, call.pattern)
         keys = _validation.whole_length("key", key_rows, call.pattern)
         if queries != keys and call.pattern != NO_MASK:
@@ -149,14 +160,24 @@ class ContextParallel:
                 f"The ranks hold {queries} queries and {keys} keys. With a mask, context "
                 "parallelism needs equally many; only attn_bias=None allows them to differ."
             )
-        call = call._replace(lengths=(queries, keys))
+        if call.ranges and (rows := call.ranges["range_start"].shape[3]) != queries:
+            raise ValueError(
+                f"The KeyRangeMask has {rows} queries, but the ranks hold {queries}. It must "
+                "describe the whole sequence, not one rank's shard."
+            )
+        offset = keys - queries if "alibi_slopes" in call.scores else None
+        call = call._replace(
+            pattern=call.pattern._replace(alibi_offset=offset),
+            spare_multiprocessors=self._spare * link.runs_kernels_on(query.device),
+            lengths=(queries, keys),
+        )
 
         def check_blocks() -> tuple[None, Statement]:
             check_ops(strategy.local_calls(link, call))
             return None, Statement({})
 
         if any(forced):  # An op may refuse a block that only some ranks have.
-            agree(link, query, check_blocks)
+            agree(link, check_blocks)
         link.open(query.device)
         return strategy.attend(link, call).view(*query.shape[:-1], value.shape[-1])
 
@@ -188,6 +209,8 @@ def _facts_of(call: RankCall) -> dict[str, object]:
         "key": _describe(call.k),
         "value": _describe(call.v),
         "requires_grad": trained if request.needs_gradient else [],
+        "ranges": [list(x.shape) for x in call.ranges.values()][:1],
+        "p": float(request.p),
         "scale": None if request.scale is None else float(request.scale),
         **{name: scores.get(name) for name in MODIFIERS},
         "output_dtype": request.output_dtype or call.q.dtype,

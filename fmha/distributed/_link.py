@@ -13,11 +13,11 @@ import torch.distributed as dist
 from fmha._spec.target import on_device
 
 Tensor = torch.Tensor
-_HOST = torch.device("cpu")
 Arrival = Callable[[], list[Tensor]]  # Waits for an exchange, and returns what it received.
 
 # By group, not by `Link`: what decides whether a collective runs must be the same on every rank.
 _opened: weakref.WeakKeyDictionary[dist.ProcessGroup, set[str]] = weakref.WeakKeyDictionary()
+_on_host: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
 def _renamed(new: str, old: str) -> Any:
@@ -36,7 +36,6 @@ class Link:
         self.group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._last_accelerator: torch.device | None = group.bound_device_id
 
     def _carrier(self, device: torch.device) -> torch.device:
@@ -60,29 +59,36 @@ class Link:
         """Collective. Lets exchanges of tensors on `device` involve only some of the ranks.
 
         NCCL makes its communicator in a group's first operation, in which every rank must take
-        part. Where a group has a second backend for the host, `gather_words` is no such operation.
+        part. `gather_words` is no such operation.
         """
         carrier, opened = self._carrier(device), _opened.setdefault(self.group, set())
         if carrier.type not in opened:
             self.all_gather(torch.zeros(1, dtype=torch.int64, device=carrier))
             opened.add(carrier.type)
 
-    def gather_words(self, words: Sequence[int], near: torch.device) -> list[list[int]]:
-        """Every rank's integers, on the host. Each must give equally many.
+    def runs_kernels_on(self, device: torch.device) -> bool:
+        """Whether an exchange of tensors on `device` needs its multiprocessors."""
+        return self._carrier(device).type == "cuda"
 
-        Without a backend for the host, they travel by way of `near`, the device of the tensors.
+    def gather_words(self, words: Sequence[int]) -> list[list[int]]:
+        """Every rank's integers. Each must give equally many.
+
+        They go from host to host. NCCL would queue them behind its earlier operations, and so
+        behind the kernels that those wait for.
         """
-        device = self._carrier(_HOST if "cpu" in self._backends else near)
-        if device.type != "cuda":
-            return self._gather_words(words, device)
-        # On a stream of its own, so that the host does not wait for the kernels already queued.
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        with torch.cuda.stream(self._streams[device]):
-            return self._gather_words(words, device)
-
-    def _gather_words(self, words: Sequence[int], device: torch.device) -> list[list[int]]:
-        return self.all_gather(torch.tensor([words], dtype=torch.int64, device=device)).tolist()
+        sent = torch.tensor([words], dtype=torch.int64, device="cpu")
+        if "cpu" in self._backends:
+            return self.all_gather(sent).tolist()
+        if self.group not in _on_host:
+            # Unlike `new_group`, this involves no rank outside the group.
+            store = dist.PrefixStore("fmha", self.group.get_group_store())
+            own: Any = self.group._get_backend(torch.device(next(iter(self._backends))))
+            _on_host[self.group] = dist.ProcessGroupGloo(
+                store, self.rank, self.size, own.options._timeout
+            )
+        received = sent.new_empty(self.size, len(words))
+        _on_host[self.group].allgather([list(received)], [sent[0]]).wait()
+        return received.tolist()
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, end to end along axis 0."""

@@ -53,12 +53,12 @@ class Vote:
     def is_needed(self) -> bool:
         return bool(self._observers)
 
-    def take(self, link: Link, device: torch.device) -> None:
+    def take(self, link: Link) -> None:
         """Collective."""
         # A second derivative is owed to each repeat, and outside the engine nothing can be asked.
         is_final = not torch.is_grad_enabled() and torch._C._current_autograd_node() is not None
         own = is_final and all(x is not None and x.is_only_summed() for x in self._observers)
-        self._sums_suffice = all(vote for (vote,) in link.gather_words([own], device))
+        self._sums_suffice = all(vote for (vote,) in link.gather_words([own]))
 
     def is_only_summed(self) -> bool:
         return self._sums_suffice

@@ -18,7 +18,6 @@ from fmha.distributed._pattern import Pattern
 from fmha.distributed._sharding import zigzag
 
 divide = zigzag
-check = _blockwise.check
 
 
 class Step(NamedTuple):
@@ -64,8 +63,8 @@ class _Ring(NamedTuple):
     steps: Sequence[Step]
 
     def forward(self, k: Tensor, v: Tensor, attend: Attend) -> None:
-        for step, tensors in self._arrivals(k, v):
-            for block in step.blocks:
+        for index, (step, tensors) in enumerate(self._arrivals(k, v)):
+            for block in self._blocks(step, index + 1):
                 attend(block, tensors.pop(0), tensors.pop(0))
 
     def backward(self, k: Tensor, v: Tensor, differentiate: Differentiate) -> list[Tensor]:
@@ -78,9 +77,9 @@ class _Ring(NamedTuple):
                 for rows, gradient in zip(_lent(step, totals), arrive(), strict=True):
                     rows.add_(gradient)
 
-        for step, tensors in self._arrivals(k, v):
+        for index, (step, tensors) in enumerate(self._arrivals(k, v)):
             gradients: list[Tensor] = []
-            for block in step.blocks:
+            for block in self._blocks(step, index - 1, index + 1):
                 gradients += differentiate(block, tensors.pop(0), tensors.pop(0))
             collect()  # Those of the step before, which travelled while this one was computed.
             shapes = [x.shape for x in _lent(step, totals)]
@@ -88,6 +87,12 @@ class _Ring(NamedTuple):
             returning.append((step, arrival))
         collect()
         return totals
+
+    def _blocks(self, step: Step, *travelling: int) -> list[Block]:
+        """`travelling` numbers the steps whose messages are under way. The first step has none."""
+        others = [self.steps[index] for index in travelling if 0 < index < len(self.steps)]
+        overlaps = any(other.blocks or other.lent for other in others)
+        return [block._replace(overlaps=overlaps) for block in step.blocks]
 
     def _arrivals(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, list[Tensor]]]:
         """Each step with its keys and values. The next step's are already on their way."""

@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fmha._call import traced
 from fmha._call.attend import attend as attend_locally
-from fmha.attn_bias._lowering import lower
-from fmha.distributed._call import LocalCall, RankCall, Tensor, unfilled
+from fmha._call.describe import describe
+from fmha._spec.dropout import draw_seed
+from fmha._spec.mask import RANGE_TENSORS, Ranges
+from fmha.attn_bias import KeyRangeMask, MaskedBias
+from fmha.distributed._call import LocalCall, RankCall, Tensor
 from fmha.distributed._link import Link
 from fmha.distributed._repeats import Vote, as_sent, gradient_for
 from fmha.distributed._sharding import contiguous, shard_sizes
@@ -51,10 +55,30 @@ def _for_attention(x: Tensor, rank: int) -> Tensor:
 def local_calls(link: Link, call: RankCall) -> Iterator[LocalCall]:
     grid, (queries, keys) = _grid(call.q, link.size), call.lengths
     q, k, v = (
-        _for_attention(x.new_empty(()).expand(length, *_by_rank(x, grid).shape[3:]), x.ndim)
+        _for_attention(x.new_empty(length, *_by_rank(x, grid).shape[3:]), x.ndim)
         for x, length in ((call.q, queries), (as_sent(call.k), keys), (as_sent(call.v), keys))
     )
-    yield unfilled(call, (q.shape, k.shape, v.shape), lower(call.attn_bias, q, k), call.request)
+    yield traced.checked(*describe(q, k, v, *_arguments(link, call), lowers=True))
+
+
+def _arguments(link: Link, call: RankCall) -> tuple[Any, float, float | None, Any, Any, Any]:
+    """Those of the local call, after its query, key and value: each is for this rank's heads."""
+    grid, heads, request = _grid(call.q, link.size), call.q.shape[2:-1], call.request
+
+    def dealt(x: Tensor) -> Tensor:
+        """``[rows, B, G, H, K]`` from ``[B, rows, *heads, K]``."""
+        return _by_rank(x, grid)[divmod(link.rank, grid[1])]
+
+    keywords, bias = dict(request.numbers), call.attn_bias
+    for name, x in call.scores.items():
+        keywords[name] = dealt(x.reshape(1, -1, *heads, 1)).reshape(*x.shape[:-1], -1)
+    if call.ranges:
+        bounds = [call.ranges[name] for name in RANGE_TENSORS]
+        if bounds[0].shape[1:3] != (1, 1):
+            bounds = [dealt(x.movedim(3, 1)).movedim(0, 3) for x in bounds]
+        ranges = KeyRangeMask._of(Ranges(*(x if len(heads) == 2 else x[:, :, 0] for x in bounds)))
+        bias = MaskedBias(ranges, base=bias)
+    return bias, request.p, request.scale, call.op, request.output_dtype, keywords
 
 
 def attend(link: Link, call: RankCall) -> Tensor:
@@ -68,15 +92,14 @@ def attend(link: Link, call: RankCall) -> Tensor:
     else:
         k, v = by_key.heads_for_rows(call.k), by_key.heads_for_rows(call.v)
 
-    request, keywords = call.request, dict(call.request.numbers)
-    for name, x in call.scores.items():
-        dealt = _by_rank(x.reshape(1, -1, *call.q.shape[2:-1], 1), grid)
-        keywords[name] = dealt.flatten(0, 1)[link.rank].reshape(*x.shape[:-1], -1)
-    options = request.p, request.scale, call.op, request.output_dtype
-    out = attend_locally(q, k, v, call.attn_bias, *options, keywords)[0]
+    if call.request.p:  # Ranks that were seeded alike must still drop other scores.
+        request, tensors = describe(q, k, v, *_arguments(link, call), lowers=True)
+        out = traced.attend(request, tensors | {"seed": draw_seed(q.device) ^ link.rank})[0]
+    else:
+        out = attend_locally(q, k, v, *_arguments(link, call))[0]
     if call.vote.is_needed:  # The local backward goes by the result.
-        vote, device = call.vote, out.device
-        out.register_hook(lambda _: vote.take(link, device))
+        vote = call.vote
+        out.register_hook(lambda _: vote.take(link))
     return by_query.rows_for_heads(out)
 
 

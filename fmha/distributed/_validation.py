@@ -11,12 +11,13 @@ import torch.distributed as dist
 from fmha._call import autocast
 from fmha._call.describe import describe
 from fmha._spec import validation
+from fmha._spec.problem import Tensors
 from fmha._spec.scalars import python_number
 from fmha._spec.scores import MODIFIERS, check_scores
-from fmha.attn_bias import BlockDiagonalMask
+from fmha.attn_bias import BlockDiagonalMask, KeyRangeMask
 from fmha.attn_bias._base import Bias
 from fmha.distributed._call import RankCall, Tensor, canonical
-from fmha.distributed._pattern import Pattern, pattern_of
+from fmha.distributed._pattern import Pattern, pattern_of, without_ranges
 from fmha.distributed._repeats import Vote
 from fmha.distributed._sharding import shard_sizes
 
@@ -63,6 +64,8 @@ def check_call(
     scale: float | None = None,
     op: Any = None,
     output_dtype: torch.dtype | None = None,
+    ranks: int = 1,
+    /,
     **keywords: Any,
 ) -> RankCall:
     """What one rank can check alone."""
@@ -71,8 +74,6 @@ def check_call(
     validation.check_tensors(query, key, value)
     request, named = describe(query, key, value, None, p, scale, op, output_dtype, keywords)
     validation.check_options(request.p, request.scale, output_dtype)
-    if request.p:
-        raise ValueError(f"p is {request.p}, but context parallelism has no dropout; pass p=0.")
     if key.dtype not in _DTYPES:
         raise ValueError(f"key is {key.dtype}; context parallelism needs one of {_DTYPES}.")
     for name, x in (("query", query), ("key", key), ("value", value)):
@@ -86,9 +87,10 @@ def check_call(
             f"{list(query.shape)}; shard x.flatten(0, 1)[None] instead."
         )
     scores, layout = {name: x for name, x in named.items() if name in MODIFIERS}, None
-    if isinstance(attn_bias, BlockDiagonalMask) and any(MODIFIERS[x].by_sequence for x in scores):
+    base, ranges = without_ranges(attn_bias)
+    if isinstance(base, BlockDiagonalMask) and any(MODIFIERS[x].by_sequence for x in scores):
         length = sum(pattern.documents or ())
-        layout = attn_bias._layout(length, length, query.device)
+        layout = base._layout(length, length, query.device)
     check_scores(dict(request.numbers) | scores, query, layout)
     heads = query.shape[2:-1].numel()
     scores = {
@@ -96,7 +98,21 @@ def check_call(
     }
     q, k, v = canonical(query, key, value)
     vote = Vote(key, value) if q.ndim == 5 else Vote()
-    return RankCall(q, k, v, scores, attn_bias, pattern, op, request, vote)
+    bounds = {} if ranges is None else _lowered(ranges, query, q, (key.shape[1] + 1) * ranks)
+    return RankCall(q, k, v, scores, base, pattern, op, request, vote, bounds)
+
+
+def _lowered(ranges: KeyRangeMask, query: Tensor, q: Tensor, most_keys: int) -> Tensors:
+    """`q` is the canonical form of the `query`. Only the ranks together can check the rows."""
+    rows = ranges.start.shape[-2] if ranges.start.ndim > 1 else len(ranges.start)
+    bounds = ranges._spec((len(query), *query.shape[2:-1], rows, most_keys), query.device).tensors()
+    if bounds["range_start"].shape[1:3] == (1, 1):
+        return bounds
+    given, heads = ((*x.shape[2:-1], 1)[:2] for x in (query, q))
+    return {
+        name: x.expand(-1, *given, -1, -1).reshape(len(x), *heads, *x.shape[3:])
+        for name, x in bounds.items()
+    }
 
 
 def whole_length(name: str, rows: Sequence[int], pattern: Pattern) -> int:

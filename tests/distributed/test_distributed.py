@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from framework import DEVICE, DTYPE, tensors
-from parallel_cases import CAUSAL, DOCUMENTS, LENGTH, STRATEGIES, compare, packed, window
+from parallel_cases import CAUSAL, LENGTH, STRATEGIES, compare, packed, window
 from ranks import World, group_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +81,28 @@ def test_nccl_carries_an_exchange(nccl_world):
     nccl_world.run(1, on_exchange_with_itself)
 
 
+def on_a_busy_gpu(size):
+    """The second call's exchange waits for the GPU, and the third call's agreement must not."""
+    parallel, bias = ContextParallel(group_of(size)), packed().make_causal()
+    q, k, v = tensors(batch=1, rows=LENGTH, heads=(2, 6), kv_heads=(2, 1))
+
+    def step():
+        out = parallel.attention(q, k.expand_as(q), v.expand_as(q), bias)
+        torch.autograd.grad(parallel.unshard(out, bias), (q, k, v), torch.ones_like(out))
+
+    step(), torch.cuda.synchronize()
+    torch.cuda._sleep(10**10)
+    slept = torch.cuda.current_stream().record_event()
+    step(), step()
+    assert not slept.query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_the_host_does_not_wait_for_the_gpu(nccl_world):
+    nccl_world.run(1, on_a_busy_gpu)
+
+
 def on_variant(size, strategy, variant):
     parallel = ContextParallel(group_of(size), strategy)
     shape = {"rows": 23, "heads": (4,)}
@@ -132,19 +154,6 @@ def on_variant(size, strategy, variant):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_variants(world, strategy, variant):
     world.run(4, on_variant, strategy, variant)
-
-
-def on_alibi(size):
-    parallel = ContextParallel(group_of(size), "ulysses")
-    slopes = torch.rand(len(DOCUMENTS), 2, 4, device=DEVICE)
-    grouped = tensors(batch=1, rows=LENGTH, heads=(2, 4), kv_heads=(2, 1))
-    compare(parallel, packed().make_causal(), *grouped, alibi_slopes=slopes)
-    with fmha.force("reference"):
-        compare(parallel, None, *tensors(heads=(4,)), alibi_slopes=slopes[0, 0])
-
-
-def test_ulysses_deals_out_the_alibi_slopes(world):
-    world.run(4, on_alibi)
 
 
 def on_rank_3_under_compile(size):

@@ -86,17 +86,9 @@ def test_every_rank_takes_part_in_the_first_operation_of_a_group(world):
 
 
 def on_a_rank_that_chose_no_device(size):
-    link, ours, used = Link(group_of(size)), torch.device("cuda", 3), []
+    link, ours = Link(group_of(size)), torch.device("cuda", 3)
     link._backends = {"cuda": "nccl"}
-    with (
-        mock.patch.multiple(torch.cuda, Stream=mock.Mock(), stream=contextlib.nullcontext),
-        mock.patch.object(Link, "_gather_words", lambda _, words, device: used.append(device)),
-    ):
-        for near in ours, torch.device("cpu"):  # Tensors on the host go the same way afterwards.
-            link.gather_words([0], near)
-        link._backends = {"cpu": "gloo", "cuda": "nccl"}
-        link.gather_words([0], ours)
-    assert used == [ours, ours, torch.device("cpu")]
+    assert [link._carrier(x) for x in (ours, torch.device("cpu"))] == [ours, ours]
     with mock.patch.object(_link, "on_device", wraps=lambda _: contextlib.nullcontext()) as scope:
         link.exchange([], 0, [], 0, mock.Mock(device=ours))()
     scope.assert_called_once_with(ours)
@@ -104,6 +96,18 @@ def on_a_rank_that_chose_no_device(size):
 
 def test_collectives_run_on_the_device_of_the_tensors(world):
     world.run(1, on_a_rank_that_chose_no_device)
+
+
+def on_a_group_without_a_host_backend(size):
+    link = Link(group_of(size))
+    link._backends = {"cuda": "nccl"}
+    with mock.patch.object(Link, "all_gather", None):  # The group itself carries nothing.
+        return [link.gather_words([link.rank, step]) for step in range(2)]
+
+
+def test_ranks_compare_their_calls_from_host_to_host(world):
+    expected = [[[rank, step] for rank in range(3)] for step in range(2)]
+    assert world.run(3, on_a_group_without_a_host_backend) == [expected] * 3
 
 
 def on_expanded_keys(size, strategy, observer):

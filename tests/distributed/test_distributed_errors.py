@@ -50,11 +50,14 @@ FAULTS = {
     "held bias": (lambda _: {"attn_bias": CAUSAL.add_bias(torch.zeros(24, 24))}, "TensorBias"),
     "tile mask": (lambda _: {"attn_bias": attn_bias.TileMask.from_dense(EYE)}, "TileMask, which"),
     "masked bias": (lambda _: {"attn_bias": attn_bias.MaskedBias(EYE, base=CAUSAL)}, "MaskedBias"),
-    "key ranges": (lambda _: {"attn_bias": attn_bias.KeyRangeMask.prefix_lm(24, 5)}, "KeyRange"),
+    "a shard's ranges": (
+        lambda _: {"attn_bias": attn_bias.KeyRangeMask.prefix_lm(8, 5)},
+        "has 8 q|ranges: ",
+    ),
     "slopes": (lambda _: {"alibi_slopes": torch.ones(5, device=DEVICE)}, "alibi_slopes has shape"),
     "cache mask": (padded_keys, "BlockDiagonalPaddedKeysMask, which"),
     "unequal documents": (unequal_documents, "other key lengths"),
-    "dropout": (lambda _: {"p": 0.1}, "p is 0.1"),
+    "dropout": (lambda _: {"p": 1.5}, "not 1.5"),
     "value rows": (changed(lambda x: x[:, 1:], "value"), "same length"),
     "op refuses": (lambda _: {"op": UnmaskedOp}, "UnmaskedOp|applyF"),
     "unknown op": (lambda _: {"op": "absent"}, "absent"),
@@ -67,6 +70,7 @@ DISAGREEMENTS = {
     "tokens": (changed(lambda x: x[:, 2:]), r"hold \[8, 6, 8\] tokens"),
     "mask": (lambda _: {"attn_bias": window(3)}, "attn_bias: .*left=2"),
     "scale": (lambda _: {"scale": 1.0}, "scale: None on rank 0, 1.0 on rank 1"),
+    "dropout": (lambda _: {"p": 0.5}, "p: 0.0 on rank 0, 0.5 on rank 1"),
     "gradient": (changed(torch.Tensor.detach), "requires_grad"),
 }
 
@@ -104,9 +108,6 @@ def on_refusals(size, strategy):
     assert_refused_unsent(parallel, call | {"attn_bias": packed([8])}, "describes 8 tokens")
     if strategy == "ulysses":
         assert_refused_unsent(parallel, good_call(parallel, heads=4), "4 heads and 3 ranks")
-    else:
-        slopes = {"alibi_slopes": torch.ones(3, device=DEVICE)}
-        assert_refused_unsent(parallel, call | slopes, "Use strategy='ulysses'")
     with pytest.raises(ValueError, match="method: attention on rank 0, unshard on rank 1"):
         parallel.unshard(call["query"]) if is_odd_one else parallel.attention(**call)
     with pytest.raises(ValueError, match="dim is 4"):
