@@ -31,8 +31,8 @@ setup(
     packages=[*find_packages(include=["fmha*"]), "fmha.native._csrc", "fmha._benchmarks"],
     package_dir={"fmha.native._csrc": "csrc", "fmha._benchmarks": "benchmarks"},
     package_data={
-        "fmha": ["py.typed", "**/*.pyi"],
-        "fmha.integrations.xformers": ["site-packages/**/*.py", "site-packages/*.dist-info/*"],
+        "fmha": ["py.typed", "**/*.pyi", "_cli/_site/*.py"],
+        "fmha.integrations": ["**/site-packages/**/*.py", "**/site-packages/*.dist-info/*"],
         "fmha.native._csrc": ["**/*"],
     },
     include_package_data=False,

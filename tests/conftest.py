@@ -94,10 +94,10 @@ def deterministic():
 
 @pytest.fixture
 def without_alias(monkeypatch):
-    """Removes the xFormers alias again, if the test installs it."""
+    """Removes the aliases again, if the test installs any."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "xformers"]:
+    for name in [name for name in sys.modules if name.startswith(("xformers", "flash_attn"))]:
         del sys.modules[name]

@@ -1,5 +1,5 @@
 """Ways into programs written for something else. Nothing here acts until it is asked to."""
 
-from fmha.integrations import transformers, xformers
+from fmha.integrations import diffusers, flash_attn, sdpa, transformers, xformers
 
-__all__ = ["transformers", "xformers"]
+__all__ = ["diffusers", "flash_attn", "sdpa", "transformers", "xformers"]

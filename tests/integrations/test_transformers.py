@@ -244,6 +244,23 @@ def test_the_mask_passes_for_a_tensor():
         mask[..., 0] = 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "runs"), [("bloom", "eager"), ("deberta-v2", "eager"), ("data2vec-vision", "sdpa")]
+)
+def test_a_model_that_would_never_call_fmha_says_so(kind, runs):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 97}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    with pytest.warns(UserWarning, match=f'would never call "fmha".*"{runs}"'):
+        model = transformers.AutoModel.from_config(config, attn_implementation="fmha")
+    assert model.config._attn_implementation == runs
+    inputs = (
+        {"pixel_values": torch.randn(1, 3, 224, 224).to(DEVICE)}
+        if runs == "sdpa"
+        else batch("right")
+    )
+    assert model.to(DEVICE)(**inputs).last_hidden_state.isfinite().all()
+
+
 def test_arguments_that_we_do_not_read_are_refused():
     q = torch.zeros(1, 1, 2, 8)
     with pytest.raises(NotImplementedError, match="Module passes indices"):

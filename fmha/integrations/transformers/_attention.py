@@ -7,7 +7,7 @@ import torch
 
 from fmha._api.attention import memory_efficient_attention
 from fmha._call.attend import attend
-from fmha._spec.request import HEADS_FIRST
+from fmha._spec.request import HEADS_FIRST_TO_LAST as _AXES
 from fmha.attn_bias import (
     AttentionBias,
     LocalAttentionFromBottomRightMask,
@@ -16,7 +16,7 @@ from fmha.attn_bias import (
 )
 from fmha.attn_bias._base import Bias
 from fmha.integrations.transformers import _documents
-from fmha.integrations.transformers._structure import Structure, StructuredMask
+from fmha.integrations.transformers._structure import Structure, has_structure
 
 Tensor = torch.Tensor
 
@@ -30,7 +30,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -55,13 +55,13 @@ def attention(
     q_starts, k_starts = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
     has_starts = q_starts is not None or k_starts is not None
     added, positions = position_bias, None
-    if isinstance(attention_mask, StructuredMask):
+    if has_structure(attention_mask):
         structure = attention_mask.structure
         if attention_mask.sizes == sizes:
             positions = others.get("position_ids")
         else:  # It is meant to broadcast, or else the call will say that it does not fit.
             structure = Structure(is_padded=structure.is_padded)
-            added = _sum(added, attention_mask.dense())
+            added = _sum(added, attention_mask + 0)
     elif attention_mask is None:
         causal = _is_causal(module, is_causal)
         window = others.get("sliding_window") if causal or has_starts else None
@@ -80,16 +80,15 @@ def attention(
         q, k, v = (
             x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (query, key, value)
         )
-        out = attend(q, k, v, structure.documents, p, scaling, None, None, scores, HEADS_FIRST)[0]
-        return out.transpose(1, 2).view(batch, -1, out.shape[1], out.shape[3]), None
+        out = attend(q, k, v, structure.documents, p, scaling, None, None, scores, _AXES)[0]
+        return out.view(batch, -1, *out.shape[2:]), None
     # The portable backend would loop over the sequences, which costs a CPU more than it saves.
     if added is None and structure.spans is not None and s_aux is None and not query.is_cpu:
         return decode(query, key, value, structure, {"p": p, "scale": scaling, **scores}), None
     bias: Bias = structure.band
     if structure.keys is not None or added is not None:
         bias = MaskedBias(structure.keys, added, base=structure.band)
-    out = attend(query, key, value, bias, p, scaling, None, None, scores, HEADS_FIRST)[0]
-    return out.transpose(1, 2), None
+    return attend(query, key, value, bias, p, scaling, None, None, scores, _AXES)[0], None
 
 
 def decode(

@@ -9,10 +9,9 @@ import reprlib
 from typing import Any
 
 import torch
-from transformers.masking_utils import is_tracing
 
 from fmha.attn_bias import AttentionBias, BlockDiagonalMask, KeyRangeMask, TileMask
-from fmha.integrations.transformers._structure import Structure
+from fmha.integrations.transformers._structure import Structure, is_tracing
 
 Tensor = torch.Tensor
 Sizes = tuple[int, int, int]  # Batch, queries, keys.
@@ -47,16 +46,16 @@ def by_positions(structure: Structure, positions: Tensor, device: torch.device) 
         return structure
     if found := structure.recalled(positions):
         return found
-    length = positions.shape[1]
-    index, row = torch.arange(length, device=device), positions[0].to(device)
-    opens = (row == row.min()) | (index == 0)
-    if is_tracing(positions):  # A shape may not depend on values, so the spare documents are empty.
-        firsts = torch.where(opens, index, length).sort().values
+    length, is_traced = positions.shape[1], is_tracing(positions)
+    row = positions[0].to(device if is_traced else "cpu")
+    opens = row[1:] == row.min()
+    if is_traced:  # A shape may not depend on values, so the spare documents are empty.
+        later = torch.where(opens, torch.arange(1, length, device=device), length).sort().values
+    elif opens.any():
+        later = (opens.nonzero()[:, 0] + 1).to(device)
     else:
-        firsts = opens.nonzero()[:, 0]
-        if len(firsts) == 1:
-            return structure.remember(structure, positions)
-    starts = torch.nn.functional.pad(firsts, (0, 1), value=length)
+        return structure.remember(structure, positions)
+    starts = torch.cat([later.new_zeros(1), later, later.new_full((1,), length)])
     return structure.remember(_within(structure, starts, starts, (1, length, length)), positions)
 
 

@@ -17,7 +17,7 @@ from transformers import masking_utils
 from fmha import attn_bias
 from fmha.attn_bias import AttentionBias, KeyRangeMask, TileMask
 from fmha.integrations.transformers._documents import packed_mask
-from fmha.integrations.transformers._structure import Structure, StructuredMask
+from fmha.integrations.transformers._structure import Structure, StructuredMask, is_tracing
 
 Tensor = torch.Tensor
 MaskFunction = Callable[..., Any]
@@ -39,7 +39,7 @@ class _Rule:
         if function is masking_utils.causal_mask_function:
             self.right = 0
             return True
-        if torch.compiler.is_compiling():  # It cannot look into a closure.
+        if torch.compiler.is_dynamo_compiling():  # It cannot look into a closure.
             return False
         if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
             return False
@@ -72,7 +72,7 @@ class _Rule:
         Only then is a document a range of keys, and a band of positions a band of indices.
         """
         documents, positions = self.documents, self.positions
-        if documents is None or masking_utils.is_tracing(documents):
+        if documents is None or is_tracing(documents):
             return None
         if any(x is not None and x.shape != (batch, length) for x in (documents, positions)):
             return None
@@ -124,7 +124,8 @@ def create_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         is_known = is_known and padding.ndim == 2 and padding.shape[0] == batch_size
-        padding = padding[..., kv_offset : kv_offset + kv_length].bool()
+        if kv_offset or padding.shape[-1] != kv_length or padding.dtype != torch.bool:
+            padding = padding[..., kv_offset : kv_offset + kv_length].bool()
     is_causal = is_known and rule.left is rule.documents is None and rule.right == 0
     # A static cache's step is compiled and replayed, so it takes a plain tensor: one row an entry.
     if q_length == 1 and (isinstance(q_offset, Tensor) or not unused.get("allow_is_causal_skip")):
@@ -182,4 +183,4 @@ def _packed(rule: _Rule, documents: Tensor) -> Structure:
 def _is_padded(padding: Tensor | None) -> bool | Tensor:
     if padding is None:
         return False
-    return ~padding.all() if masking_utils.is_tracing(padding) else not padding.all()
+    return ~padding.all() if is_tracing(padding) else not padding.all()

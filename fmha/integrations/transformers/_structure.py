@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import is_tracing
+from transformers import masking_utils
 
 from fmha import attn_bias
 from fmha._spec.memory import is_intercepted
@@ -16,6 +18,16 @@ from fmha.attn_bias import AttentionBias, BlockDiagonalMask, KeyRangeMask, Maske
 from fmha.attn_bias._positions import is_capturing
 
 Tensor = torch.Tensor
+
+
+def is_tracing(x: Tensor) -> bool:
+    """Whether the values of `x` cannot be read, or would hold for this call alone."""
+    return (
+        masking_utils.is_tracing(x)
+        or x.is_meta
+        or torch._C._are_functorch_transforms_active()
+        or get_proxy_mode() is not None
+    )
 
 
 @dataclass
@@ -57,6 +69,13 @@ class Structure:
             )
         return self._caches[groups]
 
+    def additive(self, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
+        """The ``[B, 1, M, N]`` mask of the eager implementation."""
+        mask = self.keys.unsqueeze(1) if isinstance(self.keys, Tensor) else self.keys
+        scores = shape[0], 1, 1, *shape[2:]
+        added = MaskedBias(mask, base=self.band).materialize(scores, dtype, device)[:, 0]
+        return added.clamp(min=torch.finfo(dtype).min)
+
     def to(self, device: torch.device) -> Structure:
         keys, documents = (None if x is None else x.to(device) for x in (self.keys, self.documents))
         padded = self.is_padded
@@ -77,20 +96,20 @@ class StructuredMask(Tensor):
     @staticmethod
     def of(
         structure: Structure, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
-    ) -> StructuredMask:
-        # NaN, so that code which reads the memory behind our back cannot go unnoticed.
-        nothing = torch.full((), torch.nan, dtype=dtype, device=device).expand(*shape)
-        mask = nothing.as_subclass(StructuredMask)
+    ) -> Tensor:
+        is_lasting = not is_intercepted() and not is_capturing(device := torch.device(device))
+        nothing = (_kept_nan if is_lasting else _nan)(dtype, device).expand(*shape)
+        mask: Any
+        if torch.compiler.is_dynamo_compiling() or type(nothing) is Tensor:
+            mask = nothing.as_subclass(StructuredMask)
+        else:  # A tracer's tensors have a class already. Its graph drops the values if unused.
+            mask = structure.additive(shape, dtype, device)
+            mask.version = mask._version
         mask.structure, mask.sizes = structure, (shape[0], shape[2], shape[3])
         return mask
 
     def dense(self) -> Tensor:
-        mask = self.structure.keys
-        mask = mask.unsqueeze(1) if isinstance(mask, Tensor) else mask
-        bias = MaskedBias(mask, base=self.structure.band)
-        batch, _, queries, keys = self.shape
-        additive = bias.materialize((batch, 1, 1, queries, keys), self.dtype, self.device)[:, 0]
-        return additive.clamp(min=torch.finfo(self.dtype).min)
+        return self.structure.additive(self.shape, self.dtype, self.device)
 
     @classmethod
     def __torch_function__(
@@ -114,6 +133,23 @@ class StructuredMask(Tensor):
             )
         args, kwargs = tree_map_only(StructuredMask, StructuredMask.dense, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _nan(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """So that code which reads a mask's memory behind our back cannot go unnoticed."""
+    return torch.full((), torch.nan, dtype=dtype, device=device)
+
+
+# It saves a launch in each step. Checkpointing could not save a tensor from inference mode.
+_kept_nan = functools.cache(torch.inference_mode(False)(_nan))
+
+
+def has_structure(mask: Any) -> bool:
+    """Whether `mask` comes from `StructuredMask.of`, and is as it was made."""
+    if isinstance(mask, StructuredMask):
+        return True
+    is_traced = mask is not None and not torch.compiler.is_dynamo_compiling()
+    return is_traced and hasattr(mask, "structure") and mask.version == mask._version
 
 
 def _is_in_place(name: str) -> bool:
