@@ -5,21 +5,31 @@ options, every variant is built.
 
 examples:
   python -m fmha build --dtype bfloat16 --head-size 64 128 --no-dropout
+  python -m fmha build --from-record records/
   FMHA_CACHE_DIR=/opt/fmha python -m fmha build --target sm90
   python -m fmha build --target gfx942 --backend ck
   python -m fmha build --target sm80 --dtype float16 --head-size 64 --c-library build/libfmha.so
 """
 
 import argparse
+import json
 import os
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from fmha._spec.target import default_device, overridden_architecture, parse_target, target_of
+from fmha._spec.target import (
+    Target,
+    default_device,
+    overridden_architecture,
+    parse_target,
+    target_of,
+)
 from fmha.backends.cutlass import _c_library
 from fmha.dispatch import _registry
 from fmha.native import BuildError, _cache
@@ -29,6 +39,7 @@ _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torc
 _TARGET_WITHOUT_GPU = "sm90"
 # Its kernels repeat the work of others, so they are built only when it is named.
 _FORCED_ONLY = "cutlass_sm80"
+_FROM_RECORD = "only what these records used: JSON files, or folders of them from `run --record`"
 
 
 def _positive(text: str) -> int:
@@ -51,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-dropout", action="store_true", help="leave out the kernels with dropout")
     add("--no-masks", action="store_true", help="leave out those for mask tensors and biases")
     add("--no-deterministic", action="store_true", help="leave out those for deterministic mode")
+    add("--from-record", type=Path, nargs="+", metavar="PATH", help=_FROM_RECORD)
     add("--c-library", type=Path, metavar="FILE", help="build the C interface's shared library")
     add("--forward-only", action="store_true", help="leave out the backward kernels")
     add("--jobs", type=_positive, default=os.cpu_count() or 1, help="default: %(default)s")
@@ -58,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    units = _units(arguments)
+    units = _recorded_units(arguments) if arguments.from_record else _units(arguments)
     missing = [unit for unit in units if not _cache.find(unit)]
     if arguments.list:
         for unit in units:
@@ -108,24 +120,65 @@ def _units(arguments: argparse.Namespace) -> list[Unit]:
         if arguments.c_library.is_dir():
             raise ValueError(f"--c-library is {arguments.c_library}, a folder; name a file")
         return _c_library.units(target, selection, backward=not arguments.forward_only)
-    native = {
-        backend.name: backend.ops[:1] if arguments.forward_only else backend.ops
-        for backend in _registry.backends()
-        if any(hasattr(op, "_native_units") for op in backend.ops)
-    }
+    native = _native_backends(arguments.forward_only)
     for name in arguments.backend or ():
         if name not in native:
             raise ValueError(f"--backend is {name!r}; the native backends are {', '.join(native)}")
     names = arguments.backend or [name for name in native if name != _FORCED_ONLY]
-    units = []
-    for op in (op for name in names for op in native[name]):
-        dtypes = [dtype for dtype in selection.dtypes if dtype in op.SUPPORTED_DTYPES]
-        units += op._native_units(target, selection._replace(dtypes=dtypes))  # type: ignore[attr-defined]
+    units = _native_units(names, arguments.forward_only, target, selection)
     if not units:
         raise ValueError(
             f"no native kernel serves these options on {target.arch}, so there is nothing to "
             "build; `python -m fmha info` shows what each backend takes"
         )
+    return units
+
+
+def _recorded_units(arguments: argparse.Namespace) -> list[Unit]:
+    """A record holds only names, which are looked up among all the variants."""
+    for option in "target", "backend", "head_size", "c_library":
+        if getattr(arguments, option):
+            raise ValueError(f"--{option.replace('_', '-')} does not apply to --from-record")
+    wanted: dict[str, set[str]] = {}
+    for given in arguments.from_record:
+        for path in sorted(given.glob("*.json")) if given.is_dir() else [given]:
+            try:
+                for target, names in json.loads(path.read_text())["kernels"].items():
+                    wanted.setdefault(target, set()).update(names)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise ValueError(f"{path} is not the JSON of a record's to_dict()") from None
+    if not wanted:
+        raise ValueError(
+            "the records used no native kernel; record on a GPU, or with fmha.record(target=...)"
+        )
+    units = []
+    for target, names in wanted.items():
+        scope = BuildScope(list(_DTYPES.values()), None, True, True, True)
+        every = _native_units(_native_backends(False), False, parse_target(target), scope)
+        known = {unit.name: unit for unit in every}
+        if unknown := sorted(map(str, names - known.keys())):
+            raise ValueError(
+                f"this fmha has no kernel {unknown[0]}; record again with this version"
+            )
+        units += [known[name] for name in sorted(names)]
+    return units
+
+
+def _native_backends(forward_only: bool) -> dict[str, Any]:
+    return {
+        backend.name: backend.ops[:1] if forward_only else backend.ops
+        for backend in _registry.backends()
+        if any(hasattr(op, "_native_units") for op in backend.ops)
+    }
+
+
+def _native_units(
+    names: Iterable[str], forward_only: bool, target: Target, scope: BuildScope
+) -> list[Unit]:
+    native, units = _native_backends(forward_only), []
+    for op in (op for name in names for op in native[name]):
+        dtypes = [dtype for dtype in scope.dtypes if dtype in op.SUPPORTED_DTYPES]
+        units += op._native_units(target, scope._replace(dtypes=dtypes))
     return list(dict.fromkeys(units))
 
 
