@@ -14,6 +14,8 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import (
+    adapters,
+    blocks,
     contenders,
     cpu_calls,
     decoding,
@@ -23,6 +25,7 @@ from benchmarks import (
     masks,
     merge,
     models,
+    overlap,
     peaked,
     plain,
     plot,
@@ -41,7 +44,10 @@ SUITES = (
     decoding.SUITE,
     merge.SUITE,
     ring.SUITE,
+    overlap.SUITE,
     host.SUITE,
+    adapters.SUITE,
+    blocks.SUITE,
     models.SUITE,
     cpu_calls.SUITE,
 )

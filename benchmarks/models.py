@@ -74,12 +74,15 @@ def _batch(setting: Setting, batch: int, length: int) -> tuple[torch.Tensor, tor
         return torch.randint(1, setting.vocabulary, (batch, length)), mask
 
 
-def _generate(setting: Setting, *, batch: int, new: int, static: bool = False) -> Prepare:
+def _generate(
+    setting: Setting, *, batch: int, new: int, static: bool = False, grows: bool = False
+) -> Prepare:
+    """If the prompt `grows`, a contender never sees a length twice, as in a conversation."""
     import transformers
 
     model = _llama(setting, setting.compiled_layers if static else setting.layers).eval()
     tokens, mask = _batch(setting, batch, _PROMPT)
-    options = {"attention_mask": mask.flip(1), "max_new_tokens": new, "do_sample": False}
+    options: dict[str, Any] = {"max_new_tokens": new, "do_sample": False}
     cache = None
     if static:  # One cache for all turns, since a CUDA graph holds its addresses.
         cache = transformers.StaticCache(model.config, max_cache_len=_PROMPT + new)
@@ -89,11 +92,16 @@ def _generate(setting: Setting, *, batch: int, new: int, static: bool = False) -
         options |= {"past_key_values": cache, "compile_config": config}
 
     def prepare(name: str) -> tuple[Tensors, Mapping[str, Step]]:
+        prompt, visible = tokens, mask.flip(1)
+
         def step(**extras: Any) -> Any:
+            nonlocal prompt, visible
+            if grows:
+                prompt, visible = (torch.cat([x, x[:, -new:]], 1) for x in (prompt, visible))
             model.config._attn_implementation = name.lower()
             if cache is not None:
                 cache.reset()
-            return model.generate(tokens, **options, **extras)
+            return model.generate(prompt, attention_mask=visible, **options, **extras)
 
         step()
         # On given tokens: rounding may change the likeliest one, and with it all later logits.
@@ -182,6 +190,11 @@ _ROWS = {
         functools.partial(_generate, batch=1, new=8),
         2,
         f"Llama, {{layers}} layers, 8 tokens after 1x{_PROMPT}",
+    ),
+    "generate-new": _Row(
+        functools.partial(_generate, batch=1, new=8, grows=True),
+        1,
+        "Llama, {layers} layers, 8 tokens after a prompt that grows by 8 in each turn",
     ),
     "generate-8": _Row(
         functools.partial(_generate, batch=8, new=8),

@@ -76,13 +76,14 @@ def _verdicts(result: Result, contender: str) -> Iterator[str]:
 
 def row_lines(result: Result) -> Iterator[str]:
     yield f"{result.row}: {result.description}"
+    width = max(12, *map(len, result.figures))
     for name, figures in result.figures.items():
         if figures.failure is not None:
-            yield f"  {name:<12} {figures.failure[:120]}"
+            yield f"  {name:<{width}} {figures.failure[:120]}"
             continue
         passes = (FORWARD, TRAINING)
         times = _pair([figures.time(each) for each in passes], 3 if result.unit == "ms" else 1, 7)
-        cells = [f"  {name:<12}", f"{times} {result.unit}"]
+        cells = [f"  {name:<{width}}", f"{times} {result.unit}"]
         if figures.bytes_read:
             seconds = figures.times[FORWARD] * _SECONDS[result.unit]
             cells.append(f"{figures.bytes_read / seconds / 1e12:.2f} TB/s")

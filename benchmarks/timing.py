@@ -22,7 +22,7 @@ _HOST_SAMPLES_PER_REPEAT = 2  # Wall-clock time is noisier than device time.
 _CALLS_PER_SAMPLE = 30  # Few enough that the launch queue never fills and blocks the host.
 
 
-def _interleaved(steps: Mapping[_Key, Step], repeats: int) -> Iterator[_Key]:
+def interleaved(steps: Mapping[_Key, Step], repeats: int) -> Iterator[_Key]:
     """Shuffles the order, since a kernel's clock depends on the heat of the one before it."""
     keys, generator = list(steps), random.Random(0)
     for _ in range(repeats):
@@ -52,7 +52,7 @@ def device_ms(
     }
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for key in _interleaved(steps, repeats):
+    for key in interleaved(steps, repeats):
         flush.max() if flush_by_reading else flush.zero_()
         torch.cuda._sleep(int(spins[key] * _CYCLES_PER_SECOND))
         start.record()
@@ -66,7 +66,7 @@ def device_ms(
 def host_us(steps: Mapping[_Key, Step], repeats: int) -> dict[_Key, float]:
     """Median wall-clock time for the host to issue a step."""
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
-    for key in _interleaved(steps, repeats * _HOST_SAMPLES_PER_REPEAT):
+    for key in interleaved(steps, repeats * _HOST_SAMPLES_PER_REPEAT):
         samples[key].append(_host_seconds(steps[key], _CALLS_PER_SAMPLE) * 1e6)
     return {key: statistics.median(times) for key, times in samples.items()}
 
@@ -79,7 +79,7 @@ def host_calls(repeats: int) -> int:
 def wall_ms(steps: Mapping[_Key, Step], repeats: int, device: str = "cpu") -> dict[_Key, float]:
     """Median wall-clock time until `device` has finished a step."""
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
-    for key in _interleaved(steps, repeats):
+    for key in interleaved(steps, repeats):
         samples[key].append(measure.milliseconds(steps[key], torch.device(device), 1))
     return {key: statistics.median(times) for key, times in samples.items()}
 

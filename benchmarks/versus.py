@@ -23,7 +23,7 @@ Tensors = Sequence[torch.Tensor]
 Prepare = Callable[[str], tuple[Tensors, Mapping[str, Step]]]
 
 
-def _error(results: Tensors, expected: Tensors) -> float:
+def error_of(results: Tensors, expected: Tensors) -> float:
     pairs = zip(results, expected, strict=True)
     return torch.stack([(a.double() - b).norm() / b.double().norm() for a, b in pairs]).max().item()
 
@@ -38,7 +38,7 @@ def against_sdpa(
             results[name], steps[name] = prepare(name)
         except Exception as refusal:
             return {name: Figures(failure=describe_failure(refusal))}
-    figures[OURS].error = error = _error(results[OURS], results[PEER])
+    figures[OURS].error = error = error_of(results[OURS], results[PEER])
     if not error <= tolerance:
         failure = f"WRONG RESULT: error {error:.2g}, allowed {tolerance:.2g}"
         figures[OURS] = Figures(error=error, failure=failure, wrong=True)

@@ -4,7 +4,19 @@ import pytest
 import torch
 
 import fmha
-from benchmarks import contenders, cpu_calls, host, markdown, masked, masks, models, report, versus
+from benchmarks import (
+    adapters,
+    blocks,
+    contenders,
+    cpu_calls,
+    host,
+    markdown,
+    masked,
+    masks,
+    models,
+    report,
+    versus,
+)
 from benchmarks.__main__ import _select_contenders, main
 from benchmarks.contest import run_contest
 from benchmarks.suite import FORWARD, TRAINING, Bar, Figures, Options, Result
@@ -135,6 +147,26 @@ def test_host_rows_run(host_clock, row):
     result = host.measure(row, ONCE, "cpu")
     assert result.row == row
     assert_judged(result)
+
+
+@pytest.mark.parametrize("row", adapters.SIZES)
+def test_adapter_rows_run(host_clock, monkeypatch, row):
+    queries = 1 if "cache" in row else 16
+    monkeypatch.setitem(adapters.SIZES, row, (2, queries, 16, 4, 4 if row == "host" else 2, 64))
+    monkeypatch.setattr(adapters.timing, "device_ms", adapters.timing.wall_ms)
+    figures = adapters.measure(f"adapters-{row}", ONCE, "cpu").figures
+    assert len(figures) > 1 and all(x.failure is None and x.times for x in figures.values())
+
+
+@pytest.mark.parametrize("row", blocks.MODELS)
+def test_block_rows_run(monkeypatch, row):
+    model = blocks.MODELS[row]
+    documents = (9, 7)[: len(model.documents)]
+    monkeypatch.setitem(blocks.MODELS, row, blocks.Model(1, 2, 2, 16, documents, model.is_gated))
+    monkeypatch.setattr(torch, "compile", lambda _: None)
+    figures = blocks.measure(row, ONCE, "cpu").figures
+    assert figures["fmha"].times and sum(bool(x.times) for x in figures.values()) > 1
+    assert not any(x.wrong for x in figures.values())
 
 
 def test_no_contender_sees_a_length_of_the_growing_cache_twice(host_clock, monkeypatch):
