@@ -1,11 +1,13 @@
 """The attention backend ``"fmha"`` for the models of Hugging Face diffusers."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 
 from fmha._api.sdpa import scaled_dot_product_attention, with_band
 from fmha._call.attend import attend
@@ -16,6 +18,7 @@ __all__ = ["install"]
 
 Tensor = torch.Tensor
 _NAME = "fmha"
+_BACKENDS = "diffusers.models.attention_dispatch"
 _CAUSAL = LowerTriangularMask()
 
 
@@ -42,6 +45,21 @@ def install() -> None:
         ):
             processor._attention_backend = None
             processor.__call__ = _following_the_backend(call, backend, backends)
+
+
+def _serve_as_xformers() -> None:
+    """For the xFormers alias. diffusers' own code for that backend reads a boolean mask as a bias.
+
+    It imports xFormers halfway through the module of its backends, and its models after that.
+    """
+
+    def replace(_: object) -> None:
+        module: Any = sys.modules.get(_BACKENDS)
+        if backends := getattr(module, "_AttentionBackendRegistry", None):
+            backends.register(module.AttentionBackendName.XFORMERS)(_attention)
+
+    for name in _BACKENDS, "diffusers.models.transformers.transformer_wan":
+        wrapt.register_post_import_hook(replace, name)
 
 
 def _add_member(enumeration: Any, name: str, value: str) -> Any:

@@ -268,3 +268,11 @@ def test_a_diffusers_unet():
     # Each is the distance from the same network in float32 or, on a CPU, float64.
     assert facts["xformers_error"] <= 2 * facts["default_error"]
     assert facts["enabled"] == cases.ON_GPU
+
+
+def test_diffusers_keeps_its_padding_masks():
+    if importlib.util.find_spec("diffusers") is None:
+        pytest.skip("needs diffusers")
+    done = run(paths.SUPPORT / "programs" / "padded_prompts.py")
+    assert done.returncode == 0, done.stderr
+    assert max(json.loads(done.stdout.splitlines()[-1])) < 1e-5
