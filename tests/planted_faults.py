@@ -150,7 +150,7 @@ FAULTS = {
     ),
     "plans: a backward takes the last one's plan at any address": Fault(
         "fmha/_call/plans.py",
-        "found[0](*values) and is_usual(values)",
+        "is_usual(values) and found[0](*values)",
         "found[0](*values)",
         "call/test_plans.py -k differs_from_the_last",
     ),

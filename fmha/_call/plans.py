@@ -117,7 +117,7 @@ def known_backward(forward: Plan, request: Request, tensors: Tensors) -> Plan | 
     """
     values = tensors.values()
     is_plain = request is forward.backward_request and "grad_lse" not in tensors
-    if is_plain and (found := forward.follower) and found[0](*values) and is_usual(values):
+    if is_plain and (found := forward.follower) and is_usual(values) and found[0](*values):
         return found[1]
     plan = known_plan(request, tensors, LENGTH_FIRST)
     # In float32 a plan also depends on torch's setting for TF32.

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ _LARGEST_OFFSET = 2**40
 _is_deterministic = torch._C._get_deterministic_algorithms
 matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 _address, _offset, _shape = Tensor.data_ptr, Tensor.storage_offset, operator.attrgetter("shape")
-_misalignment = VECTOR_BYTES.__rmod__
+_misalignment, _is_nested = VECTOR_BYTES.__rmod__, operator.attrgetter("is_nested")
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
@@ -43,9 +43,14 @@ def key_of(options: Hashable, tensors: Tensors) -> Any:
     return rest, *map(_shape, values)
 
 
-def is_usual(tensors: Iterable[Tensor]) -> bool:
-    """Whether there is nothing for a key to say of addresses, or of determinism."""
-    addresses = [*map(_address, tensors)]
+def is_usual(tensors: Collection[Tensor]) -> bool:
+    """Whether a key would have nothing to say of addresses or determinism, and would not raise."""
+    try:
+        addresses = [*map(_address, tensors)]
+    except RuntimeError:
+        return False
+    if any(map(_is_nested, tensors)):
+        return False
     is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
     return is_aligned and min(addresses) >= _LARGEST_OFFSET and not _is_deterministic()
 

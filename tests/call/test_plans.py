@@ -232,6 +232,17 @@ def test_a_backward_that_differs_from_the_last_has_its_own_plan(planned, monkeyp
     assert len(planned) == 1
 
 
+def test_a_saved_tensor_that_comes_back_nested_is_refused():
+    q = half(1, 8, 1, 64).requires_grad_()
+    for _ in range(2):
+        attention(q, q, q).backward(q.detach())
+    nested = torch.nested.as_nested_tensor(q.detach())
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda _: nested):
+        out = attention(q, q, q)
+    with pytest.raises((ValueError, RuntimeError), match=r"(?i)nested"):
+        out.backward(q.detach())
+
+
 def test_a_record_shows_the_length_of_a_growing_cache(launches):
     step, cache = half(1, 32, 1, 128), half(1, 8, 1100, 128)
     for keys in 1024, 1025, 1026:
