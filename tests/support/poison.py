@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from fmha.native import _load
+from fmha.native import _load, _streams
 
 _M_PERTURB = -6
 # glibc fills new memory with the complement of this number's low byte, unless the number is 0.
@@ -48,7 +48,9 @@ def poisoning_allocator(shape, strides, dtype, device):
 def planning_for_host(draft, load):
     """Native kernels that are planned in here come from `load`, and get poisoned buffers."""
     draft.allocator = poisoning_allocator
+    counters = torch.zeros(2, dtype=torch.int32)
     with (
+        mock.patch.object(_streams, "work_counters", lambda device, stream: counters),
         mock.patch.multiple(_load, load=load, build_in_background=lambda unit: None),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, create=True),
     ):

@@ -1,9 +1,10 @@
-"""The mma.sync kernels as ops on CPU tensors: their own source and plans, on simulated warps.
+"""The CUDA kernels as ops on CPU tensors: their own source and plans, on simulated warps.
 
-The source is translated only in that each `asm` statement becomes a call into ptx.h.
+The source is translated only in that each `asm` statement becomes a call into ptx.h or hopper.h.
 """
 
 import ctypes
+import dataclasses
 import functools
 import hashlib
 import re
@@ -16,7 +17,7 @@ from types import SimpleNamespace
 from poison import planning_for_host
 
 from fmha._spec.target import parse_target
-from fmha.backends import cutlass_sm80
+from fmha.backends import cutlass
 from fmha.backends.cutlass._machine import Machine
 from fmha.native import _cache
 from fmha.native._toolchain import source_root
@@ -25,14 +26,15 @@ _FOLDER = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fvisibility=hidden"]
 _FLAGS += ["-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE", "-ffp-contract=off"]
 _ASM = re.compile(r'\basm(?: volatile)?\(\s*((?:"[^"]*"\s*)+)(.*?)\);', re.DOTALL)
-_OPERAND = re.compile(r'"[=+]?[a-z]"\(((?:[^()]|\([^()]*\))*)\)')
+_OPERAND = re.compile(r'"[=+]?[a-z]"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)')
 # Few, so that short sequences are split.
 MULTIPROCESSORS = 12
 
 
 def _as_call(statement):
     instructions = [part.strip(' {}"\n') for part in statement[1].split(";")]
-    opcode = [instruction for instruction in instructions if instruction][-1].split()[0]
+    words = [instruction for instruction in instructions if instruction][-1].split()
+    opcode = words[words[0].startswith("@")]
     name = re.sub(r"\W+", "_", opcode)
     return f"warps_on_cpu::ptx::{name}({', '.join(_OPERAND.findall(statement[2]))});"
 
@@ -47,13 +49,14 @@ def translate(source, included=None):
         included.add(include[1])
         return translate((source_root() / include[1]).read_text(), included)
 
-    source = re.sub(r"#include <cuda_\w+\.h>|#pragma once", "", source)
+    source = re.sub(r"#include <(cuda|cute/|cutlass/).*>|#pragma once", "", source)
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = warps_on_cpu::shared;", source)
     return re.sub(r'#include "(.+)"', paste, _ASM.sub(_as_call, source))
 
 
 def _for_host(source):
-    return '#include "cuda.h"\n' + translate(source)
+    text = translate(source)
+    return f'#include "{"hopper" if "namespace fmha::sm90" in text else "cuda"}.h"\n{text}'
 
 
 def _compile(text, *options):
@@ -91,13 +94,21 @@ def _simulated_kernel(unit, symbol):
     return SimpleNamespace(launch=launch)
 
 
+def small_machine(target):
+    return Machine.of(dataclasses.replace(target, multiprocessors=MULTIPROCESSORS))
+
+
 @functools.cache
-def simulated(arch):
-    """The forward and backward ops with the configuration of a target such as "sm86"."""
+def simulated(arch, *families):
+    """The forward and backward ops with the configuration of a target such as "sm86".
+
+    They choose among `families`, or by default as `cutlass` does.
+    """
     gpu = parse_target(arch)
 
     class Simulated:
         SUPPORTED_DEVICES = frozenset({"cpu"})
+        _FAMILIES = families or cutlass.FwOp._FAMILIES
 
         @classmethod
         def unavailable_reasons(cls, target):
@@ -109,7 +120,7 @@ def simulated(arch):
 
         @classmethod
         def _machine(cls, target):
-            return Machine.of(gpu)._replace(has_wgmma=False, multiprocessors=MULTIPROCESSORS)
+            return small_machine(gpu)
 
         @classmethod
         def _plan(cls, draft, *arguments):
@@ -122,5 +133,5 @@ def simulated(arch):
             (Simulated, op),
             {"NAME": f"simulated_{arch}{op.NAME[-1]}", "_TAKES_ANY_KEY_LENGTH": True},
         )
-        for op in (cutlass_sm80.FwOp, cutlass_sm80.BwOp)
+        for op in (cutlass.FwOp, cutlass.BwOp)
     )

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "ptx.h"
 
@@ -73,12 +74,27 @@ T __ldg(const T* address) {
   return warps_on_cpu::fault ? T{} : *address;
 }
 
+template <class T>
+T __ldcs(const T* address) {
+  return __ldg(address);
+}
+template <class T>
+void __stcg(T* address, T value) {
+  *address = value;
+}
+
+inline void cudaGridDependencySynchronize() {}
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __uint_as_float(uint32_t x) { return warps_on_cpu::bits_as<float>(x); }
 inline uint32_t __float_as_uint(float x) { return warps_on_cpu::bits_as<uint32_t>(x); }
+inline uint32_t atomicAdd(uint32_t* sum, uint32_t x) { return (*sum += x) - x; }
+inline uint32_t atomicInc(uint32_t* count, uint32_t last) {
+  return std::exchange(*count, *count >= last ? 0 : *count + 1);
+}
 inline void atomicAdd(float* sum, float x) { *sum += x; }
 inline void atomicAdd(float2* sum, float2 x) { *sum = {sum->x + x.x, sum->y + x.y}; }
 inline void atomicAdd(float4* sum, float4 x) {
@@ -120,7 +136,19 @@ namespace warps_on_cpu {
 
 }  // namespace warps_on_cpu
 
-inline void __syncthreads() { warps_on_cpu::stop(warps_on_cpu::kBarrier); }
+inline void __syncthreads() { warps_on_cpu::arrive_and_wait(0, blockDim.x); }
+inline void __syncwarp() { warps_on_cpu::gather(0); }
+
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  any |= vote;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  any = false;
+  __syncthreads();
+  return result;
+}
 
 template <class T>
 T __shfl_sync(uint32_t, T value, int lane, int width = 32) {
@@ -128,9 +156,27 @@ T __shfl_sync(uint32_t, T value, int lane, int width = 32) {
   const int source = threadIdx.x % 32 / width * width + (lane & (width - 1));
   return bits_as<T>(gather(bits_as<uint32_t>(value))[source]);
 }
+namespace warps_on_cpu::ptx {
+
+inline void movmatrix_sync_aligned_m8n8_trans_b16(uint32_t& to, uint32_t from) {
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  const auto element = [&](int at) {
+    return __shfl_sync(~0u, from, at * 4 + row / 2) >> row % 2 * 16;
+  };
+  const uint32_t low = element(column) & 0xffff;
+  to = low | element(column + 1) << 16;
+}
+
+}  // namespace warps_on_cpu::ptx
+
 template <class T>
 T __shfl_xor_sync(uint32_t lanes, T value, int distance) {
   return __shfl_sync(lanes, value, threadIdx.x ^ distance);
+}
+template <class T>
+T __shfl_up_sync(uint32_t lanes, T value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(lanes, value, lane < distance ? lane : lane - distance);
 }
 inline int __reduce_add_sync(uint32_t, uint32_t value) {
   const uint32_t* const words = warps_on_cpu::gather(value);
@@ -205,6 +251,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*function
   fault = config->gridDim == 0 ? "the grid is empty" : nullptr;
   shared_bytes = config->dynamicSmemBytes;
   gridDim.x = config->gridDim;
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(config->blockDim / 32);
+  blockDim.x = config->blockDim;
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
   return fault == nullptr ? cudaSuccess : cudaErrorLaunchFailure;
 }

@@ -59,6 +59,12 @@ struct Product {
 };
 
 // Tensor cores add the exact products, and truncate.
+template <int kDepth>
+float truncated_sum(double sum, const double* a, const double* b) {
+  for (int depth = 0; depth < kDepth; ++depth) sum += a[depth] * b[depth];
+  return bits_as<double>(bits_as<uint64_t>(sum) >> 29 << 29);
+}
+
 template <int kPerWord, float (*kWiden)(uint32_t)>
 void multiply(void* const* lanes) {
   constexpr int kDepth = 8 * kPerWord;
@@ -76,9 +82,7 @@ void multiply(void* const* lanes) {
   for (int i = 0; i < 128; ++i) {
     const int lane = i / 4, row = lane / 4 + i % 4 / 2 * 8, column = lane % 4 * 2 + i % 2;
     float& sum = *static_cast<Product*>(lanes[lane])->sums[i % 4];
-    double exact = sum;
-    for (int depth = 0; depth < kDepth; ++depth) exact += a[row][depth] * b[column][depth];
-    sum = bits_as<double>(bits_as<uint64_t>(exact) >> 29 << 29);
+    sum = truncated_sum<kDepth>(sum, a[row], b[column]);
   }
 }
 
@@ -96,6 +100,8 @@ void ldmatrix(uint32_t& w0, uint32_t& w1, uint32_t& w2, uint32_t& w3, uint32_t a
 }
 
 namespace ptx {
+
+inline void mov_u32(uint32_t& thread) { thread = threadIdx.x; }  // Only ever of %tid.x.
 
 constexpr auto mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32 = mma<1, from_tf32>;
 constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 = mma<2, from_half>;

@@ -1,7 +1,7 @@
 // Runs a block's threads as coroutines.
 //
-// One warp at a time runs alone up to the next barrier, first to last in one block and last to
-// first in the next. So a missing barrier shows as a wrong result.
+// One warp at a time runs alone until it must wait for another, first to last in one block and last
+// to first in the next. So a missing barrier shows as a wrong result.
 #pragma once
 
 #include <setjmp.h>
@@ -13,13 +13,13 @@
 
 inline struct {
   unsigned x;
-} threadIdx, blockIdx, gridDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 namespace warps_on_cpu {
 
-constexpr unsigned kMaxThreads = 512, kMaxCopies = 512;
+constexpr unsigned kMaxThreads = 640, kMaxCopies = 512;
 constexpr size_t kStackBytes = 128 * 1024;
-enum State { kUnborn, kCollective, kBarrier, kEnded };
+enum State { kUnborn, kReady, kCollective, kWaiting, kEnded };
 
 struct Copy {
   uint32_t to;
@@ -31,15 +31,21 @@ struct Thread {
   jmp_buf context;
   State state;
   void (*collective)(void* const* lanes);
+  bool (*is_over)(void* operands);  // Its wait.
   void* operands;
   int batches, copy_count;
   Copy copies[kMaxCopies];
 };
 
-alignas(128) inline char shared[256 * 1024];
+struct NamedBarrier {
+  unsigned arrivals, phase;
+};
+
+alignas(1024) inline char shared[256 * 1024];
 inline unsigned shared_bytes;
 inline Thread threads[kMaxThreads];
 inline char stacks[kMaxThreads][kStackBytes];
+inline NamedBarrier named_barriers[16];
 inline jmp_buf scheduler;
 inline void (*kernel)();
 inline const char* fault;
@@ -63,6 +69,24 @@ inline void together(void (*function)(void* const*), void* operands) {
   stop(kCollective);
 }
 
+template <class Condition>
+void wait_until(Condition condition) {
+  self().is_over = [](void* own) { return (*static_cast<Condition*>(own))(); };
+  self().operands = &condition;
+  stop(kWaiting);
+}
+
+inline void arrive(int index, unsigned count) {
+  NamedBarrier& barrier = named_barriers[index];
+  if (++barrier.arrivals == count) barrier = {0, barrier.phase + 1};
+}
+
+inline void arrive_and_wait(int index, unsigned count) {
+  const unsigned phase = named_barriers[index].phase;
+  arrive(index, count);
+  wait_until([=] { return named_barriers[index].phase != phase; });
+}
+
 [[gnu::noinline]] inline void resume() {
   if (_setjmp(scheduler)) return;
   if (self().state != kUnborn) _longjmp(self().context, 1);
@@ -73,35 +97,44 @@ inline void together(void (*function)(void* const*), void* operands) {
   setcontext(&context);
 }
 
-inline State run_warp(unsigned warp) {
-  const Thread& first = threads[32 * warp];
-  while (fault == nullptr && first.state != kEnded) {
-    void* lanes[32];
-    for (unsigned lane = 0; lane < 32; ++lane) {
-      threadIdx.x = 32 * warp + lane;
+// Runs each lane that can up to its next stop, and then the collective that all may have reached.
+inline bool advance_warp(unsigned warp) {
+  Thread* const first = threads + 32 * warp;
+  bool moved = false, is_gathered = true;
+  void* lanes[32];
+  for (unsigned lane = 0; lane < 32; ++lane) {
+    threadIdx.x = 32 * warp + lane;
+    Thread& own = self();
+    if (own.state <= kReady || (own.state == kWaiting && own.is_over(own.operands))) {
       resume();
-      lanes[lane] = self().operands;
-      require(self().state == first.state && self().collective == first.collective,
-              "the lanes of a warp diverged");
+      moved = true;
     }
-    if (first.state != kCollective || fault != nullptr) break;
-    first.collective(lanes);
+    lanes[lane] = own.operands;
+    is_gathered &= own.state == kCollective && own.collective == first->collective;
   }
-  return first.state;
+  if (!is_gathered || fault != nullptr) return moved;
+  first->collective(lanes);
+  for (unsigned lane = 0; lane < 32; ++lane) first[lane].state = kReady;
+  return true;
 }
 
-inline void run_block(unsigned warps) {
+inline void run_block() {
   std::memset(shared, 0xff, shared_bytes);  // All NaN.
-  for (unsigned i = 0; i < 32 * warps; ++i) {
+  std::memset(named_barriers, 0, sizeof(named_barriers));
+  for (unsigned i = 0; i < blockDim.x; ++i) {
     threads[i].state = kUnborn;
-    threads[i].collective = nullptr;
     threads[i].batches = threads[i].copy_count = 0;
   }
-  for (unsigned ended = 0; ended == 0 && fault == nullptr;) {
+  const unsigned warps = blockDim.x / 32;
+  for (bool moved = true; moved;) {
+    moved = false;
     for (unsigned i = 0; i < warps; ++i) {
-      ended += run_warp(blockIdx.x % 2 ? warps - 1 - i : i) == kEnded;
+      while (fault == nullptr && advance_warp(blockIdx.x % 2 ? warps - 1 - i : i)) moved = true;
     }
-    require(ended == 0 || ended == warps, "some warps ended while others wait at a barrier");
+  }
+  for (unsigned i = 0; i < blockDim.x; ++i) {
+    require(threads[i].state != kCollective, "the lanes of a warp diverged, or one waits for ever");
+    require(threads[i].state == kEnded, "a thread waits for ever");
   }
 }
 
