@@ -148,7 +148,7 @@ class Call:
             parts = map(self.as_passed, (bias.mask, bias.bias))
             return ab.MaskedBias(*parts, base=self.as_passed(bias.base))
         if isinstance(bias, ab.LowerTriangularMaskWithTensorBias):
-            return bias.add_bias(self.as_passed(bias._bias))
+            return ab.LowerTriangularMaskWithTensorBias(self.as_passed(bias._bias))
         if isinstance(bias, ab.VARLEN_BIASES) and self.is_rewritten:
             bias = copy.copy(bias)
             bias.q_seqinfo, bias.k_seqinfo = map(_rewritten, (bias.q_seqinfo, bias.k_seqinfo))
@@ -243,7 +243,7 @@ def _broadcast(scores, is_full):
 
 
 @st.composite
-def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None):
+def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None, longest=None):
     """Mostly within what the forward `op` declares, so that most get as far as its kernel."""
     anything = draw(st.sampled_from([False] * 9 + [True]))
 
@@ -264,7 +264,8 @@ def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None):
     layouts = declared((name, row[-1]) for name, row in _LAYOUTS.items())
     layout = one(*["batched"] * max(len(layouts), 1), *layouts)
     count = 1 if layout == "batched" else draw(st.integers(1, 4))
-    pairs = st.tuples(lengths, lengths) | lengths.map(lambda n: (n, n))
+    own = lengths if longest is None else lengths.map(lambda n: n % longest)
+    pairs = st.tuples(own, own) | own.map(lambda n: (n, n))
     axes = st.tuples(*[st.sampled_from([True, True, False])] * 5)
     names = ["q", "k", "v", "bias", "sinks"]
     subsets = [frozenset(x) for n in (0, 1, 2) for x in itertools.combinations(names, n)]
