@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from fmha._spec.cost import Estimate
 from fmha._spec.formats import dtype_name, is_quantized, output_size
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
@@ -76,6 +77,11 @@ class Capabilities:
     def resources(cls, problem: Problem, target: Target) -> Resources:
         """The copies and workspace that `run` would need."""
         return Resources()
+
+    @classmethod
+    def _estimate(cls, problem: Problem, target: Target) -> Estimate | None:
+        """The op's time on an NVIDIA GPU. It may be asked about a call that the op refuses."""
+        return None
 
     @classmethod
     def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:

@@ -46,6 +46,14 @@ class Extents(NamedTuple):
         return rough_length(self.max_keys) if self.queries <= FEW_QUERIES else self.max_keys
 
     @property
+    def mean_queries(self) -> float:
+        return max(self.batch * self.queries / self.sequences, 1)
+
+    @property
+    def mean_keys(self) -> float:
+        return max(min(self.batch * self.keys / self.sequences, self.typical_keys), 1)
+
+    @property
     def visible_keys(self) -> int:
         """About the most that one sequence's queries see together."""
         if min(self.window_left, self.window_right) < 0:
@@ -55,8 +63,16 @@ class Extents(NamedTuple):
 
 def rough_length(keys: int) -> int:
     """Rounded down by less than an eighth, or else to a multiple of 32; but at least 1."""
-    shift = max(keys.bit_length() - 4, 5)
-    return keys >> shift << shift or 1
+    return keys & -_grain(keys) or 1
+
+
+def longest_alike(keys: int) -> int:
+    """The most keys that have the same rough length."""
+    return keys | _grain(keys) - 1
+
+
+def _grain(keys: int) -> int:
+    return 1 << max(keys.bit_length() - 4, 5)
 
 
 def is_decoding(problem: Problem) -> bool:
