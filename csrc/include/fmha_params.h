@@ -44,11 +44,17 @@ typedef struct {
   int32_t drain_tiles;   /* How many are dealt longest first, at the end. */
   int32_t batch_fastest; /* Batch entries that share a large bias run side by side. */
   int32_t deterministic;
-  int32_t query_splits;   /* Blocks that share one key tile in the backward. */
-  int32_t accumulate_dkv; /* dk and dv are zeroed float32, and are added to. */
+  int32_t query_splits;   /* Blocks that share the queries of one tile of keys. */
+  int32_t whole_strands;  /* On Hopper, so many first groups of the batch are not split. */
+  int32_t accumulate_dkv; /* dK and dV are added up in float32, from zero. */
   int32_t head_by_head;   /* A key tile finishes one query head before it starts the next. */
   int32_t query_tiles;    /* For each head, in the backward's workspace. */
-  int32_t key_splits;     /* Blocks that share one query tile. Above 1, dq is zeroed float32. */
+  /* Blocks that share the keys of one tile of queries. Above 1, a forward has pieces in
+   * `workspace`, and a backward's dq is zeroed float32. */
+  int32_t key_splits;
+  int32_t packed_heads; /* Of one group, in a forward's tile of queries. 0 counts as 1. */
+  /* Of csrc/cuda/short_keys: the warps that serve a group of a sequence, and the keys they hold. */
+  int32_t team_warps, team_keys;
   /* Of csrc/cuda/bias_grad, which writes `grad_bias`. */
   int32_t grad_bias_summed;     /* A bit for each axis that it sums over, from keys to sequences. */
   int32_t grad_bias_splits;     /* Above 1, each writes a float32 share in `workspace`. */

@@ -184,8 +184,10 @@ def test_split_backward_takes_the_workspace_of_the_python_package(head, queries,
     q, k, v = half(1, queries, keys, (1, 1), head)
     call = Call(q, k, v)
     call.check(library() if head == 64 else library(head=head, masks=False))
-    decision = fmha.explain(q.requires_grad_(), k, v, op="cutlass_sm80", target=TARGET)
-    assert 0 <= call.args.workspace_bytes - decision.workspace_bytes < 4 * 256
+    problem = fmha.Inputs(q, k, v).to_problem()
+    machine = Machine.of(TARGET) if cases.ON_GPU else warps_on_cpu.small_machine(TARGET)
+    wanted = sm80_backward.divide(problem, variants.variant_for(Needs.of(problem), machine))
+    assert 0 <= call.args.workspace_bytes - wanted.workspace_bytes < 4 * 256
 
 
 BAD_ARGUMENTS = [
@@ -319,7 +321,7 @@ def test_c_and_python_divide_a_backward_alike(head):
     """Packed sequences are equally long here, since C knows only their mean length."""
     source = simulated_source(BuildScope([torch.float16], [(head, head)], False))
     divide = ctypes.CDLL(str(warps_on_cpu.build(source + PROBE))).divide
-    machine = Machine.of(TARGET)._replace(multiprocessors=warps_on_cpu.MULTIPROCESSORS)
+    machine = warps_on_cpu.small_machine(TARGET)
     lengths, seen = (1, 100, 640, 5000), set()
     for count, queries, keys, groups, heads, is_packed in itertools.product(
         (1, 3), lengths, lengths, (1, 2), (1, 6), (False, True)

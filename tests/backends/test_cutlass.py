@@ -10,9 +10,12 @@ import cases
 import pytest
 import torch
 from cases import CAUSAL, check, packed, qkv
+from families import held_to
 
 import fmha
 from fmha import attn_bias as ab
+from fmha._spec.cost import Estimate
+from fmha.backends._division import Division
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass._sm90 import forward, tuning
 from fmha.backends.cutlass._sm90.variants import Variant
@@ -111,7 +114,7 @@ def test_scores_that_outgrow_the_softmax_reference(dtype, rise):
 @on_hopper
 @pytest.mark.parametrize("head", [64, 128, 256])
 def test_blocks_that_share_one_tile_of_keys(head):
-    check(OP, *qkv(1, 9000, 77, heads=(1, 2), head=head, dtype=torch.bfloat16))
+    check(held_to("hopper"), *qkv(1, 9000, 77, heads=(1, 2), head=head, dtype=torch.bfloat16))
 
 
 @on_hopper
@@ -144,8 +147,9 @@ def test_every_tuning_with_a_mask_and_softcap(sizes):
 @on_hopper
 @pytest.mark.parametrize("head", [64, 128])
 def test_every_forward_row_of_a_head_size(head, monkeypatch):
-    for index, row in enumerate(tuning.FORWARD[head, head]):
-        monkeypatch.setattr(forward, "_estimate_time", lambda _, x, __, row=row: x is not row)
+    for index in range(len(tuning.FORWARD[head, head])):
+        way = Division(Estimate(0.0, "")), index
+        monkeypatch.setattr(forward, "divide", lambda *_, way=way: way)
         # A length of its own, since plans are cached.
         check(OP, *qkv(5, 1100 + index, 1300, (6, 2), head, dtype=torch.bfloat16), CAUSAL)
 

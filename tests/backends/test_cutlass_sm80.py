@@ -15,6 +15,7 @@ from fmha import attn_bias as ab
 from fmha._spec.target import parse_target, target_of
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass import _bias_grad
+from fmha.backends.cutlass._families import MMA_SYNC
 from fmha.backends.cutlass._machine import Machine
 from fmha.backends.cutlass._sm80 import tuning
 from fmha.backends.cutlass._sm80.variants import Variant
@@ -40,7 +41,7 @@ def ops_for(arch):
     if not cases.ON_GPU:
         if shutil.which("g++") is None:
             pytest.skip("needs g++")
-        return warps_on_cpu.simulated(arch)
+        return warps_on_cpu.simulated(arch, MMA_SYNC)
     own, wanted = Machine.of(target_of(cases.DEVICE)), machine_of(arch)
     if OP not in cases.OPS or own.shared_limit < wanted.shared_limit:
         pytest.skip(f"needs an NVIDIA GPU with the shared memory of {arch}, and nvcc")
@@ -49,7 +50,7 @@ def ops_for(arch):
         wide_atomics=own.wide_atomics and wanted.wide_atomics,
         has_wgmma=own.has_wgmma and wanted.has_wgmma,
     )
-    members = {"_machine": classmethod(lambda cls, target: machine)}
+    members = {"_machine": classmethod(lambda cls, target: machine), "_FAMILIES": (MMA_SYNC,)}
     return tuple(type(op)(op.__name__, (op,), members) for op in OP)
 
 
@@ -187,8 +188,10 @@ def test_float32_stays_accurate_over_long_sums():
 
 
 def reported_workspace(op, q, k, v, target=None):
-    decision = fmha.explain(q.requires_grad_(), k, v, op=op, target=target)
-    return decision.workspace_bytes
+    """Of the backward."""
+    problem = fmha.Inputs(q.requires_grad_(), k, v).to_problem()
+    target = parse_target(target) if target else target_of(q.device)
+    return op[1].resources(problem, target).workspace_bytes
 
 
 @pytest.mark.parametrize("head", [64, 256, 512, 1024])

@@ -15,6 +15,7 @@ import paths
 import pytest
 import torch
 from cases import LAYOUTS, MASKS, qkv, randn
+from families import held_to
 
 import fmha
 from fmha import attn_bias as ab
@@ -56,6 +57,26 @@ def masks(op, head, dtype):
     cases.run(op, q, k, v, bias, p=0.2, softcap=3.0)
 
 
+def short_keys(_, head, dtype):
+    op, lengths = held_to("short-keys"), ([33, 0, 1, 0, 16, 150], [50, 9, 17, 0, 16, 100])
+    for build, cls in [
+        (cases.packed, ab.BlockDiagonalCausalMask),
+        (cases.padded, ab.BlockDiagonalPaddedKeysMask),
+        (cases.gappy, ab.BlockDiagonalGappyKeysMask),
+    ]:
+        cases.run(op, *build(cls, *lengths).inputs(heads=(1, 2), head=head, dtype=dtype))
+    for sizes in (5, 9, 9, (3,)), (1, 700, 77, (1,)):  # Teams share a block, and then a sequence.
+        cases.run(op, *qkv(*sizes, head, dtype=dtype))
+    cases.run(op, *qkv(2, 40, 49, (1,), head, dtype=dtype), scale=1e4)
+    cases.run(op, *qkv(3, 49, 49, (2,), head, dtype=dtype), randn(49, 49).requires_grad_(), p=0.2)
+
+
+def few_tiles(_, head, dtype):
+    """Heads share a tile, and blocks share the keys."""
+    for name in "hopper", "mma-sync":
+        cases.run(held_to(name), *qkv(1, 21, 4500, (1, 7), head, dtype=dtype))
+
+
 def shared_bias(op, head, dtype):
     cases.run(op, *qkv(70, 370, 330, (2,), head, dtype=dtype), randn(370, 330).requires_grad_())
 
@@ -75,6 +96,8 @@ FAMILIES = {
     "cutlass-k256": (layouts, CUTLASS, 248, torch.bfloat16),
     "cutlass-masks": (masks, CUTLASS, 56, torch.float16),
     "cutlass-shared-bias": (shared_bias, CUTLASS, 24, torch.float16),
+    "short-keys": (short_keys, SM80, 56, torch.float16),
+    "few-tiles": (few_tiles, CUTLASS, 56, torch.float16),
     "sm80": (layouts, SM80, 56, torch.float16),
     "sm80-float32": (layouts, SM80, 56, torch.float32),
     "sm80-k512": (wide_heads, SM80, 504, torch.float16),

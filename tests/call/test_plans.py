@@ -76,19 +76,21 @@ def warm_calls():
     slots = ab.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(
         [1] * 4, 16, [3] * 4, device=DEVICE
     )
-    few = q[:, :4]
+    few, long, cache_rows = q[:, :4], half(1, 300, 4, 64), half(1, 9000, 4, 64)
     return {
-        "plain": ("sm90", lambda: attention(q, q, q)),
-        "causal": ("sm90", lambda: attention(q, q, q, CAUSAL)),
-        "sdpa": ("sm90", lambda: sdpa(heads_first, heads_first, heads_first, is_causal=True)),
-        "padding": ("sm90", lambda: sdpa(heads_first, heads_first, heads_first, padding)),
+        "plain": ("short", lambda: attention(q, q, q)),
+        "causal": ("short", lambda: attention(q, q, q, CAUSAL)),
+        "sdpa": ("short", lambda: sdpa(heads_first, heads_first, heads_first, is_causal=True)),
+        "padding": ("short", lambda: sdpa(heads_first, heads_first, heads_first, padding)),
         "operator": (
-            "sm90",
+            "short",
             lambda: operators._forward(*operators.runnable(*from_arguments(arguments))),
         ),
-        "bias": ("sm90", lambda: attention(q, q, q, bias)),
-        "sinks": ("sm90", lambda: attention(q, q, q, sinks=sinks)),
-        "mma.sync": ("sm80", lambda: attention(q, q, q, op="cutlass_sm80")),
+        "bias": ("short", lambda: attention(q, q, q, bias)),
+        "sinks": ("short", lambda: attention(q, q, q, sinks=sinks)),
+        "wgmma": ("sm90", lambda: attention(long, long, long, CAUSAL)),
+        "split": ("sm90", lambda: attention(q, cache_rows, cache_rows, op="cutlass")),
+        "mma.sync": ("sm80", lambda: attention(long, long, long, op="cutlass_sm80")),
         "decoding": ("decoder", lambda: sdpa(step, cache, cache, enable_gqa=True)),
         "growing": ("decoder", lambda: sdpa(step, *[next(growing)] * 2, enable_gqa=True)),
         "slots": ("decoder", lambda: attention(few, q, q, slots)),

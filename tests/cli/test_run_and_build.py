@@ -70,7 +70,7 @@ def test_a_build_takes_the_variants_of_a_record(tmp_path, capsys, target):
     assert [names] == list(report.to_dict()["kernels"].values()) and names == listed(
         capsys, tmp_path
     )
-    assert 0 < len(names) < 10 and not any("dropout" in x for x in names)
+    assert 0 < len(names) < 20 and not any("dropout" in x for x in names)
 
 
 @pytest.mark.gpu

@@ -40,7 +40,7 @@ echo $$ >> "$here/compiles"
 [ -e "$here/idle" ] && exit 0
 echo "$@" > "$here/arguments"
 [ -e "$here/unloadable" ] && exec cp unit.cu unit.so
-grep -q kernel.cuh unit.cu && exec cp unit.cu unit.so
+grep -q '\\.cuh' unit.cu && exec cp unit.cu unit.so
 exec g++ -shared -fPIC -x c++ unit.cu -o unit.so
 """
 SOURCE = """extern "C" const char* add(const int* amount, int* const* buffers, void*) {
@@ -424,12 +424,12 @@ def test_build_command(nvcc, capsys):
     command += " --no-masks"
     assert main([*command.split(), "--no-dropout"]) == 0
     output = capsys.readouterr()
-    assert "4 of 4" in output.out and "4/4" in output.err
+    assert "10 of 10" in output.out and "10/10" in output.err
     nvcc.remove()
     assert main([*command.split(), "--no-dropout"]) == 0
     assert "0 compiled now" in capsys.readouterr().out
     assert main([*command.split(), "--list"]) == 0
-    assert capsys.readouterr().out.count("missing") == 4
+    assert capsys.readouterr().out.count("missing") == 10
     assert main(command.split()) == 1
     assert "nvcc was not found" in capsys.readouterr().err
 

@@ -15,6 +15,7 @@ import hypothesis
 import oracle
 import pytest
 import torch
+from families import FAMILIES, held_to
 from hypothesis import strategies as st
 from poison import poisoned_memory
 from simulated import every_op_or_its_simulation
@@ -131,12 +132,10 @@ def judge(call, op):
     return "matched"
 
 
-@every_op_or_its_simulation
-def test_a_reason_or_the_right_answer(op):
+def judge_drawn_calls(op, **limits):
     is_plain_pytorch = op[0] in (fmha.portable.FwOp, fmha.reference.FwOp)
-    limits = {}
     if not (LONG_RUN or is_plain_pytorch):  # Each of these costs a compile.
-        limits = {"head_sizes": [(64, 64)], "dtypes": [torch.float16]}
+        limits |= {"head_sizes": [(64, 64)], "dtypes": [torch.float16]}
     outcomes = collections.Counter()
 
     @examples(quick=200 if is_plain_pytorch else cases.sized(100, 25))
@@ -146,6 +145,17 @@ def test_a_reason_or_the_right_answer(op):
 
     run()
     assert outcomes["matched"] >= outcomes.total() / 10, outcomes
+
+
+@every_op_or_its_simulation
+def test_a_reason_or_the_right_answer(op):
+    judge_drawn_calls(op)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_of_cuda_kernels_where_another_would_be_faster(family):
+    limits = {"longest": 120} if family == "short-keys" else {}
+    judge_drawn_calls(held_to(family), **limits)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's allocator")

@@ -6,7 +6,7 @@
 #include "cuda/c_api/checks.cuh"
 #include "cuda/c_api/library.cuh"
 #include "cuda/c_api/passes.cuh"
-#include "cuda/sm80/query_sums.cuh"
+#include "cuda/common/row_terms.cuh"
 
 namespace fmha::c_api {
 
@@ -38,7 +38,7 @@ class Plan {
   }
 
  private:
-  static constexpr int kMinSplitRows = 512;
+  static constexpr int kMinSplitRows = 512, kCausalRounds = 4;
   static constexpr size_t kPieceAlignment = 256;
 
   const fmha_args& args_;
@@ -124,8 +124,9 @@ class Plan {
   int splits(int64_t strands, int owned, int tile, int64_t walked) const {
     const int shared_by = std::max(args_.sequences, 1);
     const int64_t blocks = strands * problem.sequences * ceil_div(ceil_div(owned, shared_by), tile);
+    const int rounds = (problem.window_left < 0) != (problem.window_right < 0) ? kCausalRounds : 1;
     const int64_t most =
-        std::min(problem.multiprocessors / blocks, walked / shared_by / kMinSplitRows);
+        std::min(rounds * problem.multiprocessors / blocks, walked / shared_by / kMinSplitRows);
     return std::max<int64_t>(most, 1);
   }
 
@@ -149,13 +150,7 @@ class Plan {
     const int64_t query_rows = int64_t{args_.batch} * args_.queries * args_.heads;
     const int64_t key_rows = int64_t{args_.batch} * args_.keys * args_.kv_heads;
     buffers.row_terms = reinterpret_cast<float*>(reserve<RowTerms>(query_rows));
-    if (variant.slice == 0) {
-      // The pointers may still be null when the size is asked for.
-      const PackedTiles<kFragmentRows> packed{{nullptr, args_.sequences, args_.queries}};
-      const int64_t count =
-          args_.sequences > 0 ? packed.count() : sm80::QueryStrips{{problem, buffers}}.count();
-      buffers.workspace = reserve<float>(count * args_.heads * kFragmentRows * variant.key_dim);
-    }
+    if (variant.slice == 0) buffers.workspace = reserve<float>(query_rows * variant.key_dim);
     gradients[0] = gradient(args_.grad_q, query_rows * args_.key_dim, problem.key_splits > 1);
     gradients[1] = gradient(args_.grad_k, key_rows * args_.key_dim, problem.accumulate_dkv);
     gradients[2] = gradient(args_.grad_v, key_rows * args_.value_dim, problem.accumulate_dkv);

@@ -13,9 +13,6 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kNaN = __builtin_nanf("");
-// What is subtracted from a row's scores may change to base 2 first, which saves an instruction for
-// each, if it is at most this large. The error is then far below what 16 bits show.
-constexpr float kSmallScore = 1 << 8;
 
 // `base + index * stride` in one instruction. The stride is below 2^32 bytes.
 template <class T>
@@ -25,7 +22,17 @@ FMHA_DEVICE const T* indexed(const T* base, uint32_t index, uint32_t stride = 1)
                                     uint64_t{index} * stride_bytes);
 }
 
+// The compiler hoists whatever follows from the lane's index out of loops, and keeps it in
+// registers. A kernel that needs those for more warps defines this macro, and recomputes it.
+#ifdef FMHA_FORGETS_LANE_INDEX
+FMHA_DEVICE int lane_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kWarpSize;
+}
+#else
 FMHA_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+#endif
 
 // Tells the compiler that all lanes hold the same value, so that it may use a uniform register.
 FMHA_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

@@ -20,6 +20,11 @@ template <class Element>
 constexpr bool kIsHalf =
     std::is_same_v<Element, __half> || std::is_same_v<Element, cutlass::half_t>;
 
+// What is subtracted from a row's scores may change to base 2 first, which saves an instruction for
+// each, if it is at most this large. The error is then under an eighth of a 16-bit weight's own.
+template <class Element>
+constexpr float kSmallScore = sizeof(Element) > 2 || kIsHalf<Element> ? 1 << 8 : 1 << 12;
+
 constexpr int kFragmentRows = 16;
 
 // Of each 16 x 8 block, a lane holds columns `lane_column()` and the next, in rows `lane_row()`
@@ -35,17 +40,6 @@ struct Fragment {
   float values[kSize];
 
   FMHA_DEVICE float& at(int row, int i) { return values[i / 2 * 4 + row * 2 + i % 2]; }
-
-  FMHA_DEVICE float4 block(int i) const {
-    return {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
-  }
-
-  FMHA_DEVICE void set_block(int i, float4 block) {
-    values[4 * i] = block.x;
-    values[4 * i + 1] = block.y;
-    values[4 * i + 2] = block.z;
-    values[4 * i + 3] = block.w;
-  }
 
   FMHA_DEVICE void clear() {
     FMHA_UNROLL

@@ -32,6 +32,14 @@ struct Range {
   FMHA_DEVICE bool differs(Range other) const { return begin != other.begin || end != other.end; }
   FMHA_DEVICE bool runs_backwards() const { return end < begin; }
 
+  // One of `count` nearly equal parts.
+  FMHA_DEVICE Range share(int index, int count) const {
+    if (count == 1) return *this;
+    const int each = unsigned(size()) / count, longer = size() - each * count;
+    const int first = begin + index * each + min(index, longer);
+    return {first, first + each + (index < longer)};
+  }
+
   // Lengths can be rewritten on the device, so a sequence that fails this counts as broken.
   FMHA_DEVICE bool fits(int rows) const { return 0 <= begin && begin <= end && end <= rows; }
 };

@@ -6,8 +6,8 @@
 //
 // Searching a tile for its peak, and rescaling the output, takes a tenth of the forward's time. So
 // a warp *coasts* on its old peaks while no single key can matter that much: when its rows are
-// flat, or its last tile held next to nothing. The sums that it takes anyway show whether a tile
-// has an outlier after all, and that tile is done again with a search.
+// flat, or its last tile held nothing. The sums that it takes anyway show whether a tile has an
+// outlier after all, and that tile is done again with a search.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
@@ -18,7 +18,7 @@ namespace fmha {
 // The running state of a lane's two rows. Scores are raw products; `log2_scale` is the attention
 // scale times log2(e), and positive, so that it commutes with the maximum. With kNatural, scores
 // are final and the scale is unused.
-template <class Element, int kColumns, bool kNatural = false>
+template <class Element, int kColumns, bool kNatural = false, bool kMayCoast = true>
 class OnlineSoftmax {
   using Scores = Fragment<kColumns>;
   static constexpr bool kPacks = !std::is_same_v<Element, float>;
@@ -31,38 +31,48 @@ class OnlineSoftmax {
   // Where the mean weight is above this, all fall among a few 16-bit values. Their roundings then
   // do not cancel, and their bias depends on the reference.
   static constexpr float kUniform = 0.9f;
-  static constexpr float kOutlier = 160.f;        // Times the row's mean weight.
-  static constexpr float kNegligible = 1.f / 16;  // Of a lane's sum for one tile.
+  static constexpr float kOutlier = 160.f;  // Times the row's mean weight.
+  // Of a lane's sum for one tile. Peaked rows fall short of their peaks too, and then rise again;
+  // only a slope or a mask takes all 16 rows this far down.
+  static constexpr float kNegligible = 0x1p-40f;
   static constexpr float kLargestFloatSum = 1 << 14;
+  // Deciding whether to coast costs as much as a search. Rows that are not flat after a few tiles
+  // seldom become so, and are asked only now and then.
+  static constexpr uint32_t kFirstTiles = 4, kPatience = 8;
+  static constexpr uint32_t kTooManyTiles = 1 << 30;  // For any sum to look flat.
 
   float peak_[2];   // -inf until the row has seen a key.
   float sum_[2];    // This lane's part; the quad adds up in `finish`.
   float limit_[2];  // Of this lane's sum for a tile that it coasts through.
-  float keys_;      // So far.
-  bool coasts_;     // The same in all lanes.
+  // The same in all lanes:
+  uint32_t tiles_;  // So far.
+  bool coasts_;
 
  public:
-  struct Factors {
-    float rows[2];
+  // What a search leaves for `add`, and for the caller.
+  struct Found {
+    float factors[2];  // On the output so far.
+    bool is_small;     // Of the peaks: see kSmallScore. Larger ones have been subtracted already.
   };
 
   // `rows` of the fragment's 16 are queries. The others look flat, and must not outvote them.
   FMHA_DEVICE void reset(int rows) {
     peak_[0] = peak_[1] = -kInfinity;
     sum_[0] = sum_[1] = 0.f;
-    keys_ = 0 < rows && rows < kFragmentRows ? kInfinity : 0.f;
+    if constexpr (kMayCoast)
+      tiles_ = warp_uniform(0 < rows && rows < kFragmentRows ? kTooManyTiles : 0);
     coasts_ = false;
   }
 
-  // Resets, and adds the first tile.
-  FMHA_DEVICE void start(int rows, Scores& scores, float log2_scale, Probabilities& probabilities) {
+  // Resets, and searches the first tile.
+  FMHA_DEVICE Found start(int rows, Scores& scores, float log2_scale) {
     reset(rows);
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) peak_[row] = row_max(scores, row);
-    add(scores, log2_scale, probabilities);
+    return {{}, subtract_large_peaks(scores, log2_scale)};
   }
 
-  FMHA_DEVICE bool coasts() const { return coasts_; }
+  FMHA_DEVICE bool coasts() const { return kMayCoast && coasts_; }
 
   // For a warp that coasts. Returns false, in all lanes, if the tile must be searched instead.
   FMHA_DEVICE bool try_add(Scores& scores, float log2_scale, Probabilities& probabilities) {
@@ -74,52 +84,46 @@ class OnlineSoftmax {
     const bool fits = __all_sync(kAllLanes, (sums[0] <= limit_[0]) & (sums[1] <= limit_[1]));
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) sum_[row] += fits ? sums[row] : 0.f;
-    keys_ += kColumns;
+    ++tiles_;
     return fits;
   }
 
-  // Raises the peaks to a tile's. Returns what the output so far must be multiplied by.
-  FMHA_DEVICE Factors search(Scores& scores, float log2_scale) {
-    return raise_peaks(log2_scale, [&](int row) { return row_max(scores, row); });
+  // Raises the peaks to a tile's.
+  FMHA_DEVICE Found search(Scores& scores, float log2_scale) {
+    return search(scores, log2_scale, [&](int row) { return row_max(scores, row); });
   }
 
   // Warps that share rows must agree on `peak(row)`, and pool their `sum(row)` before `finish`.
   template <class Peak>
-  FMHA_DEVICE Factors raise_peaks(float log2_scale, Peak peak) {
-    Factors factors;
+  FMHA_DEVICE Found search(Scores& scores, float log2_scale, Peak peak) {
+    Found found;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float previous = peak_[row];
       peak_[row] = fmaxf(previous, peak(row));
-      factors.rows[row] = fast_exp2((previous - finite_peak(row)) * to_base_two(log2_scale));
-      sum_[row] *= factors.rows[row];
+      found.factors[row] = fast_exp2((previous - finite_peak(row)) * to_base_two(log2_scale));
+      sum_[row] *= found.factors[row];
     }
-    return factors;
+    found.is_small = subtract_large_peaks(scores, log2_scale);
+    return found;
   }
 
-  // Adds a tile that has been searched. Large peaks are dealt with afterwards, since a branch
-  // before the exponentials would keep them from overlapping the search.
-  FMHA_DEVICE void add(Scores& scores, float log2_scale, Probabilities& probabilities) {
+  // Adds a tile that has been searched.
+  FMHA_DEVICE void add(Scores& scores, const Found& found, float log2_scale,
+                       Probabilities& probabilities) {
     float sums[2];
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
-      sums[row] = exponentiate(scores, row, log2_scale, finite_peak(row), probabilities);
+      const float reference = found.is_small ? finite_peak(row) : 0.f;
+      sums[row] = exponentiate(scores, row, log2_scale, reference, probabilities);
+      sum_[row] += sums[row];
     }
-    const float largest = fmaxf(fabsf(finite_peak(0)), fabsf(finite_peak(1)));
-    const bool small =
-        !kPacks || __all_sync(kAllLanes, largest * to_base_two(log2_scale) < kSmallScore);
-    if (FMHA_RARELY(!small)) {
-      scores.subtract([&](int i) { return finite_peak(i / 2 % 2); });
-      FMHA_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        sums[row] = exponentiate(scores, row, log2_scale, 0.f, probabilities);
-      }
+    if constexpr (kMayCoast) {
+      ++tiles_;
+      if (!coasts_ && tiles_ > kFirstTiles && tiles_ % kPatience != 0) return;
+      const bool has_peaks = __all_sync(kAllLanes, fminf(peak_[0], peak_[1]) > -kInfinity);
+      coasts_ = found.is_small & has_peaks & may_coast(sums);
     }
-    FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) sum_[row] += sums[row];
-    keys_ += kColumns;
-    const bool has_peaks = __all_sync(kAllLanes, fminf(peak_[0], peak_[1]) > -kInfinity);
-    coasts_ = small & has_peaks & may_coast(sums);
   }
 
   // A row that saw no key gets output 0 and LSE -inf. A NaN stays one.
@@ -136,11 +140,23 @@ class OnlineSoftmax {
 
   FMHA_DEVICE float& sum(int row) { return sum_[row]; }
 
+  // The peak and the sum of a row, for a merge with those of other keys.
+  FMHA_DEVICE float2 piece(int row) const { return {peak_[row], quad_sum(sum_[row])}; }
+
  private:
   FMHA_DEVICE static float to_base_two(float log2_scale) { return kNatural ? kLog2E : log2_scale; }
 
   FMHA_DEVICE float finite_peak(int row) const {
     return peak_[row] == -kInfinity ? 0.f : peak_[row];
+  }
+
+  // Returns whether the warp's peaks are all small, and so were left.
+  FMHA_DEVICE bool subtract_large_peaks(Scores& scores, float log2_scale) const {
+    const float largest = fmaxf(fabsf(finite_peak(0)), fabsf(finite_peak(1)));
+    const bool small =
+        !kPacks || __all_sync(kAllLanes, largest * to_base_two(log2_scale) < kSmallScore<Element>);
+    if (FMHA_RARELY(!small)) scores.subtract([&](int i) { return finite_peak(i / 2 % 2); });
+    return small;
   }
 
   // Sets the limits. A lane's sums stand for those of its quad, since most of the warp decides.
@@ -149,20 +165,21 @@ class OnlineSoftmax {
       limit_[0] = limit_[1] = kLargestFloatSum;
       return true;
     }
-    const float root = rsqrtf(keys_), to_lane_mean = 4.f * root * root;
+    const float keys = float(tiles_) * kColumns, root = rsqrtf(keys),
+                to_lane_mean = 4.f * root * root;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
       limit_[row] = fmaxf(sum_[row] * to_lane_mean * (Scores::kPerRow + kOutlier), 1.f);
     }
     const float sum = 2.f * (sum_[0] + sum_[1]);
-    const bool flat = ((sum - kFlatMargin) * root >= kFlatness) & (sum <= kUniform * keys_);
+    const bool flat = ((sum - kFlatMargin) * root >= kFlatness) & (sum <= kUniform * keys);
     return (__popc(__ballot_sync(kAllLanes, flat)) >= kWarpSize / 2) |
            __all_sync(kAllLanes, tile_sums[0] + tile_sums[1] <= kNegligible);
   }
 
   // Returns the lane's sum. For 16-bit weights the reference is small: see kSmallScore.
   FMHA_DEVICE static float exponentiate(Scores& scores, int row, float log2_scale, float reference,
-                                        Probabilities& probabilities) {
+                                        Probabilities& weights) {
     const float factor = to_base_two(log2_scale), shift = reference * factor;
     const auto power = [&](float score) {
       return fast_exp2(kPacks ? fmaf(score, factor, -shift) : (score - reference) * factor);
@@ -171,11 +188,11 @@ class OnlineSoftmax {
     FMHA_UNROLL
     for (int pair = 0; pair < Scores::kPerRow / 2; ++pair) {
       const float low = power(scores.at(row, 2 * pair)), high = power(scores.at(row, 2 * pair + 1));
-      if constexpr (kPacks) {
-        probabilities.words[2 * pair + row] = pack<Element>(low, high);
+      if constexpr (!kPacks) {
+        weights.at(row, 2 * pair) = low;
+        weights.at(row, 2 * pair + 1) = high;
       } else {
-        probabilities.at(row, 2 * pair) = low;
-        probabilities.at(row, 2 * pair + 1) = high;
+        weights.words[2 * pair + row] = pack<Element>(low, high);
       }
       sum = pair == 0 ? low + high : sum + (low + high);
     }

@@ -60,42 +60,61 @@ FMHA_DEVICE void store_packed(const PackedFragment<kColumns>& fragment, const De
   }
 }
 
-template <bool kAdd, int kColumns>
-FMHA_DEVICE void store_floats(Fragment<kColumns>& fragment, const Destination& to) {
+// Calls `write(address, pair, is_inside)` for each pair of columns, in a float32 tensor.
+template <int kColumns, class Write>
+FMHA_DEVICE void for_each_pair(Fragment<kColumns>& fragment, const Destination& to, Write write) {
   FMHA_UNROLL
   for (int r = 0; r < 2; ++r) {
     const int row = lane_row() + 8 * r;
     float* const start = to.row<float>(row) + lane_column();
+    const int columns = row < to.rows ? to.columns : 0;
     FMHA_UNROLL
     for (int block = 0; block < kColumns / 8; ++block) {
-      if (row >= to.rows || block * 8 >= to.columns) continue;
-      float2* const address = reinterpret_cast<float2*>(start + block * 8);
-      const float2 pair = {fragment.at(r, 2 * block), fragment.at(r, 2 * block + 1)};
-      if constexpr (kAdd) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-        static_assert(!kAdd, "GPUs before sm90 have no atomics for pairs");
-#else
-        atomicAdd(address, pair);
-#endif
-      } else {
-        *address = pair;
-      }
+      write(reinterpret_cast<float2*>(start + block * 8),
+            float2{fragment.at(r, 2 * block), fragment.at(r, 2 * block + 1)}, block * 8 < columns);
     }
   }
 }
 
+template <int kColumns>
+FMHA_DEVICE void store_floats(Fragment<kColumns>& fragment, const Destination& to) {
+  for_each_pair(fragment, to, [](float2* address, float2 pair, bool is_inside) {
+    if (is_inside) *address = pair;
+  });
+}
+
 // For a fragment whose rows are the tensor's columns, all 16 of them or the first 8 inside it.
-// Calls `write(address, value)` for each element.
-template <class T, int kColumns, class Write>
-FMHA_DEVICE void store_transposed(Fragment<kColumns>& fragment, const Destination& to,
-                                  Write write) {
+template <class Element, int kColumns>
+FMHA_DEVICE void store_transposed(const PackedFragment<kColumns>& fragment, const Destination& to) {
+  const int column = lane_index() % 2 * 8;
+  FMHA_UNROLL
+  for (int first = 0; first < kColumns; first += 16) {
+    uint32_t words[4];
+    FMHA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                   : "=r"(words[i])
+                   : "r"(fragment.words[first / 4 + i]));
+    }
+    transpose_in_quad(words);
+    const int row = first + lane_index() / 2 % 2 * 8 + lane_row();
+    if (row < to.rows && column < to.columns) {
+      *reinterpret_cast<uint4*>(to.row<Element>(row) + column) = {words[0], words[1], words[2],
+                                                                  words[3]};
+    }
+  }
+}
+
+// The same, added to a float32 tensor.
+template <int kColumns>
+FMHA_DEVICE void add_transposed(Fragment<kColumns>& fragment, const Destination& to) {
   FMHA_UNROLL
   for (int i = 0; i < fragment.kPerRow; ++i) {
     const int row = i / 2 * 8 + lane_column() + i % 2;
-    T* const start = to.row<T>(row) + lane_row();
+    float* const start = to.row<float>(row) + lane_row();
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
-      if (row < to.rows && 8 * r < to.columns) write(start + 8 * r, fragment.at(r, i));
+      if (row < to.rows && 8 * r < to.columns) atomicAdd(start + 8 * r, fragment.at(r, i));
     }
   }
 }

@@ -6,13 +6,13 @@
 namespace fmha {
 
 // Of sequences that lie end to end. Each sequence gets one tile to spare for rounding.
-template <int kTile>
 struct PackedTiles {
   Boundaries starts;
+  unsigned tile_rows;
 
-  FMHA_HOST_DEVICE int count() const { return starts.rows / kTile + starts.sequences; }
+  FMHA_HOST_DEVICE int count() const { return starts.rows / tile_rows + starts.sequences; }
 
-  FMHA_DEVICE int first(int sequence) const { return starts[sequence] / kTile + sequence; }
+  FMHA_DEVICE int first(int sequence) const { return starts[sequence] / tile_rows + sequence; }
 
   FMHA_DEVICE int sequence_of(int tile) const {
     int low = 0;
@@ -42,7 +42,7 @@ struct QueryTiles {
   }
 
  private:
-  FMHA_HOST_DEVICE PackedTiles<kTile> packed() const { return {call.packed_queries()}; }
+  FMHA_HOST_DEVICE PackedTiles packed() const { return {call.packed_queries(), kTile}; }
 
   FMHA_HOST_DEVICE int per_entry() const { return ceil_div(call.problem.queries, kTile); }
 };

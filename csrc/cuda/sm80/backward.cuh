@@ -75,7 +75,6 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   fetch(shared.queries[0], step);
 
   const Dropout dropout = Dropout::load<C::kDropout>(problem, call.buffers);
-  const QuerySums<C> query_sums(call, work.site);
   Sums<DkGrid> dk;
   Sums<DvGrid> dv;
   for (int stage = 0; step.exists(); stage = kTwoStages ? 1 - stage : 0) {
@@ -114,7 +113,9 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       FMHA_UNROLL
       for (int f = 0; f < DqGrid::kFragments; ++f) {
         const int row = step.first + DqGrid::row(warp) + f * kFragmentRows;
-        if (row < queries) query_sums.add(dq[f], step.head, row, DqGrid::column(warp));
+        query_sums<C>(call, site, row).write(dq[f], DqGrid::column(warp), [](auto* sum, auto part) {
+          atomicAdd(sum, part);
+        });
       }
     }
     step = next;

@@ -1,5 +1,6 @@
 // The forward for heads that fit a warp's registers. A block owns a tile of queries, and each warp
 // some of its rows, so probabilities go from one product to the next without leaving registers.
+// The warps may serve different heads of a group, which then share the keys that the block loads.
 #pragma once
 
 #include "cuda/common/softmax.cuh"
@@ -10,7 +11,7 @@ namespace fmha::sm80::forward {
 
 template <class C>
 struct Shared {
-  Tile<typename C::Element, C::kTileQueries, C::kKeyDim> q;
+  Tile<typename C::Element, C::kTileQueries / C::kWarps, C::kKeyDim> q[C::kWarps];
   Tile<typename C::Element, C::kTileKeys, C::kKeyDim> k[C::kStages];
   Tile<typename C::Element, C::kTileKeys, C::kValueDim> v[C::kStages];
 };
@@ -33,16 +34,21 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   if (work.rows.empty()) return;
   Shared<C>& shared = shared_storage<Shared<C>>();
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
-  const int row = work.rows.begin + ScoreGrid::row(warp);
-  const Inputs<Element> inputs{call, work.site};
+  const int head_warps = C::kWarps / params.schedule.packed_heads;
+  const int head = work.site.head + warp / head_warps;
+  const int row = work.rows.begin + warp % head_warps * ScoreGrid::kHeight;
+  const bool has_rows = row < work.rows.end && head < call.problem.heads;
+  const Site site{work.site.sequence, work.site.group, head};
+  const Inputs<Element> inputs{call, site};
   const Matrix<Element> k = inputs.k(), v = inputs.v();
   const auto fetch = [&](auto& tile, const Matrix<Element>& matrix, const Step& step) {
     if (step.exists()) tile.template fill<kThreads>(matrix.from(step.first));
     commit_copies();
   };
 
-  shared.q.template fill<kThreads>(inputs.q().from(work.rows.begin));
-  Walk<kQueryAxis, C::kTileQueries, C::kTileKeys, C::kSparse> walk(call, work, 1);
+  if (has_rows) shared.q[warp].template fill<kWarpSize>(inputs.q().from(row));
+  Walk<kQueryAxis, C::kTileQueries, C::kTileKeys, C::kSparse> walk(call, work,
+                                                                   params.schedule.splits);
   Step step = walk.next();
   fetch(shared.k[0], k, step);
   if constexpr (kTwoStages) fetch(shared.v[0], v, step);
@@ -51,7 +57,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   const float log2_scale = call.problem.scale * kLog2E;
   // A warp sits out the tiles that lie outside the band for all of its rows.
   Range seen = BandMask::of(call.problem, work.site.sequence).seen({row, row + ScoreGrid::kHeight});
-  seen = {seen.begin - C::kTileKeys + 1, row < work.rows.end ? seen.end : 0};
+  seen = {seen.begin - C::kTileKeys + 1, has_rows ? seen.end : 0};
   Sums<OutputGrid> output;
   OnlineSoftmax<Element, C::kTileKeys, Scores::kNatural> softmax[kFragments];
   FMHA_UNROLL
@@ -59,7 +65,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
 
   await_copies();
   RegisterOperand<Element, kFragments, C::kKeyDim> held_queries;
-  if constexpr (C::kHoldsQueries) held_queries.load(shared.q, ScoreGrid::row(warp));
+  if constexpr (C::kHoldsQueries) held_queries.load(shared.q[warp], 0);
 
   for (int stage = 0; step.exists(); stage = kTwoStages ? 1 - stage : 0) {
     const Step next = walk.next();
@@ -67,13 +73,13 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
     fetch(shared.v[kTwoStages ? 1 - stage : 0], v, kTwoStages ? next : step);
 
     const bool takes_part = seen.contains(step.first);
-    Scores scores(call, work.site, work.rows.begin, step.first, warp);
+    Scores scores(call, site, row, step.first, /*warp=*/0);
     if (takes_part) {
       scores.fetch_bias();
       if constexpr (C::kHoldsQueries) {
         multiply<C::kKeyDim>(scores, held_queries, rows_of<kRight>(shared.k[stage], 0));
       } else {
-        multiply_rows<C::kKeyDim>(scores, shared.q, shared.k[stage], warp);
+        multiply_rows<C::kKeyDim>(scores, shared.q[warp], shared.k[stage], /*warp=*/0);
       }
     }
     if constexpr (!kTwoStages) {
@@ -90,8 +96,9 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       for (int f = 0; f < kFragments; ++f) {
         auto& own = probabilities.fragments[f];
         if (FMHA_RARELY(!softmax[f].coasts() || !softmax[f].try_add(scores[f], log2_scale, own))) {
-          output[f].scale_rows(softmax[f].search(scores[f], log2_scale).rows);
-          softmax[f].add(scores[f], log2_scale, own);
+          const auto found = softmax[f].search(scores[f], log2_scale);
+          output[f].scale_rows(found.factors);
+          softmax[f].add(scores[f], found, log2_scale, own);
         }
         scores.drop(dropout, f, own);
       }
@@ -102,17 +109,19 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
     if (step.exists()) await_copies();
   }
 
-  if (row >= work.rows.end) return;
+  if (!has_rows) return;
   FMHA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    write_output<C>(call, work.site, row + f * kFragmentRows, 0, output[f],
-                    softmax[f].finish(call.problem.scale));
+    write_share<C>(call, site, work.split, row + f * kFragmentRows, 0, output[f], softmax[f]);
   }
 }
 
 template <class C>
 Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
-  return launch_tiles<C, Shared<C>>(attention_forward<C>, {problem, buffers}, 1, 1, stream);
+  const Sequences call{problem, buffers};
+  const int splits = std::max(problem.key_splits, 1);
+  FMHA_TRY((launch_tiles<C, Shared<C>>(attention_forward<C>, call, 1, splits, stream)));
+  return merge_pieces<C>(call, stream);
 }
 
 }  // namespace fmha::sm80::forward

@@ -34,11 +34,17 @@ FMHA_DEVICE void copy_async(uint32_t to, const void* from, bool present) {
 // Closes a batch of this thread's copies.
 FMHA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
+// Returns when all but this thread's newest kPending batches have landed.
+template <int kPending = 0>
+FMHA_DEVICE void await_own_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+}
+
 // Returns when all but the block's newest kPending batches have landed, and every warp has
 // finished what it did before.
 template <int kPending = 0>
 FMHA_DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+  await_own_copies<kPending>();
   __syncthreads();
 }
 

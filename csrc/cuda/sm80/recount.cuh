@@ -53,12 +53,15 @@ struct GlobalOperand {
   }
 };
 
-template <class C>
+template <class C, int Keys = 32>
 class Recount {
+ public:
+  static constexpr int kKeys = Keys;  // At a time.
+  using Products = Sums<WarpGrid<kFragmentRows, kKeys, 1, 1>>;
+
+ private:
   using Element = typename C::Element;
-  static constexpr int kKeys = 32;
   static constexpr ScoreKind kKind = C::kScores == kStagedBias ? kAnyTerms : C::kScores;
-  using Grid = WarpGrid<kFragmentRows, kKeys, 1, 1>;
   // Of the LSE, for the roundings of any forward. Keys that fall further short of it do so rightly:
   // a sink or other chunks have the rest.
   static constexpr float kTolerance = 1.f / (1 << 20);
@@ -73,45 +76,63 @@ class Recount {
  public:
   // For a whole warp, and the 16 queries from `row`.
   FMHA_DEVICE Recount(Sequences call, const Site& site, int row)
-      : call_(call), site_(site), row_(row), unit_(kKind == kPlain ? call.problem.scale : 1.f) {
-    const BandMask band = BandMask::of(call.problem, site.sequence);
-    const Range rows{row, min(row + kFragmentRows, site.sequence.queries.length)};
-    const Range seen = band.seen(rows);
-    const Range tiles =
-        tiles_over<kKeys>(C::kSparse ? SparseMask{call, site}.seen_keys(rows, seen) : seen);
-    FMHA_NO_UNROLL
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) add_tile(band, tile * kKeys);
-    FMHA_UNROLL
-    for (int r = 0; r < 2; ++r) sums_[r] = quad_sum(sums_[r]);
+      : call_(call), site_(site), row_(row), unit_(kKind == kPlain ? call.problem.scale : 1.f) {}
+
+  // The keys that any of `rows` may see.
+  FMHA_DEVICE static Range keys_of(Sequences call, const Site& site, Range rows) {
+    rows.end = min(rows.end, site.sequence.queries.length);
+    const Range seen = BandMask::of(call.problem, site.sequence).seen(rows);
+    return C::kSparse ? SparseMask{call, site}.seen_keys(rows, seen) : seen;
   }
 
-  // For the lane's upper or lower row.
+  // With operands straight from global memory.
+  FMHA_DEVICE void add_all() {
+    const Inputs<Element> inputs{call_, site_};
+    const Range tiles = tiles_over<kKeys>(keys_of(call_, site_, {row_, row_ + kFragmentRows}));
+    FMHA_NO_UNROLL
+    for (int key = tiles.begin * kKeys; key < tiles.end * kKeys; key += kKeys) {
+      add_tile(key, [&](Products& products) {
+        FMHA_NO_UNROLL
+        for (int depth = 0; depth < call_.problem.key_dim; depth += kBlockSize) {
+          multiply<kBlockSize>(products,
+                               GlobalOperand<kLeft, Element>{inputs.q().from(row_, depth)},
+                               GlobalOperand<kRight, Element>{inputs.k().from(key, depth)});
+        }
+      });
+    }
+  }
+
+  // For the lane's upper or lower row, after all tiles.
   FMHA_DEVICE void correct(RowTerms& terms, bool lower, float lse) const {
     const float peak = lower ? peaks_[1] : peaks_[0];
-    const float log2_sum = __log2f(lower ? sums_[1] : sums_[0]);
+    const float sums[] = {quad_sum(sums_[0]), quad_sum(sums_[1])};
+    const float log2_sum = __log2f(lower ? sums[1] : sums[0]);
     const float shortfall = fmaf(-peak, fabsf(unit_), lse) - log2_sum * kLn2;
     if (!(needs_recount<C>(lse) && shortfall <= kTolerance * fabsf(lse))) return;
     terms.offset = unit_ < 0.f ? -peak : peak;
     terms.log2_divisor = log2_sum;
   }
 
- private:
-  FMHA_DEVICE void add_tile(const BandMask& band, int key) {
-    auto keep = band.keep_bits<kKeys>(row_, key);
-    if constexpr (C::kSparse) keep &= SparseMask{call_, site_}.keep_bits<kKeys>(row_, key);
-    if (!__any_sync(kAllLanes, keep.rows[0][0] | keep.rows[1][0])) return;
-
-    const Inputs<Element> inputs{call_, site_};
-    Sums<Grid> products;
-    FMHA_NO_UNROLL
-    for (int depth = 0; depth < call_.problem.key_dim; depth += kBlockSize) {
-      multiply<kBlockSize>(products, GlobalOperand<kLeft, Element>{inputs.q().from(row_, depth)},
-                           GlobalOperand<kRight, Element>{inputs.k().from(key, depth)});
+  // Counts the kKeys from `key`, for which `add_products(zeros)` gives Q K^T.
+  template <class AddProducts>
+  FMHA_DEVICE void add_tile(int key, AddProducts add_products) {
+    const BandMask band = BandMask::of(call_.problem, site_.sequence);
+    const bool is_sparse = C::kSparse && SparseMask::present(call_.buffers);
+    const bool is_masked = is_sparse || !band.unmasked<kKeys>(row_).contains(key);
+    auto keep = KeepBits<kKeys>::all();
+    if (is_masked) {
+      keep = band.keep_bits<kKeys>(row_, key);
+      if (is_sparse) keep &= SparseMask{call_, site_}.keep_bits<kKeys>(row_, key);
+      if (!__any_sync(kAllLanes, keep.rows[0][0] | keep.rows[1][0])) return;
     }
+
+    Modifiers<Element, kKind, kKeys> modifiers(call_, site_, row_, key);
+    Products products;
+    add_products(products);
     Fragment<kKeys>& scores = products[0];
-    Modifiers<Element, kKind, kKeys>(call_, site_, row_, key).apply(scores);
-    if (unit_ < 0.f) scores.scale(-1.f);
-    hide(scores, keep, -kInfinity);
+    modifiers.apply(scores);
+    if (kKind == kPlain && unit_ < 0.f) scores.scale(-1.f);
+    if (is_masked) hide(scores, keep, -kInfinity);
 
     const float factor = fabsf(unit_) * kLog2E;
     FMHA_UNROLL

@@ -1,8 +1,7 @@
 // Writes the output, the LSE and the gradients from registers.
 #pragma once
 
-#include "cuda/common/destinations.cuh"
-#include "cuda/common/row_totals.cuh"
+#include "cuda/common/pieces.cuh"
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm80/scores.cuh"
 
@@ -11,7 +10,7 @@ namespace fmha::sm80 {
 template <class Element, int kColumns>
 FMHA_DEVICE void store_as(Fragment<kColumns>& fragment, const Destination& to) {
   if constexpr (kIsFloat<Element>) {
-    store_floats</*kAdd=*/false>(fragment, to);
+    store_floats(fragment, to);
   } else {
     store_packed<Element>(narrow<Element>(fragment), to);
   }
@@ -20,16 +19,11 @@ FMHA_DEVICE void store_as(Fragment<kColumns>& fragment, const Destination& to) {
 // Adds to a float32 tensor, one value at a time: GPUs before sm90 have no wider atomics.
 template <int kColumns>
 FMHA_DEVICE void add_to(Fragment<kColumns>& fragment, const Destination& to) {
-  FMHA_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const int row = lane_row() + 8 * r;
-    float* const first = to.row<float>(row) + lane_column();
-    const int columns = row < to.rows ? to.columns : 0;
-    FMHA_UNROLL
-    for (int i = 0; i < fragment.kPerRow; ++i) {
-      if (i / 2 * 8 < columns) atomicAdd(first + i / 2 * 8 + i % 2, fragment.at(r, i));
-    }
-  }
+  for_each_pair(fragment, to, [](float2* sums, float2 pair, bool is_inside) {
+    if (!is_inside) return;
+    atomicAdd(&sums->x, pair.x);
+    atomicAdd(&sums->y, pair.y);
+  });
 }
 
 // With `accumulates`, several blocks add to the same rows of a zeroed float32 tensor.
@@ -48,21 +42,33 @@ FMHA_DEVICE void write_gradient(Sums<Grid>& sums, float factor, Destination to, 
   }
 }
 
-// Normalises 16 rows of output and writes them. The warp that has their first column adds the LSE.
+// Normalises 16 rows of output and writes them. One of the warps that share them adds the LSE.
 template <class C, int kColumns>
-FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, int column,
-                              Fragment<kColumns>& output, RowTotals totals) {
+FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, const Destination& to,
+                              bool has_lse, Fragment<kColumns>& output, RowTotals totals) {
   const fmha_problem& problem = call.problem;
   totals.complete(call, site);
   const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
   output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
-  const Destination to = output_destination(call, site, row, column);
   if (problem.out_is_float32) {
     store_as<float>(output, to);
   } else if constexpr (!kIsFloat<typename C::Element>) {
     store_as<typename C::Element>(output, to);
   }
-  store_lse(call, site, row, column == 0 ? to.rows : 0, totals.lse);
+  store_lse(call, site, row, has_lse ? to.rows : 0, totals.lse);
+}
+
+// The same, unless the keys are split: then it is one split's piece.
+template <class C, int kColumns, class Softmax>
+FMHA_DEVICE void write_share(Sequences call, const Site& site, int split, int row, int column,
+                             Fragment<kColumns>& output, const Softmax& softmax) {
+  if (call.problem.key_splits <= 1) {
+    return write_output<C>(call, site, row, output_destination(call, site, row, column),
+                           column == 0, output, softmax.finish(call.problem.scale));
+  }
+  const Destination to = Pieces{call}.destination(site, split, row, column);
+  store_as<float>(output, to);
+  Pieces{call}.store_totals(site, split, row, column == 0 ? to.rows : 0, softmax);
 }
 
 }  // namespace fmha::sm80

@@ -12,7 +12,8 @@ namespace fmha::sm80 {
 
 enum Axis { kQueryAxis, kKeyAxis };
 
-// One block's work. A block that owns keys serves all the heads of their group.
+// One block's work. A block that owns keys serves all the heads of their group, and one that owns
+// queries may serve a few, from the site's on.
 struct Work {
   Site site;
   Range rows;  // Of the owned axis, within the sequence. Empty in a spare block.
@@ -30,21 +31,25 @@ struct Schedule {
   int section;
   int slices;
   int splits;
+  int packed_heads;  // They share the kTile rows of a tile.
 
   static Error plan(Schedule& schedule, Sequences call, int slices, int splits) {
     const fmha_problem& problem = call.problem;
+    const int packed_heads = kOwned == kQueryAxis ? std::max(problem.packed_heads, 1) : 1;
+    schedule.packed_heads = packed_heads;
     const int longest = kOwned == kQueryAxis ? problem.max_queries : problem.max_keys;
-    const int tiles =
-        is_packed(call) ? packed_tiles(call).count() : std::max(ceil_div(longest, kTile), 1);
+    const int tiles = is_packed(call) ? schedule.packed_tiles(call).count()
+                                      : std::max(ceil_div(longest, schedule.tile_rows()), 1);
     const int64_t parts = int64_t{slices} * splits;
-    const int64_t strands = parts * heads(problem) * (is_packed(call) ? 1 : problem.sequences);
+    const int64_t strands = parts * problem.groups * schedule.packs(problem) *
+                            (is_packed(call) ? 1 : problem.sequences);
     if (strands * tiles > INT_MAX) return fail("the call needs more than %d blocks", INT_MAX);
 
     // Enough for two blocks on each multiprocessor, and no more, for the sake of the L2 cache.
     const bool uneven = problem.window_left >= 0 || problem.window_right >= 0 || call.ragged();
     int64_t section = parts * (uneven ? ceil_div(2 * problem.multiprocessors, parts * tiles) : 1);
     if (problem.batch_fastest && !call.ragged()) section = parts * problem.sequences;
-    schedule = {tiles, int(strands), int(std::min(section, strands)), slices, splits};
+    schedule = {tiles, int(strands), int(std::min(section, strands)), slices, splits, packed_heads};
     return nullptr;
   }
 
@@ -71,29 +76,34 @@ struct Schedule {
       sequence = packed_tiles(call).sequence_of(tile);
       tile -= packed_tiles(call).first(sequence);
     } else {
-      const int digit = take(problem.batch_fastest ? problem.sequences : heads(problem));
+      const int digit =
+          take(problem.batch_fastest ? problem.sequences : problem.groups * packs(problem));
       sequence = problem.batch_fastest ? digit : rest;
       head = problem.batch_fastest ? rest : digit;
     }
 
-    const int group_size = kOwned == kQueryAxis ? problem.heads : 1;
-    const Site site{call[sequence], head / group_size, head % group_size};
+    const Site site{call[sequence], head / packs(problem), head % packs(problem) * packed_heads};
     const int length = (kOwned == kQueryAxis ? site.sequence.queries : site.sequence.keys).length;
-    return {
-        site, {tile * kTile, min(tile * kTile + kTile, tile < 0 ? INT_MIN : length)}, slice, split};
+    const int first = tile * tile_rows();
+    return {site, {first, min(first + tile_rows(), tile < 0 ? INT_MIN : length)}, slice, split};
   }
 
  private:
-  FMHA_HOST_DEVICE static int heads(const fmha_problem& problem) {
-    return problem.groups * (kOwned == kQueryAxis ? problem.heads : 1);
+  FMHA_HOST_DEVICE int tile_rows() const {
+    return kOwned == kQueryAxis ? kTile / packed_heads : kTile;
+  }
+
+  // The strands that the heads of a group make.
+  FMHA_HOST_DEVICE int packs(const fmha_problem& problem) const {
+    return kOwned == kQueryAxis ? ceil_div(problem.heads, packed_heads) : 1;
   }
 
   FMHA_HOST_DEVICE static bool is_packed(Sequences call) {
     return call.ragged() && (kOwned == kQueryAxis || call.buffers.k_len == nullptr);
   }
 
-  FMHA_HOST_DEVICE static PackedTiles<kTile> packed_tiles(Sequences call) {
-    return {kOwned == kKeyAxis ? call.packed_keys() : call.packed_queries()};
+  FMHA_HOST_DEVICE PackedTiles packed_tiles(Sequences call) const {
+    return {kOwned == kKeyAxis ? call.packed_keys() : call.packed_queries(), unsigned(tile_rows())};
   }
 };
 
@@ -141,7 +151,7 @@ class Walk {
   FMHA_DEVICE Walk(Sequences call, const Work& work, int splits)
       : call_(call),
         work_(work),
-        tiles_(share(tiles_over<kTile>(reach(call, work)), work.split, splits)),
+        tiles_(tiles_over<kTile>(reach(call, work)).share(work.split, splits)),
         heads_(kOwned == kQueryAxis ? 1 : call.problem.heads),
         step_{tiles_.begin * kTile, tiles_.empty() ? heads_ : 0, false},
         live_(heads_ * (tiles_.end - tiles_.begin)) {}
@@ -178,12 +188,6 @@ class Walk {
       const bool heads_agree = call.problem.range_reach.head == 0;
       return kSparse && heads_agree ? sparse.seeing_queries(work.rows, seeing) : seeing;
     }
-  }
-
-  FMHA_DEVICE static Range share(Range tiles, int split, int splits) {
-    const int each = ceil_div(tiles.end - tiles.begin, splits);
-    const int begin = min(tiles.begin + split * each, tiles.end);
-    return {begin, min(begin + each, tiles.end)};
   }
 
   FMHA_DEVICE Step at(int index) const {

@@ -138,7 +138,8 @@ class WarpScores : public Sums<Grid> {
     FMHA_UNROLL
     for (int i = 0; i < 2 * kFragments; ++i) {
       const float offset = terms_[i / 2][i % 2].offset;
-      small &= kNatural ? fabsf(offset) <= kSmallScore || offset == kInfinity : offset == 0.f;
+      small &=
+          kNatural ? fabsf(offset) <= kSmallScore<Element> || offset == kInfinity : offset == 0.f;
     }
     return !__all_sync(kAllLanes, small);
   }

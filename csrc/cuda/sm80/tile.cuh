@@ -36,6 +36,9 @@ struct Inputs {
   FMHA_DEVICE Matrix<Element> v() const {
     return in_band(of(call.buffers.v, call.problem.v, site.sequence.keys, call.problem.value_dim));
   }
+  FMHA_DEVICE Matrix<Element> out() const {
+    return of(call.buffers.out, call.problem.out, site.sequence.queries, call.problem.value_dim);
+  }
   FMHA_DEVICE Matrix<Element> grad_out() const {
     return of(call.buffers.grad_out, call.problem.grad_out, site.sequence.queries,
               call.problem.value_dim);
@@ -85,16 +88,18 @@ struct alignas(128) Tile {
     return shared_address(bytes) + moved(0, row, column);
   }
 
-  // For the whole block. What lies outside `source` becomes zero.
+  // For the whole block, or for one warp. What lies outside `source` becomes zero.
   template <int kThreads>
   FMHA_DEVICE void fill(const Matrix<Element>& source) {
     constexpr int kPieces = kPanelBytes / kCopyBytes;
     constexpr int kRowsAtOnce = kThreads / kPieces < kRows ? kThreads / kPieces : kRows;
     constexpr int kPanelsAtOnce = kThreads / kPieces / kRowsAtOnce;
-    static_assert(kPieces * kRowsAtOnce * kPanelsAtOnce == kThreads && kRowsAtOnce % 8 == 0);
-    const int row = threadIdx.x / kPieces % kRowsAtOnce;
-    const int panel = kPanelsAtOnce == 1 ? 0 : threadIdx.x / kPieces / kRowsAtOnce;
-    const int column = panel * kPanelColumns + threadIdx.x % kPieces * (kPanelColumns / kPieces);
+    static_assert(kPieces * kRowsAtOnce * kPanelsAtOnce == kThreads);
+    static_assert(kRowsAtOnce % 8 == 0 || 8 % kRowsAtOnce == 0);
+    const unsigned thread = kThreads == kWarpSize ? lane_index() : threadIdx.x;
+    const int row = thread / kPieces % kRowsAtOnce;
+    const int panel = kPanelsAtOnce == 1 ? 0 : thread / kPieces / kRowsAtOnce;
+    const int column = panel * kPanelColumns + thread % kPieces * (kPanelColumns / kPieces);
     const uint32_t first = address(row, column);
     const Matrix<Element> own = source.from(row, column);
     FMHA_UNROLL

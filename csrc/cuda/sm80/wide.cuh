@@ -22,7 +22,8 @@ template <class C>
 class SharedSoftmax {
   using Grid = typename C::ScoreGrid;
   using Scores = WarpScores<C, Grid>;
-  using Softmax = OnlineSoftmax<typename C::Element, Grid::kWidth, Scores::kNatural>;
+  using Softmax =
+      OnlineSoftmax<typename C::Element, Grid::kWidth, Scores::kNatural, /*kMayCoast=*/false>;
 
   Shared<C>& shared_;
   int warp_;
@@ -41,12 +42,12 @@ class SharedSoftmax {
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
       Weights<typename C::Element, Grid::kWidth> weights;
-      const auto factors = rows_[f].raise_peaks(log2_scale, [&](int r) {
+      const auto found = rows_[f].search(scores[f], log2_scale, [&](int r) {
         return gather(f, r, [](float a, float b) { return fmaxf(a, b); });
       });
-      rows_[f].add(scores[f], log2_scale, weights);
-      if (!__all_sync(kAllLanes, factors.rows[0] == 1.f && factors.rows[1] == 1.f)) {
-        output[f].scale_rows(factors.rows);
+      rows_[f].add(scores[f], found, log2_scale, weights);
+      if (!__all_sync(kAllLanes, found.factors[0] == 1.f && found.factors[1] == 1.f)) {
+        output[f].scale_rows(found.factors);
       }
       scores.drop(dropout, f, weights);
       store_weights<Grid::kWidth>(shared_.weights, weights, Grid::row(warp_) + f * kFragmentRows,
@@ -63,7 +64,7 @@ class SharedSoftmax {
     }
   }
 
-  FMHA_DEVICE auto finish(int f, float scale) const { return rows_[f].finish(scale); }
+  FMHA_DEVICE const Softmax& operator[](int f) const { return rows_[f]; }
 
  private:
   FMHA_DEVICE auto& parts(int f, int r) const {
@@ -134,8 +135,8 @@ FMHA_DEVICE void write_slice(Sequences call, const Work& work, Sums<typename C::
     softmax.pool_sums();
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
-      write_output<C>(call, work.site, row + f * kFragmentRows, column, sums[f],
-                      softmax.finish(f, problem.scale));
+      write_share<C>(call, work.site, work.split, row + f * kFragmentRows, column, sums[f],
+                     softmax[f]);
     }
   } else if constexpr (C::kPass == kQueryGradient) {
     write_gradient<Element>(
@@ -203,8 +204,11 @@ Error run_pass(const fmha_problem& problem, const fmha_buffers& buffers, cudaStr
   using C = Config<Variant, kPass>;
   static_assert(C::kScores != kStagedBias && (!C::kResident || C::kKeyDim >= C::kValueDim));
   const int splits = C::kAxis == kKeyAxis ? problem.query_splits : std::max(problem.key_splits, 1);
-  return launch_tiles<C, Shared<C>>(attention_wide<C>, {problem, buffers},
-                                    ceil_div(C::result_dim(problem), C::kSlice), splits, stream);
+  FMHA_TRY(
+      (launch_tiles<C, Shared<C>>(attention_wide<C>, {problem, buffers},
+                                  ceil_div(C::result_dim(problem), C::kSlice), splits, stream)));
+  if constexpr (kPass == kOutput) return merge_pieces<C>({problem, buffers}, stream);
+  return nullptr;
 }
 
 template <class Variant>

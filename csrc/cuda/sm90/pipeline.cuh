@@ -33,6 +33,22 @@ struct Cursor {
   }
 };
 
+// Starts a copy of four bytes, through the L1 cache.
+FMHA_DEVICE void copy_word(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global)
+               : "memory");
+}
+
+// Keeps a barrier's phase open until the words that this thread has copied have landed.
+FMHA_DEVICE void hold_for_words(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(&barrier))
+               : "memory");
+}
+
 constexpr int kOneThread = 0;  // In place of a count of warps.
 
 // A ring of buffers: the producer calls `acquire` and then has `full` signalled, by TMA or by
@@ -87,6 +103,22 @@ struct Pipeline {
   template <class Copy>
   FMHA_DEVICE void produce(Cursor<kStages>& at, int bytes, Copy copy) {
     produce(at, bytes, [](int) {}, copy);
+  }
+
+  // The same for a stage that also takes words: all lanes run `copy_words()`, after TMA has
+  // started.
+  template <class Copy, class CopyWords>
+  FMHA_DEVICE void produce_with_words(Cursor<kStages>& at, int bytes, Copy copy,
+                                      CopyWords copy_words) {
+    Barrier& barrier = full[at.stage()];
+    acquire(at);
+    const bool leads = cute::elect_one_sync();
+    if (leads) copy(at.stage(), reinterpret_cast<uint64_t*>(&barrier));
+    copy_words();
+    hold_for_words(barrier);
+    __syncwarp();
+    if (leads) barrier.arrive_and_expect_tx(bytes);
+    at.advance();
   }
 
   FMHA_DEVICE static void arrive(Barrier& barrier) {

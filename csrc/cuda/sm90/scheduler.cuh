@@ -36,6 +36,7 @@ struct Schedule {
   bool ragged;
   bool batch_fastest;  // One section of heads goes through all sequences before the next.
   bool spaced = false;
+  int whole_sections = 0;  // So many come first with only their first head. None may take turns.
 };
 
 // Run by one whole warp of each block.
@@ -64,6 +65,8 @@ class Scheduler {
     if (!schedule.ragged) {
       // Equal lengths: the batch is more heads of one sequence.
       const int heads = schedule.sequences * schedule.heads;
+      ticket +=
+          min(ticket, schedule.whole_sections * schedule.tiles) * (schedule.section_heads - 1);
       if (ticket >= heads * schedule.tiles) return {-1};
       const Assignment flat = locate(schedule, ticket, heads, schedule.tiles);
       const unsigned run = schedule.batch_fastest ? schedule.section_heads : schedule.heads;

@@ -109,7 +109,8 @@ struct TensorMap {
   int head_step, group_step, batch_step;
   int rewind;  // The position on the last axis.
 
-  Error encode(const TensorView& view) {
+  // The rows may be shared by several heads, one after another, if those are `head_step` 1 apart.
+  Error encode(const TensorView& view, unsigned heads = 1) {
     constexpr int64_t kElementBytes = 2;
     const fmha_strides& s = view.strides;
     const int64_t head_stride = view.heads > 1 ? s.head : 0,
@@ -121,6 +122,7 @@ struct TensorMap {
       return fail("%s", "a tensor's heads are too far apart; make it contiguous");
     head_step = head_stride / unit;
     group_step = group_stride / unit;
+    if (heads > 1 && head_step != 1) return fail("%s", "these heads cannot share a tile");
     batch_step = view.ragged || s.batch != 0;
     rewind = view.ragged ? kRaggedRows : 0;
 
@@ -135,7 +137,7 @@ struct TensorMap {
     const cuuint64_t strides[] = {row_bytes, cuuint64_t(unit * kElementBytes),
                                   view.ragged ? row_bytes : s.batch * kElementBytes,
                                   view.ragged ? UINT64_MAX / kRaggedRows + 1 - row_bytes : 0};
-    const cuuint32_t box[] = {Tile::kPanelColumns, kRows, 1, 1, 1};
+    const cuuint32_t box[] = {Tile::kPanelColumns, kRows / heads, heads, 1, 1};
     const cuuint32_t steps[] = {1, 1, 1, 1, 1};
     constexpr CUtensorMapSwizzle kSwizzle = Tile::kRowBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                             : Tile::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

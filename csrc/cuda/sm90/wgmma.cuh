@@ -78,6 +78,28 @@ FMHA_DEVICE Operand<Tile::kRows, Tile::kPanelColumns, Major::MN> columns_of(cons
   return {&tile, 0, column};
 }
 
+// A left operand whose first kHeld terms are in registers.
+template <int kHeld, class Rest>
+struct MixedOperand {
+  const uint32_t* words;
+  Rest rest;
+};
+
+// A warp's copy of the first kHeld columns of its rows of a tile.
+template <class Tile, int kHeld>
+struct PartlyHeld {
+  PackedFragment<kHeld ? kHeld : 16> held;
+
+  FMHA_DEVICE void load(Tile& tile, int warp_row) {
+    if constexpr (kHeld > 0) tile.load(held, warp_row);
+  }
+
+  FMHA_DEVICE auto rows_of(const Tile& tile, int row) const {
+    const auto rest = sm90::rows_of(tile, row);
+    return MixedOperand<kHeld, std::decay_t<decltype(rest)>>{held.words, rest};
+  }
+};
+
 // Stops the compiler from moving uses of registers across the start or the end of a product.
 template <int kColumns>
 FMHA_DEVICE void pin(Fragment<kColumns>& fragment) {
@@ -100,28 +122,46 @@ FMHA_DEVICE void issue(Fragment<kColumns>& result, bool add, std::index_sequence
 enum class Into { kNew, kSum };
 
 // Starts result[i][j] (+)= dot(left[i], right[j]) over kDepth terms, as one group for `await`.
-template <class Element, int kDepth, Into kInto, int kColumns, class Left, class Right>
-FMHA_DEVICE void multiply(Fragment<kColumns>& result, Left&& left, const Right& right) {
+template <class Element, int kDepth, Into kInto, int kColumns, int kHeld, class Left, class Right>
+FMHA_DEVICE void multiply(Fragment<kColumns>& result, MixedOperand<kHeld, Left> left,
+                          const Right& right) {
   using Choices = Atoms<Element, kColumns>;
   using Indices = std::make_index_sequence<Fragment<kColumns>::kSize>;
-  constexpr bool kLeftInRegisters = std::is_same_v<std::decay_t<Left>, PackedFragment<kDepth>>;
-  if constexpr (kLeftInRegisters) pin(left);
   if constexpr (kInto == Into::kSum) pin(result);
   cute::warpgroup_arrive();
-  FMHA_UNROLL
-  for (int step = 0; step < kDepth / 16; ++step) {
-    const bool add = kInto == Into::kSum || step > 0;
-    if constexpr (kLeftInRegisters) {
-      using Atom = typename Choices::template FromRegisters<Right::kMajor>;
+  const auto adds = [](int step) { return kInto == Into::kSum || step > 0; };
+  if constexpr (kHeld > 0) {
+    using Atom = typename Choices::template FromRegisters<Right::kMajor>;
+    FMHA_UNROLL
+    for (int step = 0; step < kHeld / 16; ++step) {
       const uint32_t* words = left.words + 4 * step;
-      issue<Atom>(result, add, Indices{}, words[0], words[1], words[2], words[3],
+      issue<Atom>(result, adds(step), Indices{}, words[0], words[1], words[2], words[3],
                   right.descriptor(step));
-    } else {
-      using Atom = typename Choices::template FromShared<std::decay_t<Left>::kMajor, Right::kMajor>;
-      issue<Atom>(result, add, Indices{}, left.descriptor(step), right.descriptor(step));
+    }
+  }
+  if constexpr (kHeld < kDepth) {
+    using Atom = typename Choices::template FromShared<Left::kMajor, Right::kMajor>;
+    FMHA_UNROLL
+    for (int step = kHeld / 16; step < kDepth / 16; ++step) {
+      issue<Atom>(result, adds(step), Indices{}, left.rest.descriptor(step),
+                  right.descriptor(step));
     }
   }
   cute::warpgroup_commit_batch();
+}
+
+template <class Element, int kDepth, Into kInto, int kColumns, class Right>
+FMHA_DEVICE void multiply(Fragment<kColumns>& result, PackedFragment<kDepth>& left,
+                          const Right& right) {
+  pin(left);
+  multiply<Element, kDepth, kInto>(result, MixedOperand<kDepth, Right>{left.words, right}, right);
+}
+
+template <class Element, int kDepth, Into kInto, int kColumns, int kRows, int kPanel, Major kAlong,
+          class Right>
+FMHA_DEVICE void multiply(Fragment<kColumns>& result, Operand<kRows, kPanel, kAlong> left,
+                          const Right& right) {
+  multiply<Element, kDepth, kInto>(result, MixedOperand<0, decltype(left)>{nullptr, left}, right);
 }
 
 // Waits until at most kPending products are running; they finish in order.

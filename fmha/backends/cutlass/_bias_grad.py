@@ -1,4 +1,4 @@
-"""Plans the kernel that gives an additive bias its gradient, for both families."""
+"""Plans the kernel that gives an additive bias its gradient, for every family."""
 
 import functools
 import math
@@ -49,9 +49,11 @@ class HopperTuning(NamedTuple):
 
 
 def tuning_for(
-    dtype: torch.dtype, head_size: int, scores: ScoreKind, machine: Machine
+    dtype: torch.dtype, head_size: int, scores: ScoreKind, machine: Machine, is_short: bool
 ) -> Tuning | HopperTuning:
     """Large tiles, since the kernel reads all four inputs from the L2 cache for each."""
+    if is_short:
+        return Tuning(64, 64, 32, 3, warps=4, resident_blocks=3)
     if dtype == torch.float32:
         return Tuning(64, 64, 32, 2, row_warps=2)
     if scores is not ScoreKind.STAGED_BIAS or machine.shared_limit == SMALL:
@@ -66,9 +68,14 @@ def tuning_for(
 
 
 def entry_for(
-    dtype: torch.dtype, head_size: int, dropout: bool, scores: ScoreKind, machine: Machine
+    dtype: torch.dtype,
+    head_size: int,
+    dropout: bool,
+    scores: ScoreKind,
+    machine: Machine,
+    is_short: bool = False,
 ) -> Entry:
-    row = tuning_for(dtype, head_size, scores, machine)
+    row = tuning_for(dtype, head_size, scores, machine, is_short)
     constants = {
         "dropout": dropout,
         "scores": scores,
@@ -83,16 +90,23 @@ def entry_for(
 
 
 def unit_for(
-    dtype: torch.dtype, head_size: int, dropout: bool, scores: ScoreKind, machine: Machine
+    dtype: torch.dtype,
+    head_size: int,
+    dropout: bool,
+    scores: ScoreKind,
+    machine: Machine,
+    is_short: bool = False,
 ) -> Unit:
-    row = tuning_for(dtype, head_size, scores, machine)
+    row = tuning_for(dtype, head_size, scores, machine, is_short)
     size = f"k{row.chunk}" if head_size <= row.chunk else "any"
     words = ["cutlass-bias-gradient", dtype_name(dtype), size, scores.name.lower()]
-    words += ["dropout"] * dropout
+    words += ["short"] * is_short + ["dropout"] * dropout
     if isinstance(row, HopperTuning):
         words, machine = [*words, "wgmma"], machine._replace(arch="90a")
     return unit_of(
-        "-".join(words), machine.arch, [entry_for(dtype, head_size, dropout, scores, machine)]
+        "-".join(words),
+        machine.arch,
+        [entry_for(dtype, head_size, dropout, scores, machine, is_short)],
     )
 
 
@@ -103,6 +117,7 @@ def units_for(
     scores: ScoreKind,
     machine: Machine,
     main: ScoreKind,
+    is_short: bool,
 ) -> list[Unit]:
     """Those that a call may need. If the `main` kernel stages the bias, it has been aligned."""
     kinds = [scores]
@@ -110,7 +125,7 @@ def units_for(
         kinds = [ScoreKind.ANY_TERMS]
     elif scores is ScoreKind.STAGED_BIAS and main is not scores:
         kinds.append(ScoreKind.ANY_TERMS)
-    return [unit_for(dtype, head_size, dropout, kind, machine) for kind in kinds]
+    return [unit_for(dtype, head_size, dropout, kind, machine, is_short) for kind in kinds]
 
 
 class Reduction(NamedTuple):
@@ -143,16 +158,16 @@ def divide(problem: Problem, row: Tuning | HopperTuning, machine: Machine) -> Re
     return Reduction(tuple(summed), splits, accumulates)
 
 
-def workspace_bytes(problem: Problem, machine: Machine) -> int:
+def workspace_bytes(problem: Problem, machine: Machine, is_short: bool = False) -> int:
     """Beyond the gradient itself. With splits the gradient is small, so this has a fixed bound."""
     size, bias = max(problem.q.shape[-1], problem.v.shape[-1]), problem.mask.bias
     assert bias is not None
-    row = tuning_for(problem.q.dtype, size, score_kind(problem), machine)
+    row = tuning_for(problem.q.dtype, size, score_kind(problem), machine, is_short)
     _, splits, accumulates = divide(problem, row, machine)
     return 4 * bias.numel() * (splits + 1 if splits > 1 else accumulates)
 
 
-def plan(draft: Draft, problem: Problem, machine: Machine) -> None:
+def plan(draft: Draft, problem: Problem, machine: Machine, is_short: bool = False) -> None:
     """Follows the backward's steps, and leaves "dbias".
 
     `problem` has the bias that the gradient is shaped as, and the draft the one that is read.
@@ -162,7 +177,7 @@ def plan(draft: Draft, problem: Problem, machine: Machine) -> None:
     dtype, size = problem.q.dtype, max(problem.q.shape[-1], problem.v.shape[-1])
     if scores is ScoreKind.STAGED_BIAS and (dtype == torch.float32 or must_copy_bias(read, scores)):
         scores = ScoreKind.ANY_TERMS
-    row = tuning_for(dtype, size, scores, machine)
+    row = tuning_for(dtype, size, scores, machine, is_short)
     summed, splits, accumulates = divide(problem, row, machine)
     # On Hopper the launch also adds up the splits' shares.
     writes_gradient = splits == 1 or isinstance(row, HopperTuning)
@@ -181,7 +196,8 @@ def plan(draft: Draft, problem: Problem, machine: Machine) -> None:
         accumulate_grad_bias=accumulates,
         **bound_limits(Extents.of(problem)),
     )
-    launch(draft, unit_for(dtype, size, problem.p > 0, scores, machine), symbol(), params, pointers)
+    unit = unit_for(dtype, size, problem.p > 0, scores, machine, is_short)
+    launch(draft, unit, symbol(), params, pointers)
     if writes_gradient:
         draft.finish_as("dbias", bias.dtype)
     else:

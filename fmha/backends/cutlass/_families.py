@@ -1,11 +1,15 @@
-"""The families of kernels. A call runs on the first that has a variant for it."""
+"""The families of kernels. A call runs on the one with the least estimate."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from fmha._ops.draft import Draft
+from fmha._spec.cost import Estimate
 from fmha._spec.problem import Problem, Resources
 from fmha.backends.cutlass._machine import SMALL, Machine, Needs
+from fmha.backends.cutlass._short_keys import backward as short_backward
+from fmha.backends.cutlass._short_keys import forward as short_forward
+from fmha.backends.cutlass._short_keys import variants as short_variants
 from fmha.backends.cutlass._sm80 import backward as sm80_backward
 from fmha.backends.cutlass._sm80 import forward as sm80_forward
 from fmha.backends.cutlass._sm80 import tuning as sm80_tuning
@@ -16,34 +20,77 @@ from fmha.backends.cutlass._sm90 import tuning as sm90_tuning
 from fmha.backends.cutlass._sm90 import variants as sm90_variants
 
 
+class Pass(Protocol):
+    """The module for a family's forward or backward."""
+
+    def plan(self, draft: Draft, variant: Any, machine: Machine) -> None: ...
+
+    def resources(self, problem: Problem, variant: Any, machine: Machine) -> Resources: ...
+
+    def estimate(self, problem: Problem, variant: Any, machine: Machine) -> Estimate | None:
+        """None for lengths that the family does not serve."""
+
+
 class Family(NamedTuple):
-    """Kernels that are written together, for one generation of instructions.
+    """Kernels that are written together, for one generation of instructions or one kind of call.
 
     A variant is one compiled form of them. It has `scores`, `forward_unit()` and
-    `backward_unit(deterministic)`. The last four functions take the variant and the machine too.
+    `backward_unit(deterministic)`.
     """
 
     variant_for: Callable[[Needs, Machine], Any]  # None where the family cannot serve.
     head_sizes: Sequence[tuple[int, int]]  # Those that it has variants of.
-    plan_forward: Callable[[Draft, Any, Machine], None]
-    plan_backward: Callable[[Draft, Any, Machine], None]
-    forward_cost: Callable[[Problem, Any, Machine], Resources]
-    backward_cost: Callable[[Problem, Any, Machine], Resources]
+    forward: Pass
+    backward: Pass
+    always_wins: tuple[str, ...] = ()  # The directions in which later families need not be asked.
+    head_start: float = 1.0  # By this factor another must be faster, to be worth its compile.
 
 
 HOPPER = Family(
     sm90_variants.variant_for,
-    list(sm90_tuning.FORWARD),
-    sm90_forward.plan,
-    sm90_backward.plan,
-    sm90_forward.cost,
-    sm90_backward.cost,
+    tuple(sm90_tuning.FORWARD),
+    sm90_forward,
+    sm90_backward,
+    always_wins=("forward",),
+    head_start=1.08,
 )
 MMA_SYNC = Family(
     sm80_variants.variant_for,
-    [row[1:] for row in sm80_tuning.FORWARD[SMALL]],
-    sm80_forward.plan,
-    sm80_backward.plan,
-    lambda *_: Resources(),
-    sm80_backward.cost,
+    tuple(row[1:] for row in sm80_tuning.FORWARD[SMALL]),
+    sm80_forward,
+    sm80_backward,
 )
+SHORT_KEYS = Family(
+    short_variants.variant_for,
+    tuple((size, size) for size in short_variants.FORWARD),
+    short_forward,
+    short_backward,
+)
+
+
+def able(
+    families: Sequence[Family], needs: Needs, machine: Machine, direction: str
+) -> Iterator[tuple[Family, Any]]:
+    """Those that could run a call of some length, each with its variant."""
+    for family in families:
+        if (variant := family.variant_for(needs, machine)) is not None:
+            yield family, variant
+            if direction in family.always_wins:
+                return
+
+
+class Choice(NamedTuple):
+    estimate: Estimate
+    family: Family
+    variant: Any
+
+
+def fastest(
+    families: Sequence[Family], problem: Problem, machine: Machine, direction: str
+) -> Choice | None:
+    choices = [
+        Choice(estimate, family, variant)
+        for family, variant in able(families, Needs.of(problem), machine, direction)
+        if (estimate := getattr(family, direction).estimate(problem, variant, machine))
+    ]
+    return min(choices, key=lambda x: x.estimate.microseconds / x.family.head_start, default=None)

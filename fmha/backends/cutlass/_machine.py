@@ -1,10 +1,11 @@
-"""What both families of kernels go by: the GPU, and what a call asks of a kernel."""
+"""What all families of kernels go by: the GPU, and what a call asks of a kernel."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
+from fmha._spec.cost import Card
 from fmha._spec.mask import MaskSpec
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
@@ -24,14 +25,18 @@ class Machine(NamedTuple):
     shared_limit: int  # One of `SHARED_LIMITS`.
     wide_atomics: bool
     has_wgmma: bool
-    multiprocessors: int
+    card: Card
+
+    @property
+    def multiprocessors(self) -> int:
+        return self.card.multiprocessors
 
     @staticmethod
     @functools.cache
     def of(target: Target) -> "Machine":
         major, minor = target.capability or (8, 0)
         limit = max((x for x in SHARED_LIMITS if x <= target.shared_memory), default=SMALL)
-        return Machine(f"{major}{minor}", limit, major >= 9, major == 9, target.multiprocessors)
+        return Machine(f"{major}{minor}", limit, major >= 9, major == 9, Card.of(target))
 
 
 class Needs(NamedTuple):

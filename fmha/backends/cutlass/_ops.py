@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._ops.draft import Draft
+from fmha._spec.cost import Estimate
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._native_training import MAX_LENGTH, ScoreKind, copies, must_copy_bias
-from fmha.backends.cutlass import _bias_grad
-from fmha.backends.cutlass._families import HOPPER, MMA_SYNC, Family
+from fmha.backends.cutlass import _bias_grad, _families
+from fmha.backends.cutlass._families import HOPPER, MMA_SYNC, SHORT_KEYS, Choice, Family
 from fmha.backends.cutlass._machine import ELEMENTS, Machine, Needs
 from fmha.native import _load
 from fmha.native._compile import BuildScope, Unit
@@ -34,33 +35,45 @@ class _NativeOp(GeneralOp):
     SUPPORTS_ATTN_BIAS_GRAD = True
     FUSES_SINKS = True
 
-    _FAMILIES: ClassVar[tuple[Family, ...]] = (HOPPER, MMA_SYNC)
+    _FAMILIES: ClassVar[tuple[Family, ...]] = (SHORT_KEYS, HOPPER, MMA_SYNC)
 
     @classmethod
     def _machine(cls, target: Target) -> Machine:
         return Machine.of(target)
 
     @classmethod
-    def _family(cls, needs: Needs, machine: Machine) -> tuple[Any, Any]:
-        """The first family that can serve, and its variant; or else None for both."""
-        found = ((family, family.variant_for(needs, machine)) for family in cls._FAMILIES)
-        return next((pair for pair in found if pair[1] is not None), (None, None))
+    def _choice(cls, problem: Problem, target: Target, direction: str = "") -> Any:
+        """A `Choice`, or None for a call that no family has a variant for."""
+        direction = direction or cls._DIRECTION
+        return _families.fastest(cls._FAMILIES, problem, cls._machine(target), direction)
 
     @classmethod
-    def _units(cls, needs: Needs, machine: Machine, deterministic: bool, bias: bool) -> list[Unit]:
-        """The libraries that a call loads. With `bias`, one that is trained."""
-        if (variant := cls._family(needs, machine)[1]) is None:
-            return []
+    def _estimate(cls, problem: Problem, target: Target) -> Estimate | None:
+        choice: Choice | None = cls._choice(problem, target)
+        return None if choice is None else choice.estimate
+
+    @classmethod
+    def _units(
+        cls, family: Family, needs: Needs, machine: Machine, deterministic: bool, bias: bool
+    ) -> list[Unit]:
+        """The libraries that a call on this family loads. With `bias`, one that is trained."""
+        variant = family.variant_for(needs, machine)
         if cls._DIRECTION == "forward":
             return [variant.forward_unit()]
         kind = needs.dtype, max(needs.sizes), needs.dropout, needs.scores, machine
-        more = _bias_grad.units_for(*kind, variant.scores) if bias else []
+        more = _bias_grad.units_for(*kind, variant.scores, family is SHORT_KEYS) if bias else []
         return [variant.backward_unit(deterministic), *more]
 
     @classmethod
+    def _units_at_any_length(cls, needs: Needs, machine: Machine, *options: bool) -> list[Unit]:
+        families = _families.able(cls._FAMILIES, needs, machine, cls._DIRECTION)
+        return [x for family, _ in families for x in cls._units(family, needs, machine, *options)]
+
+    @classmethod
     def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
+        """A program that is built for from a record may meet other lengths later."""
         options = problem.deterministic, problem.mask.needs_gradient
-        return cls._units(Needs.of(problem), cls._machine(target), *options)
+        return cls._units_at_any_length(Needs.of(problem), cls._machine(target), *options)
 
     @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
@@ -80,7 +93,9 @@ class _NativeOp(GeneralOp):
             unit
             for dtype, sizes, dropout, mask, is_ordered in every
             for needs in [Needs(dtype, sizes, dropout, *mask)]
-            for unit in cls._units(needs, cls._machine(target), is_ordered, bool(needs.scores))
+            for unit in cls._units_at_any_length(
+                needs, cls._machine(target), is_ordered, bool(needs.scores)
+            )
         ]
 
     @classmethod
@@ -105,17 +120,18 @@ class _NativeOp(GeneralOp):
         tiles = call.groups * call.heads * (call.batch * length // _SMALLEST_TILE + call.sequences)
         if tiles >= _MAX_TILES:
             reasons.append(f"the call has {tiles} tiles; needs fewer than {_MAX_TILES}")
-        if not target.hypothetical and not cls.unavailable_reasons(target):
-            units = cls._units_for(problem, target)
+        is_here = not target.hypothetical and not cls.unavailable_reasons(target)
+        if is_here and (choice := cls._choice(problem, target)):
+            options = cls._machine(target), problem.deterministic, problem.mask.needs_gradient
+            units = cls._units(choice.family, Needs.of(problem), *options)
             reasons += [reason for unit in units for reason in _load.unit_reasons(unit)]
         return reasons
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
         machine, bias = cls._machine(target), problem.mask.bias
-        family, variant = cls._family(Needs.of(problem), machine)
-        cost = family.forward_cost if cls._DIRECTION == "forward" else family.backward_cost
-        more, workspace_bytes = cost(problem, variant, machine)
+        _, family, variant = cls._choice(problem, target)
+        more, workspace_bytes = getattr(family, cls._DIRECTION).resources(problem, variant, machine)
         if bias is not None and must_copy_bias(bias, variant.scores):
             more += ("attn_bias (its rows are not aligned runs; broadcast axes are not copied)",)
         return Resources(copies(problem) + more, workspace_bytes)
@@ -129,11 +145,11 @@ class FwOp(_NativeOp, AttentionFwOpBase):
 
     @classmethod
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
-        machine = cls._machine(draft.target)
-        family, variant = cls._family(Needs.of(draft.problem), machine)
-        if needs_gradient:
-            _load.build_in_background(variant.backward_unit(draft.problem.deterministic))
-        family.plan_forward(draft, variant, machine)
+        problem, target = draft.problem, draft.target
+        if needs_gradient and (later := cls._choice(problem, target, "backward")):
+            _load.build_in_background(later.variant.backward_unit(problem.deterministic))
+        _, family, variant = cls._choice(problem, target)
+        family.forward.plan(draft, variant, cls._machine(target))
 
 
 class BwOp(_NativeOp, AttentionBwOpBase):
@@ -153,6 +169,5 @@ class BwOp(_NativeOp, AttentionBwOpBase):
 
     @classmethod
     def _plan(cls, draft: Draft) -> None:
-        machine = cls._machine(draft.target)
-        family, variant = cls._family(Needs.of(draft.problem), machine)
-        family.plan_backward(draft, variant, machine)
+        _, family, variant = cls._choice(draft.problem, draft.target)
+        family.backward.plan(draft, variant, cls._machine(draft.target))

@@ -49,12 +49,20 @@ struct ConsumerState : WorkReceiver<C> {
     return {site.sequence.index, site.flat_head(params.problem), row, column};
   }
 
-  FMHA_DEVICE bool has_offsets() const { return warp_uniform(statistics().has_offsets); }
-  FMHA_DEVICE bool is_large() const { return C::kNatural && warp_uniform(statistics().is_large); }
+  FMHA_DEVICE bool has_offsets() const { return warp_uniform(statistics().flags) & kHasOffsets; }
+  FMHA_DEVICE bool is_large() const {
+    return C::kNatural && warp_uniform(statistics().flags) & kIsLarge;
+  }
 
-  // If the step has any, they are subtracted from the scores before `normalize`.
-  FMHA_DEVICE const auto& offsets() const {
-    return params.workspace.terms[step().workspace_tile(params.problem, work())].offsets;
+  // A function from a row of the step's tile to its offset, which is subtracted from the scores
+  // before `normalize`. The copy of the statistics has brought the records into the L1 cache.
+  FMHA_DEVICE auto offsets() const {
+    const Site site = step().site(work());
+    const int query = step().query_tile * C::kTileQueries;
+    const RowRecord* const records =
+        params.workspace.records + site.lse_index(params.problem, query);
+    const int rows = site.sequence.queries.length - query;
+    return [=](int row) { return row < rows ? records[row].offset : 0.f; };
   }
 
   // Turns scores into the base-2 logarithms of their probabilities. `shift(i)` belongs to the
@@ -73,9 +81,23 @@ struct ConsumerState : WorkReceiver<C> {
   FMHA_DEVICE float dv_scale() const { return C::kDropout ? params.problem.keep_scale : 1.f; }
 
   // In dk or dv, from `key` of the current tile and `column` on.
-  FMHA_DEVICE Destination destination(void* tensor, int dim, int key, int column) const {
-    return key_destination(params.problem, tensor, dim, work().site,
+  FMHA_DEVICE Destination destination(bool of_values, int key, int column) const {
+    const fmha_problem& problem = params.problem;
+    return key_destination(problem, of_values ? params.buffers.dv : params.buffers.dk,
+                           of_values ? problem.value_dim : problem.key_dim, work().site,
                            work().key_tile * C::kTileKeys + key, column);
+  }
+
+  // The same in their sums, for a work that accumulates.
+  FMHA_DEVICE Destination sums(bool of_values, int key, int column) const {
+    const fmha_problem& problem = params.problem;
+    const Span keys = work().site.sequence.keys;
+    const int row = work().key_tile * C::kTileKeys + key;
+    const int dim = of_values ? problem.value_dim : problem.key_dim;
+    const int64_t strand = C::Scratch::strand(problem, work().site);
+    return {of_values ? params.workspace.dv : params.workspace.dk,
+            (strand * problem.keys + keys.start + row) * dim + column, dim, keys.length - row,
+            dim - column};
   }
 };
 

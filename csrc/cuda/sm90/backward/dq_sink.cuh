@@ -18,21 +18,21 @@ struct DqTurn {
   // In place of a predecessor: no earlier key tile reaches the half; or it started as zeros.
   static constexpr int kNone = -1, kZeros = -2;
 
+  float* sums;
   int* progress;
-  int key_tile;
+  int rows;         // Of the half, that are queries.
   int predecessor;  // An earlier key tile that reaches this half.
-  bool deterministic;
 
   FMHA_DEVICE bool first() const { return predecessor == kNone; }
-  FMHA_DEVICE bool reports() const { return first() || deterministic; }
 
-  FMHA_DEVICE void wait() const {
-    if (predecessor < 0) return;
-    while (flag().load(cuda::memory_order_acquire) <= (deterministic ? predecessor : 0)) {
-    }
+  FMHA_DEVICE bool has_come(bool deterministic) const {
+    return predecessor < 0 ||
+           flag().load(cuda::memory_order_acquire) > (deterministic ? predecessor : 0);
   }
 
-  FMHA_DEVICE void report() const { flag().store(key_tile + 1, cuda::memory_order_release); }
+  FMHA_DEVICE void report(int key_tile) const {
+    flag().store(key_tile + 1, cuda::memory_order_release);
+  }
 
   FMHA_DEVICE cuda::atomic_ref<int, cuda::thread_scope_device> flag() const {
     return cuda::atomic_ref<int, cuda::thread_scope_device>(*progress);
@@ -48,94 +48,104 @@ struct StagedDqSink {
 
   FMHA_DEVICE void init() { handoff.init(kWarpgroupWarps, kOneThread); }
 
-  FMHA_DEVICE void write(Cursor<kStages>& at, const Fragment<Half::kColumns>& dq) {
+  // `rows` of the half are queries, and the warp's start at `row`.
+  FMHA_DEVICE void write(Cursor<kStages>& at, const Fragment<Half::kColumns>& dq, int rows,
+                         int row) {
     handoff.acquire(at);
-    FMHA_UNROLL
-    for (int block = 0; block < Half::kColumns / 8; ++block) {
-      staging[at.stage()].blocks[block][threadIdx.x % kWarpgroupThreads] = dq.block(block);
-    }
+    Half::strip(staging[at.stage()].values, rows, row).write(dq, 0, [](auto* to, auto part) {
+      *to = part;
+    });
     flush_shared_stores();
     handoff.publish(at);
     at.advance();
   }
 
-  // Run by one thread.
-  FMHA_DEVICE void deliver(Cursor<kStages> at, Half* sums, DqTurn turn) {
+  // Run by one thread, whose turn has come. With `must_land`, the sums have the half on return.
+  FMHA_DEVICE void deliver(Cursor<kStages> at, const DqTurn& turn, bool must_land) {
     Half* const part = &staging[at.stage()];
-    turn.wait();
+    const int bytes = min(turn.rows, kWarpgroupRows) * Half::kColumns * int{sizeof(float)};
     handoff.wait(at);
-    if (turn.first()) {
-      cute::SM90_BULK_COPY_S2G::copy(part, sums, sizeof(Half));
-    } else {
+    if (bytes > 0 && turn.first()) {
+      cute::SM90_BULK_COPY_S2G::copy(part, turn.sums, bytes);
+    } else if (bytes > 0) {
       asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                    :
-                   : "l"(sums), "r"(cute::cast_smem_ptr_to_uint(part)), "n"(sizeof(Half))
+                   : "l"(turn.sums), "r"(cute::cast_smem_ptr_to_uint(part)), "r"(bytes)
                    : "memory");
     }
     cute::tma_store_arrive();
     cute::tma_store_wait<0>();
     handoff.empty[at.stage()].arrive();
-  }
-
-  // Run by the same thread, before the next `deliver`.
-  FMHA_DEVICE void confirm(Cursor<kStages>, DqTurn turn) {
-    if (!turn.reports()) return;
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");  // Written, not merely read.
-    turn.report();
+    if (must_land) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 };
+
+// Unlike atomicAdd, these need not ask which kind of memory an address is in.
+FMHA_DEVICE void add_to_global(float4* sums, float4 part) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(sums), "f"(part.x), "f"(part.y), "f"(part.z), "f"(part.w)
+               : "memory");
+}
+
+FMHA_DEVICE void add_to_global(float2* sums, float2 part, bool is_wanted = true) {
+  asm volatile(
+      "{.reg .pred wanted; setp.ne.s32 wanted, %3, 0; @wanted red.global.add.v2.f32 [%0], {%1, "
+      "%2};}"
+      :
+      : "l"(sums), "f"(part.x), "f"(part.y), "r"(int{is_wanted})
+      : "memory");
+}
 
 // From registers, where shared memory has no room. The writer produces a permit to write.
 template <class Half>
 struct DirectDqSink {
+  struct alignas(16) Permit {
+    float* sums;
+    int rows;
+    int first;
+  };
+
   static constexpr int kStages = 1;
-  Half* destination;
-  bool first;
-  Pipeline<1> permit;
+  Permit current;
+  Pipeline<1> permits;
 
-  FMHA_DEVICE void init() { permit.init(kOneThread, kWarpgroupWarps); }
+  FMHA_DEVICE void init() { permits.init(kOneThread, kWarpgroupWarps); }
 
-  // A half is written in pieces, left to right.
+  // A load from shared memory would queue behind the writes, so a warp takes a copy first.
+  FMHA_DEVICE Permit open(Cursor<1> at) {
+    permits.wait(at);
+    const uintptr_t sums = reinterpret_cast<uintptr_t>(current.sums);
+    const uintptr_t high = warp_uniform(sums >> 32);
+    return {reinterpret_cast<float*>(high << 32 | uint32_t(warp_uniform(sums))),
+            warp_uniform(current.rows), warp_uniform(current.first)};
+  }
+
+  // A half is written in pieces.
   template <int kColumns>
-  FMHA_DEVICE void write(Cursor<1>& at, const Fragment<kColumns>& dq, int column) {
-    if (column == 0) permit.wait(at);
-    float4* const sums = &destination->blocks[column / 8][threadIdx.x % kWarpgroupThreads];
-    if (warp_uniform(first)) {
-      FMHA_UNROLL
-      for (int block = 0; block < kColumns / 8; ++block) {
-        __stcg(sums + block * kWarpgroupThreads, dq.block(block));
-      }
+  FMHA_DEVICE static void write(const Permit& permit, const Fragment<kColumns>& dq, int row,
+                                int column) {
+    const auto sums = Half::strip(permit.sums, permit.rows, row);
+    if (permit.first) {
+      sums.write(dq, column, [](auto* to, auto part) { __stcg(to, part); });
     } else {
-      FMHA_UNROLL
-      for (int block = 0; block < kColumns / 8; ++block) {
-        const float4 part = dq.block(block);
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                     :
-                     : "l"(sums + block * kWarpgroupThreads), "f"(part.x), "f"(part.y), "f"(part.z),
-                       "f"(part.w)
-                     : "memory");
-      }
-    }
-    if (column + kColumns == Half::kColumns) {
-      __syncwarp();
-      permit.release(at);
-      at.advance();
+      sums.write(dq, column, [](auto* to, auto part) { add_to_global(to, part); });
     }
   }
 
-  // Run by one thread.
-  FMHA_DEVICE void deliver(Cursor<1>, Half* sums, DqTurn turn) {
-    turn.wait();
-    destination = sums;
-    first = turn.first();
-    permit.full[0].arrive();
-  }
-
-  // Run by the same thread, before the next `deliver`.
-  FMHA_DEVICE void confirm(Cursor<1> at, DqTurn turn) {
+  FMHA_DEVICE void close(Cursor<1>& at) {
+    __syncwarp();
+    permits.release(at);
     at.advance();
-    permit.acquire(at);
-    if (turn.reports()) turn.report();
+  }
+
+  // Run by one thread, whose turn has come. The half is on its way on return, and a report follows
+  // it.
+  FMHA_DEVICE void deliver(Cursor<1> at, const DqTurn& turn, bool) {
+    current = {turn.sums, turn.rows, turn.first()};
+    permits.full[0].arrive();
+    at.advance();
+    permits.acquire(at);
   }
 };
 

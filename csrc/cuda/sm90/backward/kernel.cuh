@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cuda/sm90/backward/dq_writer.cuh"
 #include "cuda/sm90/backward/producer.cuh"
 #include "cuda/sm90/backward/row_passes.cuh"
 #ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (warp == 0) {
       Loader<C>(params, shared).run();
     } else if (warp <= kWarpgroups) {
-      write_dq(params, shared, warp - 1);
+      DqWriter<C>(params, shared, warp - 1).run();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
@@ -69,6 +70,7 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
                      problem.query_splits, problem.drain_tiles,       tiles,
                      call.ragged(),        problem.batch_fastest != 0};
   params.schedule.spaced = problem.deterministic;
+  params.schedule.whole_sections = problem.whole_strands;
   params.log2_scale = problem.scale * kLog2E;
   FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim)));
   FMHA_TRY(params.grad_out.encode(
@@ -78,8 +80,9 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   if (C::kStagesBias) FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
 
   const RowPassParams<C> row_params{problem, buffers, params.workspace};
-  const unsigned row_blocks = problem.groups * problem.heads * problem.query_tiles;
-  LaunchShape row_shape{row_blocks, kRowPassThreads, 0, /*overlaps_previous=*/true};
+  const unsigned row_blocks = row_pass_blocks(row_params);
+  LaunchShape row_shape{row_blocks, kRowPassThreads, sizeof(RecountTiles<C>),
+                        /*overlaps_previous=*/true};
   const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
   const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
 
@@ -93,7 +96,13 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   if (int64_t{row_blocks} + blocks > problem.multiprocessors) {
     cudaDeviceGetAttribute(&on_device, cudaDevAttrMultiProcessorCount, problem.device);
   }
+  row_shape.shared_bytes = 0;
   row_shape.overlaps_previous = on_device <= problem.multiprocessors;
+  if (C::Scratch::keeps_sums_in_dq(problem)) {
+    LaunchShape shape = row_shape;
+    shape.blocks = key_pass_blocks(row_params);
+    FMHA_TRY(launch(attention_finish_dkv<C>, row_params, shape, stream));
+  }
   return launch(attention_finish_dq<C>, row_params, row_shape, stream);
 }
 

@@ -34,8 +34,9 @@ struct Config : Variant {
   using ValueTile = HeadTile<kTileKeys, kValueDim>;
   // The columns of a half of dQ must start at a panel.
   static_assert(Dq::kByRows || Dq::kColumns % 16 == 0);
-  using KeyTile = std::conditional_t<Dq::kByRows, HeadTile<kTileKeys, kKeyDim>,
-                                     SharedTile<kTileKeys, kKeyDim, panel_for(Dq::kColumns)>>;
+  using KeyTile =
+      std::conditional_t<Dq::kByRows, HeadTile<kTileKeys, kKeyDim>,
+                         SharedTile<kTileKeys, round_up(kKeyDim, 32), panel_for(Dq::kColumns)>>;
   using ScoreTile = std::conditional_t<kNarrow, SharedTile<kTileKeys, kTileQueries>,
                                        SharedTile<kTileQueries, kTileKeys>>;
   using BiasTile = SharedTile<kTileQueries, kTileKeys>;

@@ -55,6 +55,10 @@ class NarrowConsumer {
   Fragment<C::kKeyDim> dk_;
   Fragment<C::kValueDim> dv_;
   Range unmasked_;
+  int dq_rows_;  // The queries from the start of the tile whose dQ is still to come.
+  // Shared memory is the limit, so some columns of the warp's keys and values stay in registers.
+  PartlyHeld<typename C::KeyTile, C::kHeldKeyColumns> keys_;
+  PartlyHeld<typename C::ValueTile, C::kHeldValueColumns> values_;
 
  public:
   FMHA_DEVICE NarrowConsumer(const Params<C>& params, Shared<C>& shared, int warp)
@@ -68,6 +72,8 @@ class NarrowConsumer {
       unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(missing_keys() ? 0 : unmasked.end)};
       const bool has_steps = warp_uniform(at_.work().has_steps);
       if (has_steps) {
+        keys_.load(at_.k(), tile_key());
+        values_.load(at_.v(), tile_key());
         bool last = step</*kFirst=*/true>();
         FMHA_NO_UNROLL
         while (!last) last = step</*kFirst=*/false>();
@@ -94,9 +100,9 @@ class NarrowConsumer {
     const int keys = at_.warpgroup * kWarpgroupRows;
     Scores p, ds;
     shared.queries.wait(at_.query_at);
-    multiply<Element, C::kKeyDim, Into::kNew>(p, rows_of(at_.k(), keys), rows_of(at_.q()));
+    multiply<Element, C::kKeyDim, Into::kNew>(p, keys_.rows_of(at_.k(), keys), rows_of(at_.q()));
     shared.grads.wait(at_.grad_at);
-    multiply<Element, C::kValueDim, Into::kNew>(ds, rows_of(at_.v(), keys),
+    multiply<Element, C::kValueDim, Into::kNew>(ds, values_.rows_of(at_.v(), keys),
                                                 rows_of(at_.grad_out()));
     const bool last = warp_uniform(at_.step().last);
     const int query = warp_uniform(at_.step().query_tile) * C::kTileQueries;
@@ -123,6 +129,7 @@ class NarrowConsumer {
       write_dq(dq);  // Flushes dS as well.
     }
     shared.scores.publish(at_.score_at);
+    dq_rows_ = warp_uniform(at_.work().site.sequence.queries.length) - query;
     await<0>(dk_);
     shared.queries.release(at_.query_at);
     at_.next_stages();
@@ -152,7 +159,7 @@ class NarrowConsumer {
       at_.bias_at.advance();
     }
     modifiers.apply(p);
-    if (FMHA_RARELY(has_offsets)) p.subtract(ColumnStatistic<0>(at_.offsets()));
+    if (FMHA_RARELY(has_offsets)) subtract_offsets(p);
     at_.template normalize<!kStraight>(p, shift);
     if constexpr (kHasSpareRegisters) exponentiate(p);
     if (FMHA_RARELY(on_edge || partial)) {
@@ -171,6 +178,21 @@ class NarrowConsumer {
     pin(operands.p);
     pin(operands.ds);
     return operands;
+  }
+
+  // Each lane loads one offset of every 32.
+  FMHA_DEVICE void subtract_offsets(Scores& scores) const {
+    const auto offset = at_.offsets();
+    float own[C::kTileQueries / kWarpSize];
+    FMHA_UNROLL
+    for (int i = 0; i < C::kTileQueries / kWarpSize; ++i)
+      own[i] = offset(i * kWarpSize + lane_index());
+    FMHA_UNROLL
+    for (int i = 0; i < scores.kPerRow; ++i) {
+      const float value = __shfl_sync(kAllLanes, own[i / 8], i / 2 % 4 * 8 + lane_column() + i % 2);
+      scores.at(0, i) -= value;
+      scores.at(1, i) -= value;
+    }
   }
 
   FMHA_DEVICE void add_key_bias_gradient(Scores& ds) const {
@@ -203,7 +225,8 @@ class NarrowConsumer {
   FMHA_DEVICE void write_dq(const DqFragment& dq) {
     at_.shared.scores.release(dq_scores_at_);
     dq_scores_at_.advance();
-    at_.shared.dq[at_.warpgroup].write(at_.dq_at, dq);
+    at_.shared.dq[at_.warpgroup].write(at_.dq_at, dq, dq_rows_ - Dq::first_row(at_.warpgroup),
+                                       at_.warp_row);
   }
 
   // This warp's first, within the tile.
@@ -229,20 +252,19 @@ class NarrowConsumer {
   }
 
   FMHA_DEVICE void write_key_gradients() {
-    write(dk_, at_.params.problem.scale, at_.params.buffers.dk, at_.params.problem.key_dim);
-    write(dv_, at_.dv_scale(), at_.params.buffers.dv, at_.params.problem.value_dim);
-    __syncwarp();
-  }
-
-  template <int kColumns>
-  FMHA_DEVICE void write(Fragment<kColumns>& gradient, float scale, void* tensor, int dim) const {
-    const Destination to = at_.destination(tensor, dim, tile_key(), 0);
-    gradient.scale(scale);
-    if (at_.params.problem.accumulate_dkv) {
-      store_floats</*kAdd=*/true>(gradient, to);
-    } else {
-      store_packed<Element>(narrow<Element>(gradient), to);
+    dk_.scale(at_.params.problem.scale);
+    dv_.scale(at_.dv_scale());
+    if (!warp_uniform(at_.work().accumulates)) {
+      store_packed<Element>(narrow<Element>(dk_),
+                            at_.destination(/*of_values=*/false, tile_key(), 0));
+      store_packed<Element>(narrow<Element>(dv_),
+                            at_.destination(/*of_values=*/true, tile_key(), 0));
+    } else if (warp_uniform(at_.work().has_steps)) {
+      const auto add = [](auto... arguments) { add_to_global(arguments...); };
+      for_each_pair(dk_, at_.sums(/*of_values=*/false, tile_key(), 0), add);
+      for_each_pair(dv_, at_.sums(/*of_values=*/true, tile_key(), 0), add);
     }
+    __syncwarp();
   }
 };
 

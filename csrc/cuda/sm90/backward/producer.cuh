@@ -1,9 +1,12 @@
-// The warps that serve the consumers: one draws work and loads its tiles, two write dQ.
+// The warp that draws work and loads its tiles.
 #pragma once
 
 #include "cuda/sm90/backward/layout.cuh"
 
 namespace fmha::sm90::backward {
+
+// Stands in for the rows past the end of a sequence: a row without keys.
+static __device__ const RowRecord kNoRow{kInfinity, 0.f, 0.f, 0};
 
 template <class C>
 class Loader {
@@ -64,13 +67,15 @@ class Loader {
   FMHA_DEVICE Work describe(const Assignment& assignment) const {
     const fmha_problem& problem = params_.problem;
     const Sequence sequence = without_leading_keys(call(), assignment.sequence);
-    const unsigned splits = problem.query_splits;
-    const int group = assignment.head / splits;
+    const int group = assignment.head / unsigned(problem.query_splits);
+    const int split = assignment.head - group * problem.query_splits;
     Work work{{sequence, group, 0}, BandMask::of(problem, sequence), assignment.place};
     const Range tiles = Steps<C>::query_tiles(call(), work, work.key_tile);
 
     // A split takes the query tiles of one residue, the same for every key tile.
-    const int split = assignment.head - group * splits;
+    const bool is_whole = C::Scratch::strand(problem, work.site) < 0;
+    const int splits = work.splits = is_whole ? 1 : problem.query_splits;
+    work.accumulates = problem.accumulate_dkv && !is_whole;
     const int own_end = ceil_div(max(tiles.end - split, 0), splits);
     const int own_begin = ceil_div(max(tiles.begin - split, 0), splits);
     work.last_query_tile = (own_end - 1) * splits + split;
@@ -101,9 +106,23 @@ class Loader {
     });
   }
 
+  // Into the next stage of queries.
+  FMHA_DEVICE void load_statistics(const Site& site, int query) {
+    const RowRecord* const records =
+        params_.workspace.records + site.lse_index(params_.problem, query);
+    const int rows = site.sequence.queries.length - query;
+    auto& statistics = shared_.statistics[query_at_.stage()];
+    if (lane_index() == 0) copy_word(&statistics.flags, &records->flags);
+    FMHA_NO_UNROLL
+    for (int first = 0; first < C::kTileQueries; first += kWarpSize) {
+      const int row = first + lane_index(), slot = first + statistics.slot(lane_index());
+      const RowRecord* const record = row < rows ? records + row : &kNoRow;
+      copy_word(statistics.shift + slot, &record->shift);
+      copy_word(statistics.delta + slot, &record->delta);
+    }
+  }
+
   FMHA_DEVICE void load_step(const Work& work, const Step& step) {
-    constexpr int kStatisticsBytes = sizeof(typename C::Statistics);
-    const fmha_problem& problem = params_.problem;
     const Site site = step.site(work);
     const int query = step.query_tile * C::kTileQueries, key = work.key_tile * C::kTileKeys;
     if (C::kSparse && step.partial) {
@@ -114,15 +133,13 @@ class Loader {
       }
     }
     const TilePosition at = TilePosition::of(call(), site, site.sequence.queries).down(query);
-    shared_.queries.produce(
-        query_at_, C::QueryTile::kBytes + kStatisticsBytes,
-        [&](int stage) { shared_.steps[stage] = step; },
+    shared_.queries.produce_with_words(
+        query_at_, C::QueryTile::kBytes,
         [&](int stage, uint64_t* barrier) {
           params_.q.load(shared_.q[stage], at, barrier);
-          cute::SM90_BULK_COPY_G2S::copy(
-              &params_.workspace.terms[step.workspace_tile(problem, work)].statistics, barrier,
-              &shared_.statistics[stage], kStatisticsBytes);
-        });
+          shared_.steps[stage] = step;
+        },
+        [&] { load_statistics(site, query); });
     shared_.grads.produce(grad_at_, C::GradTile::kBytes, [&](int stage, uint64_t* barrier) {
       params_.grad_out.load(shared_.grad_out[stage], at, barrier);
     });
@@ -133,39 +150,5 @@ class Loader {
     }
   }
 };
-
-template <class C>
-FMHA_DEVICE void write_dq(const Params<C>& params, Shared<C>& shared, int half) {
-  const fmha_problem& problem = params.problem;
-  const bool zeroed = C::Scratch::starts_zeroed(params.call());
-  Cursor<C::DqSink::kStages> at;
-  for (WorkReceiver<C> receiver{shared}; receiver.receive(); receiver.advance()) {
-    const Work& work = receiver.work();
-    receiver.release_keys();
-    Steps<C> steps(params.call(), work);
-    DqTurn landing{};
-    FMHA_NO_UNROLL
-    while (true) {
-      // Found while the previous write lands, since the first key tile sets the pace of all.
-      const Step step = steps.next();
-      const bool done = step.query_tile < 0;
-      const int predecessor =
-          done || (C::kSparse && zeroed) ? DqTurn::kZeros : steps.previous_key_tile(step);
-      if (landing.progress != nullptr) {
-        if (cute::elect_one_sync()) shared.dq[half].confirm(at, landing);
-        __syncwarp();
-        at.advance();
-      }
-      if (done) break;
-      const int tile = step.workspace_tile(problem, work);
-      landing = {&params.workspace.progress[tile][half], work.key_tile, predecessor,
-                 problem.deterministic != 0};
-      if (cute::elect_one_sync()) {
-        shared.dq[half].deliver(at, &params.workspace.dq[tile][half], landing);
-      }
-      __syncwarp();
-    }
-  }
-}
 
 }  // namespace fmha::sm90::backward

@@ -1,6 +1,8 @@
 // The two memory-bound kernels around the backward, each with one block for a tile of queries.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/common/destinations.cuh"
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm80/recount.cuh"
@@ -10,9 +12,12 @@
 namespace fmha::sm90::backward {
 
 constexpr int kRowPassThreads = kWarpgroups * kWarpgroupThreads;
-// Keeps the rare recount from taking more registers than reading the output does.
-template <class Output>
-constexpr int kRowPassResidentBlocks = std::is_same_v<Output, float> ? 3 : 4;
+// Keeps the recount from taking more registers than reading the output does, unless it is common.
+template <class C, class Output>
+constexpr int kRowPassResidentBlocks =
+    C::kValueDim * sizeof(Output) > 512                                 ? 2
+    : C::kNatural || C::kValueDim > 64 || std::is_same_v<Output, float> ? 3
+                                                                        : 4;
 
 template <class C>
 struct RowPassParams {
@@ -20,6 +25,31 @@ struct RowPassParams {
   fmha_buffers buffers;
   typename C::Scratch workspace;
 };
+
+template <class C>
+unsigned key_pass_blocks(const RowPassParams<C>& params) {
+  return std::min<int64_t>(params.workspace.dk_values / (4 * kRowPassThreads) + 1,
+                           4 * params.problem.multiprocessors);
+}
+
+// Where dK and dV have float32 sums, all blocks share those out, and there may be more for that.
+template <class C>
+unsigned row_pass_blocks(const RowPassParams<C>& params) {
+  const fmha_problem& problem = params.problem;
+  return std::max<unsigned>(problem.groups * problem.heads * problem.query_tiles,
+                            key_pass_blocks(params));
+}
+
+// Calls `visit(index)` for this thread's share of the runs of four among `values`.
+template <class Visit>
+FMHA_DEVICE void for_each_run(int64_t values, Visit visit) {
+  const int64_t threads = int64_t{gridDim.x} * kRowPassThreads;
+#pragma unroll 2
+  for (int64_t run = int64_t{blockIdx.x} * kRowPassThreads + threadIdx.x; run < values / 4;
+       run += threads) {
+    visit(run);
+  }
+}
 
 template <class C>
 struct QueryTileOfBlock {
@@ -35,10 +65,20 @@ struct QueryTileOfBlock {
     const unsigned heads = problem.groups * problem.heads;
     const int tile = block / heads, head = block % heads;
     const typename C::Scratch::Tiles tiles{call};
+    rows = 0;
+    if (tile >= problem.query_tiles) return;
     site = {call[tiles.sequence_of(tile)], head / problem.heads, head % problem.heads};
     index = head * problem.query_tiles + tile;
     first_row = (tile - tiles.first(site.sequence.index)) * C::kTileQueries;
     rows = first_row < 0 ? 0 : site.sequence.queries.length - first_row;
+  }
+
+  // The calling warp's. Each warpgroup of the block takes a half.
+  FMHA_DEVICE auto own_sums(const RowPassParams<C>& params) const {
+    const int half = threadIdx.x / kWarpgroupThreads;
+    float* const sums = params.workspace.dq_half(site.lse_index(params.problem, first_row), half);
+    return C::Dq::strip(sums, rows - C::Dq::first_row(half),
+                        threadIdx.x / kWarpSize % kWarpgroupWarps * kFragmentRows);
   }
 
   FMHA_DEVICE int64_t offset(const fmha_strides& strides, int row) const {
@@ -46,23 +86,60 @@ struct QueryTileOfBlock {
   }
 };
 
-// For a whole warp: replaces the terms of 16 of the tile's rows with ones that have offsets.
 template <class C>
-FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile,
-                         int first) {
+struct RecountTiles {
+  static constexpr int kDim = round_up(C::kKeyDim, 32), kKeys = kDim > 64 ? 32 : 64;
+  sm80::Tile<typename C::Element, C::kTileQueries, kDim> q;
+  sm80::Tile<typename C::Element, kKeys, kDim> k[C::kNatural && kDim <= 128 ? 2 : 1];
+};
+
+// For the whole block: gives the tile's records offsets. Padding by a huge bias makes that common,
+// so the warps share the keys that they load.
+template <class C>
+FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile) {
+  constexpr int kKeys = RecountTiles<C>::kKeys;
+  using Recount = sm80::Recount<C, C::kNatural ? kKeys : 32>;
+  const Sequences call{params.problem, params.buffers};
+  RecountTiles<C>& shared = shared_storage<RecountTiles<C>>();
+  const int first = warp_uniform(threadIdx.x / kWarpSize) * kFragmentRows;
   const int lower = lane_index() % 2, row = first + lane_row() + 8 * lower;
+  const bool has_row = row < min(tile.rows, C::kTileQueries);
   const int64_t own = tile.site.lse_index(params.problem, tile.first_row + row);
-  const float lse = row < tile.rows ? params.buffers.lse[own] : -kInfinity;
-  RowTerms terms = RowTerms::of<C::kScores>(lse, 0.f);
-  if (__any_sync(kAllLanes, sm80::needs_recount<C>(lse))) {
-    sm80::Recount<C>({params.problem, params.buffers}, tile.site, tile.first_row + first)
-        .correct(terms, lower, lse);
+  const float lse = has_row ? params.buffers.lse[own] : -kInfinity;
+  const bool takes_part = __any_sync(kAllLanes, sm80::needs_recount<C>(lse));
+
+  const sm80::Inputs<typename C::Element> inputs{call, tile.site};
+  const Range keys = tiles_over<kKeys>(
+      Recount::keys_of(call, tile.site, {tile.first_row, tile.first_row + C::kTileQueries}));
+  Recount recount(call, tile.site, tile.first_row + first);
+  constexpr int kStages = std::extent_v<decltype(shared.k)>;
+  const auto fetch = [&](int index) {
+    if (index >= keys.end) return;
+    shared.k[index % kStages].template fill<kRowPassThreads>(inputs.k().from(index * kKeys));
+    sm80::commit_copies();
+  };
+  if (!keys.empty()) shared.q.template fill<kRowPassThreads>(inputs.q().from(tile.first_row));
+  fetch(keys.begin);
+  FMHA_NO_UNROLL
+  for (int index = keys.begin; index < keys.end; ++index) {
+    sm80::await_copies();
+    if (kStages > 1) fetch(index + 1);
+    FMHA_NO_UNROLL
+    for (int down = 0; takes_part && down < kKeys; down += Recount::kKeys) {
+      recount.add_tile(index * kKeys + down, [&](auto& products) {
+        sm80::multiply<C::kKeyDim>(products, sm80::rows_of<sm80::kLeft>(shared.q, first),
+                                   sm80::rows_of<sm80::kRight>(shared.k[index % kStages], down));
+      });
+    }
+    if (kStages == 1) __syncthreads(), fetch(index + 1);
   }
-  if (lane_index() % 4 >= 2) return;
-  auto& [statistics, offsets] = params.workspace.terms[tile.index];
-  offsets[statistics.slot(row)] = terms.offset;
-  statistics.shift[statistics.slot(row)] = terms.log2_divisor;
-  if (C::kNatural && row < tile.rows && params.buffers.row_terms) {
+
+  RowTerms terms = RowTerms::of<C::kScores>(lse, 0.f);
+  recount.correct(terms, lower, lse);
+  if (lane_index() % 4 >= 2 || !has_row) return;
+  params.workspace.records[own].offset = terms.offset;
+  params.workspace.records[own].shift = terms.log2_divisor;
+  if (C::kNatural && params.buffers.row_terms) {
     RowTerms& kept = reinterpret_cast<RowTerms*>(params.buffers.row_terms)[own];
     kept.offset = terms.offset;
     kept.log2_divisor = terms.log2_divisor;
@@ -70,7 +147,7 @@ FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<
 }
 
 template <class C, class Output>
-__global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<Output>)
+__global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<C, Output>)
     attention_row_statistics(const __grid_constant__ RowPassParams<C> params) {
   constexpr int kRowLanes = 8;
   constexpr int kRowsAtOnce = kRowPassThreads / kRowLanes;
@@ -79,15 +156,15 @@ __global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<Output
   const fmha_buffers& buffers = params.buffers;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  const auto& workspace = params.workspace;
+  for_each_run(workspace.dk_values + workspace.dv_values,
+               [&](int64_t run) { reinterpret_cast<float4*>(workspace.dk)[run] = {}; });
   // Last to first, which leaves in L2 what the main kernel starts on.
   const QueryTileOfBlock<C> tile(params, gridDim.x - 1 - blockIdx.x);
   if (tile.rows <= 0) return;
   const bool zeroes = C::kSparse && C::Scratch::starts_zeroed({problem, buffers});
   if (threadIdx.x < kWarpgroups) params.workspace.progress[tile.index][threadIdx.x] = zeroes;
-  if (zeroes) {
-    auto& half = params.workspace.dq[tile.index][threadIdx.x / kWarpgroupThreads];
-    for (auto& block : half.blocks) block[threadIdx.x % kWarpgroupThreads] = {};
-  }
+  if (zeroes) tile.own_sums(params).clear();
 
   // Lane `pass` of each eight finishes the row of that pass.
   const int lane = threadIdx.x % kRowLanes;
@@ -120,30 +197,50 @@ __global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<Output
     if (lane == pass) delta += dot;
   }
 
-  auto& statistics = params.workspace.terms[tile.index].statistics;
   const RowTerms terms = RowTerms::of<C::kScores>(lse, delta);
-  const bool is_large =
-      C::kNatural && __syncthreads_or(lse != -kInfinity && fabsf(lse) > kSmallScore);
-  if (C::kNatural && owns_row && buffers.row_terms) {
-    reinterpret_cast<RowTerms*>(buffers.row_terms)[own] = terms;
-  }
-  if (lane < kPasses) {
-    statistics.shift[statistics.slot(own_row)] =
-        C::kNatural ? terms.offset * (is_large ? 1.f : kLog2E) : terms.log2_divisor;
-    statistics.delta[statistics.slot(own_row)] = terms.delta;
-  }
-
   const bool has_offsets = __syncthreads_or(sm80::needs_recount<C>(lse));
-  if (threadIdx.x == 0) {
-    statistics.has_offsets = has_offsets;
-    statistics.is_large = is_large && !has_offsets;
+  const bool is_large =
+      C::kNatural &&
+      __syncthreads_or(lse != -kInfinity && fabsf(lse) > kSmallScore<typename C::Element>);
+  if (owns_row) {
+    const float shift = C::kNatural ? terms.offset * (is_large ? 1.f : kLog2E) : terms.log2_divisor;
+    const uint32_t flags = has_offsets ? kHasOffsets : is_large ? kIsLarge : 0;
+    workspace.records[own] = {shift, terms.delta, 0.f, flags};
+    if (C::kNatural && buffers.row_terms)
+      reinterpret_cast<RowTerms*>(buffers.row_terms)[own] = terms;
   }
   if (!FMHA_RARELY(has_offsets)) return;
-  const int first = warp_uniform(threadIdx.x / kWarpSize) * kFragmentRows;
-  if (first < C::kTileQueries) recount(params, tile, first);
+  __syncthreads();  // Other threads amend these records.
+  recount(params, tile);
 }
 
-// Scales and narrows the accumulated dQ.
+template <class C>
+FMHA_DEVICE void narrow_key_sums(const RowPassParams<C>& params) {
+  using Element = typename C::Element;
+  const fmha_problem& problem = params.problem;
+  const auto narrow_all = [&](const float* sums, int64_t values, void* gradient, int dim) {
+    for_each_run(values, [&](uint64_t run) {
+      const float4 four = __ldcs(reinterpret_cast<const float4*>(sums) + run);
+      const uint64_t row = run / unsigned(dim / 4), own = row / unsigned(problem.keys);
+      const unsigned strand = own + problem.whole_strands, batch = strand / problem.groups;
+      const int64_t key = (batch - own) * problem.keys + row;
+      const int64_t moved = key * problem.groups + strand % problem.groups - row;
+      static_cast<uint2*>(gradient)[run + moved * (dim / 4)] = {pack<Element>(four.x, four.y),
+                                                                pack<Element>(four.z, four.w)};
+    });
+  };
+  narrow_all(params.workspace.dk, params.workspace.dk_values, params.buffers.dk, problem.key_dim);
+  narrow_all(params.workspace.dv, params.workspace.dv_values, params.buffers.dv, problem.value_dim);
+}
+
+template <class C>
+__global__ void __launch_bounds__(kRowPassThreads)
+    attention_finish_dkv(const __grid_constant__ RowPassParams<C> params) {
+  wait_for_previous_kernel();
+  narrow_key_sums(params);
+}
+
+// Scales and narrows the accumulated dQ, and any sums for dK and dV that are not in its way.
 template <class C>
 __global__ void __launch_bounds__(kRowPassThreads)
     attention_finish_dq(const __grid_constant__ RowPassParams<C> params) {
@@ -152,17 +249,13 @@ __global__ void __launch_bounds__(kRowPassThreads)
   wait_for_previous_kernel();
   UnownedRows({problem, params.buffers}, threadIdx.x, kRowPassThreads)
       .clear_gradients<typename C::Element>();
+  if (!C::Scratch::keeps_sums_in_dq(problem)) narrow_key_sums(params);
   const QueryTileOfBlock<C> tile(params, gridDim.x - 1 - blockIdx.x);  // The last are still in L2.
   const int half = threadIdx.x / kWarpgroupThreads, thread = threadIdx.x % kWarpgroupThreads;
   const int row = Dq::first_row(half) + thread / kWarpSize * kFragmentRows;
   if (row >= tile.rows) return;
 
-  Fragment<Dq::kColumns> dq;
-  FMHA_UNROLL
-  for (int block = 0; block < Dq::kColumns / 8; ++block) {
-    const float4 sums = __ldcs(&params.workspace.dq[tile.index][half].blocks[block][thread]);
-    dq.set_block(block, sums);
-  }
+  Fragment<Dq::kColumns> dq = tile.own_sums(params).read();
   if (params.workspace.progress[tile.index][half] == 0) dq.clear();  // No key reached these rows.
   dq.scale(dq_factor(problem, tile.site));
 

@@ -13,6 +13,8 @@ struct Work {
   int last_query_tile;
   int query_tiles;           // Some may turn out to be empty.
   int first_workspace_tile;  // Of the group's first head.
+  int splits;        // Blocks that share the tile, and so take every `splits`-th tile of queries.
+  bool accumulates;  // Its dK and dV are added to float32 sums.
   bool has_steps;
 };
 
@@ -54,8 +56,10 @@ class Steps {
   std::conditional_t<C::kSparse, LiveTiles, AllTiles> live_;
 
  public:
-  FMHA_DEVICE Steps(Sequences call, const Work& work)
-      : call_(call), work_(work), live_(work.query_tiles * call.problem.heads) {}
+  FMHA_DEVICE Steps(Sequences call, const Work& work) : call_(call), work_(work), live_(count()) {}
+
+  // Some may not be live.
+  FMHA_DEVICE int count() const { return work_.query_tiles * call_.problem.heads; }
 
   // Outside these, no head of the group sees the key tile.
   FMHA_DEVICE static Range query_tiles(Sequences call, const Work& work, int key_tile) {
@@ -74,17 +78,30 @@ class Steps {
     return {step.query_tile, step.head, tile.partial};
   }
 
-  // The nearest earlier key tile that also has this step, or -1.
-  FMHA_DEVICE int previous_key_tile(const Step& step) const {
+  FMHA_DEVICE Step at(unsigned index) const {
+    const fmha_problem& problem = call_.problem;
+    const unsigned run = problem.head_by_head ? work_.query_tiles : problem.heads;
+    const int outer = index / run, inner = index - outer * run;
+    const int tiles_back = problem.head_by_head ? inner : outer;
+    return {work_.last_query_tile - tiles_back * work_.splits,
+            problem.head_by_head ? outer : inner};
+  }
+
+  FMHA_DEVICE bool is_live(const Step& step) const {
+    return !C::kSparse || kind(step, work_.key_tile) & kSomeVisible;
+  }
+
+  // For one lane, without a sparse mask: the nearest earlier key tile that has this step, or -1.
+  FMHA_DEVICE int previous_in_band(const Step& step) const {
     const int nearest = work_.key_tile - 1;
-    const auto has_step = [&](int key_tile) {
-      return query_tiles(call_, work_, key_tile).contains(step.query_tile);
-    };
-    if (!C::kSparse || !SparseMask::present(call_.buffers)) {
-      return nearest >= 0 && has_step(nearest) ? nearest : -1;
-    }
+    return nearest >= 0 && reaches(nearest, step) ? nearest : -1;
+  }
+
+  // The same under a sparse mask, for which the whole warp searches.
+  FMHA_DEVICE int previous_live(const Step& step) const {
+    const int nearest = work_.key_tile - 1;
     const auto found = LiveTiles(work_.key_tile).next([&](int index) {
-      return has_step(nearest - index) ? kind(step, nearest - index) : 0;
+      return reaches(nearest - index, step) ? kind(step, nearest - index) : 0;
     });
     return found.index < 0 ? -1 : nearest - found.index;
   }
@@ -94,13 +111,8 @@ class Steps {
     return {key_tile * C::kTileKeys, min((key_tile + 1) * C::kTileKeys, work.mask.columns)};
   }
 
-  FMHA_DEVICE Step at(unsigned index) const {
-    const fmha_problem& problem = call_.problem;
-    const unsigned run = problem.head_by_head ? work_.query_tiles : problem.heads;
-    const int outer = index / run, inner = index - outer * run;
-    const int tiles_back = problem.head_by_head ? inner : outer;
-    return {work_.last_query_tile - tiles_back * problem.query_splits,
-            problem.head_by_head ? outer : inner};
+  FMHA_DEVICE bool reaches(int key_tile, const Step& step) const {
+    return query_tiles(call_, work_, key_tile).contains(step.query_tile);
   }
 
   FMHA_DEVICE Range queries_of(const Step& step) const {

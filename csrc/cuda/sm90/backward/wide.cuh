@@ -74,7 +74,10 @@ class WideConsumer {
 
     await<1>(p);
     modifiers.apply(p);
-    if (FMHA_RARELY(has_offsets)) p.subtract([&](int i) { return of_query(at_.offsets(), i); });
+    if (FMHA_RARELY(has_offsets)) {
+      const auto offset = at_.offsets();
+      p.subtract([&](int i) { return offset(at_.warp_row + lane_row() + i / 2 % 2 * 8); });
+    }
     at_.normalize(p, [&](int i) { return of_query(at_.statistics().shift, i); });
     exponentiate(p);
     if (on_edge || partial) {
@@ -102,19 +105,21 @@ class WideConsumer {
     shared.scores.wait(at_.score_at);
     start_dq(dq, 0);
     start_slices<0, kOwnValueSlices>();
+    auto& sink = shared.dq[at_.warpgroup];
+    const auto permit = sink.open(at_.dq_at);
     await<kOwnValueSlices>(dq);
-    shared.dq[at_.warpgroup].write(at_.dq_at, dq, 0);
+    sink.write(permit, dq, at_.warp_row, 0);
 
     constexpr bool kTwoPieces = kDqPiece < Dq::kColumns;
-    constexpr int kOwnKeySlices = kOwnSlices - kOwnValueSlices;
-    if constexpr (kTwoPieces) start_dq(dq, kDqPiece);
-    await<kTwoPieces>();
+    await<0>();
     shared.grads.release(at_.grad_at);
+    if constexpr (kTwoPieces) start_dq(dq, kDqPiece);
     start_slices<kOwnValueSlices, kOwnSlices>();
     if constexpr (kTwoPieces) {
-      await<kOwnKeySlices>(dq);
-      shared.dq[at_.warpgroup].write(at_.dq_at, dq, kDqPiece);
+      await<kOwnSlices - kOwnValueSlices>(dq);
+      sink.write(permit, dq, at_.warp_row, kDqPiece);
     }
+    sink.close(at_.dq_at);
     await<0>();
     FMHA_UNROLL
     for (int own = 0; own < kOwnSlices; ++own) pin(slices_[own]);
@@ -146,16 +151,13 @@ class WideConsumer {
     const fmha_problem& problem = at_.params.problem;
     const int slice = slice_of(own);
     const bool of_values = slice < kValueSlices;
-    const Destination to = at_.destination(
-        of_values ? at_.params.buffers.dv : at_.params.buffers.dk,
-        of_values ? problem.value_dim : problem.key_dim, 0, first_column(slice) + at_.warp_row);
+    const int column = first_column(slice) + at_.warp_row;
     slices_[own].scale(of_values ? at_.dv_scale() : problem.scale);
-    if (problem.accumulate_dkv) {
-      store_transposed<float>(slices_[own], to,
-                              [](float* sum, float part) { atomicAdd(sum, part); });
+    if (warp_uniform(at_.work().accumulates)) {
+      add_transposed(slices_[own], at_.sums(of_values, 0, column));
     } else {
-      store_transposed<Element>(slices_[own], to,
-                                [](Element* element, float value) { *element = Element(value); });
+      store_transposed<Element>(narrow<Element>(slices_[own]),
+                                at_.destination(of_values, 0, column));
     }
   }
 

@@ -17,6 +17,8 @@ class Consumer {
   using Element = typename C::Element;
   using Scores = Fragment<C::kTileKeys>;
   using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain>;
+  // A search runs under P V, where there are registers for that.
+  static constexpr bool kSearchesEarly = C::kValueDim < 256 && !C::kDropout;
 
   const Params<C>& params_;
   Shared<C>& shared_;
@@ -70,12 +72,21 @@ class Consumer {
     turns_.pass();
 
     await_scores</*kPending=*/1>(scores);
-    await_output();
-    if (FMHA_RARELY(!softmax_.coasts() ||
-                    !softmax_.try_add(scores, params_.log2_scale, probabilities_))) {
-      output_.scale_rows(softmax_.search(scores, params_.log2_scale).rows);
-      softmax_.add(scores, params_.log2_scale, probabilities_);
+    const float log2_scale = params_.log2_scale;
+    const bool coasts = softmax_.coasts();
+    const bool awaits_first = coasts || !kSearchesEarly;
+    if (awaits_first) {
+      await<0>(output_);
+      shared_.values.release(value_at_);
     }
+    if (!coasts || !softmax_.try_add(scores, log2_scale, probabilities_)) {
+      const auto found = softmax_.search(scores, log2_scale);
+      if constexpr (kSearchesEarly) await<0>(output_);
+      if (!awaits_first) shared_.values.release(value_at_);
+      output_.scale_rows(found.factors);
+      softmax_.add(scores, found, log2_scale, probabilities_);
+    }
+    value_at_.advance();
     drop();
   }
 
@@ -86,9 +97,10 @@ class Consumer {
     turns_.pass();
 
     await_scores</*kPending=*/1, /*kFirst=*/true>(scores);
-    await_output();
     const Softmax finished_softmax = softmax_;
-    softmax_.start(own_rows(), scores, params_.log2_scale, probabilities_);
+    const auto found = softmax_.start(own_rows(), scores, params_.log2_scale);
+    await_output();
+    softmax_.add(scores, found, params_.log2_scale, probabilities_);
     drop();
     write_output(params_, shared_, finished, tile_row_, output_, finished_softmax);
     output_.clear();
@@ -100,7 +112,8 @@ class Consumer {
     turns_.pass();
 
     await_scores</*kPending=*/0, /*kFirst=*/true>(scores);
-    softmax_.start(own_rows(), scores, params_.log2_scale, probabilities_);
+    const auto found = softmax_.start(own_rows(), scores, params_.log2_scale);
+    softmax_.add(scores, found, params_.log2_scale, probabilities_);
     drop();
     output_.clear();
   }
@@ -114,8 +127,11 @@ class Consumer {
 
   FMHA_DEVICE const Work& work() const { return shared_.work[work_at_.stage()]; }
 
-  FMHA_DEVICE int first_row() const { return work().rows.begin + tile_row_; }
-  FMHA_DEVICE int own_rows() const { return work().rows.end - first_row(); }
+  FMHA_DEVICE const Seat& seat() const { return shared_.seats[tile_row_ / kFragmentRows]; }
+  FMHA_DEVICE Site site() const { return seat().site(params_.problem, work()); }
+  FMHA_DEVICE int first_row() const { return work().rows.begin + seat().row; }
+  FMHA_DEVICE int own_rows() const { return seat().rows(params_.problem, work()); }
+  // Heads share a tile only if they share this mask.
   FMHA_DEVICE SparseMask sparse() const { return {params_.call(), work().site}; }
 
   FMHA_DEVICE bool receive_work() {
@@ -141,7 +157,8 @@ class Consumer {
     const int row = first_row(), key = step_.key();
     const bool partial = C::kSparse && step_.partial();
     if (kFirst || !C::kFetchesAhead) fetch(step_);
-    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), work().site, row, key,
+    const Site own_site = site();
+    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), own_site, row, key,
                                                            key_bias_);
     auto keep = KeepBits<C::kTileKeys>::all();
     if (partial) keep = sparse().template keep_bits<C::kTileKeys>(row, key, mask_words_);
@@ -167,7 +184,7 @@ class Consumer {
 
   FMHA_DEVICE void fetch(Step step) {
     if constexpr (C::kScores >= kAnyTerms)
-      key_bias_ = {params_.call(), work().site, first_row(), step.key()};
+      key_bias_ = {params_.call(), site(), first_row(), step.key()};
     mask_words_ = C::kSparse && step.partial()
                       ? sparse().template fetch<C::kTileKeys>(first_row(), step.key())
                       : SparseMask::Words{};
@@ -175,8 +192,7 @@ class Consumer {
 
   FMHA_DEVICE void drop() {
     if constexpr (C::kDropout) {
-      const Site& site = work().site;
-      const ScorePosition at{site.sequence.index, site.flat_head(params_.problem), first_row(),
+      const ScorePosition at{site().sequence.index, site().flat_head(params_.problem), first_row(),
                              step_.key()};
       dropout_.draw<C::kTileKeys>(at).for_each([&](int i, bool kept) {
         if (!kept) probabilities_.words[i / 2] &= i % 2 ? 0x0000ffff : 0xffff0000;

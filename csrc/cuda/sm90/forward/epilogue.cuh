@@ -1,7 +1,7 @@
-// Normalises a warp's 16 rows of output and writes them with their LSE.
+// Normalises a warp's 16 rows of output and writes them with their LSE, or leaves them as a piece.
 #pragma once
 
-#include "cuda/common/destinations.cuh"
+#include "cuda/common/pieces.cuh"
 #include "cuda/sm90/forward/layout.cuh"
 
 namespace fmha::sm90::forward {
@@ -10,12 +10,12 @@ namespace fmha::sm90::forward {
 template <class C>
 FMHA_DEVICE void store_through_shared(const Params<C>& params, typename C::OutputTile& staging,
                                       const PackedFragment<C::kValueDim>& output, int tile_row,
-                                      TilePosition tile) {
+                                      TilePosition at) {
   cute::tma_store_wait<0>();
   __syncwarp();
   staging.store(output, tile_row);
   flush_shared_stores();
-  if (cute::elect_one_sync()) params.out.store(staging, tile_row, tile.down(tile_row));
+  if (cute::elect_one_sync()) params.out.store(staging, tile_row, at);
 }
 
 template <class C, class Softmax>
@@ -24,25 +24,35 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
                               const Softmax& softmax) {
   using Element = typename C::Element;
   const fmha_problem& problem = params.problem;
-  const int rows = warp_uniform(work.rows.end - work.rows.begin - tile_row);
+  const Seat seat = shared.seats[tile_row / kFragmentRows];
+  const int rows = warp_uniform(seat.rows(problem, work));
   if (rows <= 0) return;
 
-  const int row = work.rows.begin + tile_row;
-  auto totals = softmax.finish(problem.scale);
-  totals.complete(params.call(), work.site);
-  const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
-  output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
+  const Site site = seat.site(problem, work);
+  const int row = work.rows.begin + seat.row;
+  const bool is_piece = FMHA_RARELY(problem.key_splits > 1);
+  if (is_piece) {
+    Pieces{params.call()}.store_totals(site, work.split, row, rows, softmax);
+  } else {
+    auto totals = softmax.finish(problem.scale);
+    totals.complete(params.call(), site);
+    const float keep_scale = C::kDropout ? problem.keep_scale : 1.f;
+    output.scale_rows({totals.normalizer[0] * keep_scale, totals.normalizer[1] * keep_scale});
+    store_lse(params.call(), site, row, rows, totals.lse);
+  }
 
-  Destination to = output_destination(params.call(), work.site, row, 0);
+  Destination to = is_piece ? Pieces{params.call()}.destination(site, work.split, row, 0)
+                            : output_destination(params.call(), site, row, 0);
   to.rows = rows;
-  if (problem.out_is_float32) {
-    store_floats</*kAdd=*/false>(output, to);
+  if (is_piece || problem.out_is_float32) {
+    store_floats(output, to);
   } else if constexpr (C::kStagesOutput) {
-    store_through_shared(params, shared.out, narrow<Element>(output), tile_row, work.position);
+    TilePosition at = work.position.down(seat.row);
+    at.head = site.head;
+    store_through_shared(params, shared.out, narrow<Element>(output), tile_row, at);
   } else {
     store_packed<Element>(narrow<Element>(output), to);
   }
-  store_lse(params.call(), work.site, row, rows, totals.lse);
   __syncwarp();
 }
 

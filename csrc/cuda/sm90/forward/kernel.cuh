@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cuda/common/pieces.cuh"
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm90/forward/producer.cuh"
 #ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
@@ -26,6 +27,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     shared.values.init(kOneThread, C::kConsumerWarps);
     shared.biases.init(kOneThread, C::kConsumerWarps);
     cutlass::arch::fence_barrier_init();
+  }
+  if (threadIdx.x < C::kConsumerWarps) {
+    shared.seats[threadIdx.x] = Seat::of(threadIdx.x, params.tile_rows);
   }
   __syncthreads();
   wait_for_previous_kernel();
@@ -50,17 +54,21 @@ template <class Variant>
 Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
   using C = Config<Variant>;
   const Sequences call{problem, buffers};
-  const int heads = problem.groups * problem.heads;
-  const int tiles = ceil_div(problem.max_queries, C::kTileQueries);
+  const int tile_rows = C::kTileQueries / problem.packed_heads;
+  const int packs = ceil_div(problem.heads, problem.packed_heads);
+  const int heads = problem.groups * problem.key_splits * packs;
+  const int tiles = ceil_div(problem.max_queries, tile_rows);
 
   Params<C> params;
   params.problem = problem;
   params.buffers = buffers;
-  params.schedule = {buffers.counters, problem.sequences,         heads,
-                     problem.heads,    problem.drain_tiles,       tiles,
-                     call.ragged(),    problem.batch_fastest != 0};
+  params.schedule = {
+      buffers.counters, problem.sequences,         heads, packs, problem.drain_tiles, tiles,
+      call.ragged(),    problem.batch_fastest != 0};
   params.log2_scale = problem.scale * kLog2E;
-  FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim)));
+  params.tile_rows = tile_rows;
+  FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim),
+                           problem.packed_heads));
   FMHA_TRY(params.k.encode(TensorView::of_keys(call, buffers.k, problem.k, problem.key_dim)));
   FMHA_TRY(params.v.encode(TensorView::of_keys(call, buffers.v, problem.v, problem.value_dim)));
   if (C::kStagesBias) FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
@@ -71,8 +79,9 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
 
   const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
   const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
-  return launch(attention_forward<C>, params,
-                {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream);
+  FMHA_TRY(launch(attention_forward<C>, params,
+                  {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream));
+  return merge_pieces<C>(call, stream, /*overlaps_previous=*/true);
 }
 
 }  // namespace fmha::sm90::forward

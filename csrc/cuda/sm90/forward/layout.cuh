@@ -32,12 +32,33 @@ struct Config : Variant {
   using BiasTile = SharedTile<kTileQueries, Variant::kTileKeys>;
 };
 
-// One tile of queries of one head.
+// One tile of queries, of the site's head and the next `packed_heads - 1`, over one split of keys.
 struct Work {
   Site site;   // Its sequence's index is negative when there is no more.
   Range rows;  // In the sequence. The tile starts at `rows.begin` and may reach past their end.
   BandMask mask;
   TilePosition position;  // Of the tile in q and out.
+  int split;
+};
+
+// Where a warp's 16 rows lie among those of a work.
+struct Seat {
+  int head;
+  int row;
+
+  FMHA_DEVICE static Seat of(int warp, int tile_rows) {
+    const int head = unsigned(warp * kFragmentRows) / tile_rows;
+    return {head, warp * kFragmentRows - head * tile_rows};
+  }
+
+  // A group's last work may have heads to spare. Their warps have no rows, and borrow a site.
+  FMHA_DEVICE int rows(const fmha_problem& problem, const Work& work) const {
+    return work.site.head + head < problem.heads ? work.rows.end - work.rows.begin - row : 0;
+  }
+
+  FMHA_DEVICE Site site(const fmha_problem& problem, const Work& work) const {
+    return {work.site.sequence, work.site.group, min(work.site.head + head, problem.heads - 1)};
+  }
 };
 
 // One of the key tiles that a work visits: at least one, last to first.
@@ -65,6 +86,7 @@ struct Params {
   fmha_buffers buffers;
   Schedule schedule;
   float log2_scale;
+  int tile_rows;  // Of each head in a tile.
 
   FMHA_DEVICE Sequences call() const { return {problem, buffers}; }
 };
@@ -86,6 +108,7 @@ struct Shared {
   Pipeline<C::kBiasStages> biases;
   Step steps[C::kKeyStages][2];  // That of the stage, and the one after it unless it is the last.
   Work work[kWorkSlots];
+  Seat seats[C::kConsumerWarps];  // Here to save registers.
 };
 
 }  // namespace fmha::sm90::forward

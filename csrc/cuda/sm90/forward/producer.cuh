@@ -27,7 +27,7 @@ class Producer {
     while (true) {
       const Assignment assignment = scheduler_.assign(
           params_.schedule, drawn + gridDim.x,
-          [&](int index) { return ceil_div(call().queries(index).length, C::kTileQueries); });
+          [&](int index) { return ceil_div(call().queries(index).length, params_.tile_rows); });
       if (assignment.sequence < 0) break;
 
       const Work& work = post(describe(assignment));
@@ -45,6 +45,7 @@ class Producer {
       });
     }
     if (values.head >= 0) load_values(values);
+    if (params_.problem.key_splits > 1) let_next_kernel_start();
     post(Work{{{-1}}});
     shared_.queries.produce(query_at_, 0, [](int, uint64_t*) {});
     Scheduler::retire(params_.schedule);
@@ -60,13 +61,16 @@ class Producer {
     // Under a sparse mask they keep to its cells instead.
     const int length = sequence.queries.length;
     const bool on_cells = C::kSparse && SparseMask::present(params_.buffers);
-    const int end =
-        (on_cells ? round_up(length, C::kTileQueries) : round_up(length, kFragmentRows)) -
-        assignment.place * C::kTileQueries;
-    const int group = static_cast<unsigned>(assignment.head) / problem.heads;
+    const int tile_rows = params_.tile_rows;
+    const int end = (on_cells ? round_up(length, tile_rows) : round_up(length, kFragmentRows)) -
+                    assignment.place * tile_rows;
+    // A section is the heads of one group, over one split of its keys.
+    const unsigned packs = params_.schedule.section_heads, section = assignment.head / packs;
+    const int group = section / problem.key_splits;
 
-    Work work{{sequence, group, assignment.head - group * problem.heads}};
-    work.rows = {max(end - C::kTileQueries, 0), min(end, length)};
+    Work work{{sequence, group, int(assignment.head - section * packs) * problem.packed_heads}};
+    work.split = section - group * problem.key_splits;
+    work.rows = {max(end - tile_rows, 0), min(end, length)};
     work.mask = BandMask::of(problem, sequence);
     work.position = TilePosition::of(call(), work.site, sequence.queries).down(work.rows.begin);
     return work;
@@ -77,7 +81,8 @@ class Producer {
     const SparseMask sparse{call(), work.site};
     const Range in_band = work.mask.seen(work.rows);
     const Range tiles =
-        tiles_over<C::kTileKeys>(C::kSparse ? sparse.seen_keys(work.rows, in_band) : in_band);
+        tiles_over<C::kTileKeys>(C::kSparse ? sparse.seen_keys(work.rows, in_band) : in_band)
+            .share(work.split, params_.problem.key_splits);
     const auto key_of = [&](int index) { return (tiles.end - 1 - index) * C::kTileKeys; };
     const auto kind_of = [&](int index) -> uint32_t {
       if constexpr (!C::kSparse) return kSomeVisible;

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import torch
 
 from fmha._ops.draft import Draft
+from fmha._spec import cost
+from fmha._spec.cost import Estimate, Traffic, Walk
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
+from fmha.backends._division import Rates, estimate_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import bound_limits, params_of, prepare_inputs, sources
 from fmha.backends.cutlass import _bias_grad
@@ -19,7 +22,9 @@ from fmha.native._source import symbol
 
 # A split must be long enough to repay its float32 additions and the launches around them.
 _MIN_SPLIT_ROWS = 512
-_STRIP_ROWS = 16
+# Under a causal mask the longest tile is twice the mean, and a few rounds of blocks even that out.
+_CAUSAL_ROUNDS = 4
+_RATES = Rates(speed=0.66, start=1.4, set_up=17.5, alone=1.1)
 _ROW_TERMS_BYTES = 16
 
 
@@ -40,7 +45,8 @@ def divide(problem: Problem, variant: Variant) -> Division:
 
     def splits(blocks: int, walked: int) -> int:
         """Where tiles are too few to fill the card, several blocks share the walk of each."""
-        idle = variant.machine.multiprocessors // (call.sequences * max(blocks, 1))
+        rounds = _CAUSAL_ROUNDS if (call.window_left < 0) != (call.window_right < 0) else 1
+        idle = rounds * variant.machine.multiprocessors // (call.sequences * max(blocks, 1))
         return 1 if deterministic else max(min(idle, walked // _MIN_SPLIT_ROWS), 1)
 
     if isinstance(tuning, WideTuning):
@@ -49,22 +55,19 @@ def divide(problem: Problem, variant: Variant) -> Division:
         key_splits = splits(
             heads * slices * math.ceil(call.max_queries / tuning.owned), call.max_keys
         )
-        strips = 0
+        query_sums = 0
     else:
         key_tiles, key_splits = math.ceil(call.max_keys / tuning.tile_keys), 1
-        strips = call.batch * math.ceil(call.queries / _STRIP_ROWS)
-        if problem.mask.layout is not None:
-            strips = call.queries // _STRIP_ROWS + call.sequences
+        query_sums = 0 if deterministic else heads * rows * variant.key_dim
     query_splits = splits(call.groups * key_tiles, call.max_queries * min(call.heads, 4))
     accumulates = query_splits > 1 or MaskPart.GAPPY in problem.mask.parts
 
-    query_sum_bytes = 0 if deterministic else 4 * heads * strips * _STRIP_ROWS * variant.key_dim
-    total = query_sum_bytes + heads * rows * _ROW_TERMS_BYTES
+    total = 4 * query_sums + heads * rows * _ROW_TERMS_BYTES
     if problem.q.dtype != torch.float32:  # Else they are the results themselves.
         total += 4 * heads * rows * call.key_dim * (key_splits > 1)
         key_values = call.batch * call.keys * call.groups * (call.key_dim + call.value_dim)
         total += 4 * key_values * accumulates
-    return Division(query_splits, key_splits, accumulates, query_sum_bytes, total)
+    return Division(query_splits, key_splits, accumulates, 4 * query_sums, total)
 
 
 def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
@@ -102,7 +105,25 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         _bias_grad.plan(draft, problem, machine)
 
 
-def cost(problem: Problem, variant: Variant, machine: Machine) -> Resources:
+def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
+    call, card, row = Extents.of(problem), machine.card, variant.backward_tuning
+    division = divide(problem, variant)
+    if isinstance(row, WideTuning):
+        queries, keys, columns = row.walked, row.owned, 5 * call.key_dim + 3 * call.value_dim
+    else:
+        queries, keys, columns = *row[:2], 3 * variant.key_dim + 2 * variant.value_dim
+    walk, traffic = (
+        Walk.of(call, queries, keys, owns_keys=True),
+        Traffic.of(call, problem.q.itemsize),
+    )
+    pace = _RATES.pace(card, (queries, keys), columns, cost.dtype_speed(problem))
+    pace, streamed = pace._replace(step=pace.step * call.heads), traffic.backward + 3 * traffic.q
+    main = estimate_of(walk.tiles * call.groups, walk, division.query_splits, pace, card, streamed)
+    row_passes = card.memory(2 * traffic.out + 5 * traffic.q)
+    return main.then(row_passes).then(cost.launches(4 * division.accumulates))
+
+
+def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
     total = divide(problem, variant).workspace_bytes
     if problem.mask.needs_gradient:
         total += _bias_grad.workspace_bytes(problem, machine)

@@ -1,15 +1,61 @@
 """Plans the forward kernel."""
 
+import math
+
+import torch
+
 from fmha._ops.draft import Draft
+from fmha._spec import cost
+from fmha._spec.cost import Estimate, Traffic
+from fmha._spec.extents import Extents
+from fmha._spec.problem import Problem, Resources
+from fmha.backends._division import (
+    MOST_SPLITS,
+    Division,
+    Rates,
+    by_queries,
+    piece_bytes,
+    shares_sparse_mask,
+)
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import params_of, prepare_inputs, sources
 from fmha.backends.cutlass._machine import Machine
+from fmha.backends.cutlass._sm80.tuning import WideTuning
 from fmha.backends.cutlass._sm80.variants import Variant
 from fmha.native._source import symbol
 
+_RATES = Rates(speed=1.0, start=1.9, set_up=8.5, alone=1.6)
+
+
+def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
+    call, card, row = Extents.of(problem), machine.card, variant.forward_tuning
+    if isinstance(row, WideTuning):
+        slices = math.ceil(call.value_dim / row.slice)
+        tile, columns, warps = (row.owned, row.walked), call.key_dim + row.slice, 1
+        # Slices are more works, as groups are.
+        tiled = call._replace(groups=call.groups * slices, value_dim=call.value_dim // slices)
+    else:
+        tile, columns, warps, tiled = row[:2], variant.key_dim + variant.value_dim, row[2], call
+    pace = _RATES.pace(card, tile, columns, cost.dtype_speed(problem))
+    packs = tuple(x for x in (1, 2, 4, 8) if x <= (warps if shares_sparse_mask(problem) else 1))
+    return by_queries(
+        tiled, card, pace, Traffic.of(call, problem.q.itemsize).forward, packs, MOST_SPLITS
+    )
+
 
 def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
+    _, packed_heads, splits, _ = divide(draft.problem, variant, machine)
     prepare_inputs(draft, variant.scores)
     draft.allocate_results(draft.problem.v.shape[-1], any_strides=True)
-    params = params_of(draft, machine.multiprocessors)
+    if workspace := piece_bytes(draft.problem, splits):
+        draft.allocate("workspace", [workspace], torch.uint8)
+    params = params_of(draft, machine.multiprocessors, packed_heads=packed_heads, key_splits=splits)
     launch(draft, variant.forward_unit(), symbol(), params, sources(draft), stride_unit=1)
+
+
+def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
+    return Resources(workspace_bytes=piece_bytes(problem, divide(problem, variant, machine).splits))
+
+
+def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
+    return divide(problem, variant, machine).estimate

@@ -76,7 +76,7 @@ _SMALL_FORWARD: dict[Row, ForwardTuning | WideTuning] = {
     (4, 32, 32): ForwardTuning(128, 32, 4, 2, 2),
     (4, 64, 64): ForwardTuning(128, 32, 4, 1, 2),
     (4, 128, 128): ForwardTuning(128, 32, 8),
-    # The forward is never split, and with 32 rows a VAE's 4096 tokens still fill the card.
+    # With 32 rows, a VAE's 4096 tokens fill the card without splits.
     (4, MAX_HEAD, MAX_HEAD): WideTuning(512, 32, 2, 2, owned=32),
 }
 _MEDIUM_FORWARD = {

@@ -59,6 +59,8 @@ class Variant(NamedTuple):
         row = self.forward_tuning
         if isinstance(row, WideTuning):
             return [self._entry(row, "wide", "run_pass<{}, fmha::sm80::wide::kOutput>")]
+        if self.scores is ScoreKind.STAGED_BIAS:  # Its pieces take those registers.
+            row = row._replace(holds_queries=False)
         return [self._entry(row, "forward", "run<{}>")]
 
     def backward_entries(self, deterministic: bool) -> list[Entry]:

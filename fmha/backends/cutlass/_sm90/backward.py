@@ -2,14 +2,17 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fmha._ops.draft import Draft
+from fmha._spec import cost
+from fmha._spec.cost import Estimate, Traffic
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
+from fmha.backends._division import MOST_SPLITS, Division, Pace, Rates, by_keys
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import (
     MAX_LENGTH,
@@ -20,67 +23,71 @@ from fmha.backends._native_training import (
 )
 from fmha.backends.cutlass import _bias_grad
 from fmha.backends.cutlass._machine import Machine, hides_leading_keys
-from fmha.backends.cutlass._sm90.tuning import SPACING_STEPS, drain_rounds
+from fmha.backends.cutlass._sm90.tuning import SPACING_STEPS, WARPGROUP_ROWS, drain_rounds
 from fmha.backends.cutlass._sm90.variants import Variant
 from fmha.native._source import symbol
 
-# A split must be long enough to repay its float32 additions and the launches around them.
-_MIN_SPLIT_STEPS = 16
+_MOST_LATE_SPLITS = 8
+_RATES = Rates(speed=1.13, start=1.6, set_up=19.5, turn=0.86, lag=0.12)
 
 
-class Division(NamedTuple):
-    """How the work is divided, and the memory that takes."""
+def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
+    call, card, (queries, keys, *_) = Extents.of(problem), machine.card, variant.backward_tuning
+    columns = 3 * variant.key_dim + 2 * variant.value_dim
+    traffic = Traffic.of(call, 2)
+    streamed = 3 * traffic.q + traffic.out + 2 * traffic.kv
+    pace = _RATES.pace(card, (queries, keys), columns, card.newest)
+    division = by_keys(call, card, pace, streamed, 1 if problem.deterministic else MOST_SPLITS)
+    if division.splits > 1 or problem.deterministic or problem.mask.parts:
+        return division
+    return division._replace(**_filled_last_round(call, pace, card.multiprocessors))
 
-    query_splits: int
-    accumulates: bool  # Several blocks add to one key's dK and dV, in float32.
-    query_tiles: int
-    scratch_bytes: int
-    accumulator_bytes: int
+
+def _filled_last_round(call: Extents, pace: Pace, processors: int) -> dict[str, Any]:
+    """Equal works may leave their last round half empty. Then only the last strands are split."""
+    tiles, steps = math.ceil(call.keys / pace.keys), math.ceil(call.queries / pace.queries)
+    strands = call.batch * call.groups
+    whole = strands * tiles // processors * processors // tiles
+    # Their float32 dK and dV lie in dq, beside 16 bytes for each row.
+    room = strands * call.heads * call.queries * (2 * call.key_dim - 16)
+    if (
+        not 0 < whole < strands
+        or 4 * (strands - whole) * call.keys * (call.key_dim + call.value_dim) > room
+    ):
+        return {}
+    work = pace.rates.start + steps * call.heads * pace.step
+    rounds = math.ceil(whole * tiles / processors)
+
+    def time(splits: int) -> float:
+        piece = 2 * pace.rates.start + math.ceil(steps / splits) * call.heads * pace.step
+        early = (rounds * processors - whole * tiles) * (work // piece)
+        late = max((strands - whole) * tiles * splits - early, 0)
+        return rounds * work + math.ceil(late / processors) * piece + 2 * cost.LAUNCH
+
+    splits = min(range(2, _MOST_LATE_SPLITS + 1), key=time)
+    is_faster = time(splits) < 0.99 * math.ceil(strands * tiles / processors) * work
+    return {"splits": splits, "whole_strands": whole} if is_faster else {}
 
 
-def divide(problem: Problem, variant: Variant, multiprocessors: int) -> Division:
-    call, deterministic = Extents.of(problem), problem.deterministic
-    tile_queries, tile_keys = variant.backward_tuning[:2]
-    sequence_tiles = math.ceil(call.max_queries / tile_queries)
-    if problem.mask.layout is None:
-        query_tiles = call.batch * sequence_tiles
-    else:
-        query_tiles = call.queries // tile_queries + call.sequences
-
-    # Where key tiles are too few to fill the card, several blocks share the queries of each.
-    blocks = call.sequences * call.groups * max(math.ceil(call.max_keys / tile_keys), 1)
-    most_splits = min(sequence_tiles, sequence_tiles * call.heads // _MIN_SPLIT_STEPS)
-    splits = 1 if deterministic else max(min(multiprocessors // blocks, most_splits), 1)
-    accumulates = splits > 1 or MaskPart.GAPPY in problem.mask.parts
-
-    # As in workspace.cuh: float32 dQ, two progress flags, and row terms unless they fit in dq.
-    tile_bytes = 4 * (tile_queries * variant.key_dim + 2)
-    term_bytes = 12 * tile_queries + 16
-    if query_tiles * term_bytes > call.batch * call.queries * call.key_dim * 2:
-        tile_bytes += term_bytes
-    key_bytes = 4 * call.groups * (call.key_dim + call.value_dim)
-    return Division(
-        splits,
-        accumulates,
-        query_tiles,
-        call.groups * call.heads * query_tiles * tile_bytes,
-        call.batch * call.keys * key_bytes if accumulates else 0,
-    )
+def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
+    traffic = Traffic.of(Extents.of(problem), 2)
+    row_passes = machine.card.memory(2 * traffic.out + 3 * traffic.q)
+    return divide(problem, variant, machine).estimate.then(row_passes)
 
 
 def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
     problem, processors = draft.problem, machine.multiprocessors  # With the caller's own bias.
     call, dtype, bias = Extents.of(problem), problem.q.dtype, problem.mask.bias
-    division = divide(problem, variant, processors)
+    division = divide(problem, variant, machine)
+    splits, accumulates = division.splits, _accumulates(problem, division)
     prepare_inputs(draft, variant.scores)
 
     # Some keys may lie in no block's tile.
     skips_keys = MaskPart.PADDED in problem.mask.parts or hides_leading_keys(problem.mask)
-    key_dtype = torch.float32 if division.accumulates else dtype
     draft.allocate("dq", problem.q.shape, dtype)
     for name, x in ("dk", problem.k), ("dv", problem.v):
-        draft.allocate(name, x.shape, key_dtype, zeroed=division.accumulates or skips_keys)
-    draft.allocate("workspace", [division.scratch_bytes], torch.uint8)
+        draft.allocate(name, x.shape, dtype, zeroed=skips_keys and not accumulates)
+    draft.allocate("workspace", [_workspace_bytes(problem, variant, division)], torch.uint8)
     fields: dict[str, Any] = {}
     if bias is not None and draft.needs_bias_grad and _sums_key_bias(problem, variant):
         draft.allocate("grad_key_bias", bias.shape, torch.float32, zeroed=True)
@@ -93,7 +100,7 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
     # In a narrow window they are offset by whole tiles, which the group's heads would multiply.
     reaches = call.window_left, call.window_right
     head_by_head = min(reaches) >= 0 and sum(reaches) < call.max_queries // 2
-    drain_tiles = drain_rounds(problem.mask) * processors
+    drain_tiles = drain_rounds(problem.mask) * processors * splits
     if problem.deterministic and not head_by_head:
         drain_tiles = _bundle_tiles(problem, variant, processors)
     params = params_of(
@@ -101,30 +108,51 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         processors,
         drain_tiles=drain_tiles,
         deterministic=problem.deterministic,
-        query_splits=division.query_splits,
-        accumulate_dkv=division.accumulates,
-        query_tiles=division.query_tiles,
+        query_splits=splits,
+        whole_strands=division.whole_strands,
+        accumulate_dkv=accumulates,
+        query_tiles=_query_tiles(problem, variant),
         head_by_head=head_by_head,
         **fields,
     )
     pointers = {"counters": "counters", **sources(draft)}
     launch(draft, variant.backward_unit(), symbol(), params, pointers)
-    if division.accumulates or fields:
+    if fields:
         draft.release("workspace")
-    draft.finish_as("dk", dtype)
-    draft.finish_as("dv", dtype)
     if bias is not None and "grad_key_bias" in draft.operands:
         draft.finish("dbias", functools.partial(torch.Tensor.to, dtype=bias.dtype), "grad_key_bias")
     elif draft.needs_bias_grad:
         _bias_grad.plan(draft, problem, machine)
 
 
-def cost(problem: Problem, variant: Variant, machine: Machine) -> Resources:
-    division = divide(problem, variant, machine.multiprocessors)
-    total = division.scratch_bytes + division.accumulator_bytes
+def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
+    total = _workspace_bytes(problem, variant, divide(problem, variant, machine))
     if problem.mask.needs_gradient and not _sums_key_bias(problem, variant):
         total += _bias_grad.workspace_bytes(problem, machine)
     return Resources(workspace_bytes=total)
+
+
+def _accumulates(problem: Problem, division: Division) -> bool:
+    """Whether several blocks add to one key's dK and dV, in float32."""
+    return division.splits > 1 or MaskPart.GAPPY in problem.mask.parts
+
+
+def _query_tiles(problem: Problem, variant: Variant) -> int:
+    call, rows = Extents.of(problem), variant.backward_tuning.tile_queries
+    if problem.mask.layout is None:
+        return call.batch * math.ceil(call.queries / rows)
+    return call.queries // rows + call.sequences
+
+
+def _workspace_bytes(problem: Problem, variant: Variant, division: Division) -> int:
+    """As in workspace.cuh: float32 gradients, and two flags for each tile of queries."""
+    columns = variant.key_dim
+    if variant.backward_tuning.tile_queries == WARPGROUP_ROWS:  # Its halves are whole panels.
+        columns += -columns % 32
+    words = problem.q.shape[:-1].numel() * columns
+    if _accumulates(problem, division) and not division.whole_strands:
+        words += problem.k.numel() + problem.v.numel()
+    return 4 * (words + 2 * problem.q.shape[2:4].numel() * _query_tiles(problem, variant))
 
 
 def _sums_key_bias(problem: Problem, variant: Variant) -> bool:

@@ -1,21 +1,39 @@
 """Plans the forward kernel."""
 
-import math
-
 import torch
 
 from fmha._ops.draft import Draft
+from fmha._spec import addressing
+from fmha._spec.cost import Estimate, Traffic
 from fmha._spec.extents import Extents
 from fmha._spec.problem import Problem, Resources
+from fmha.backends._division import (
+    MOST_SPLITS,
+    Division,
+    Rates,
+    by_queries,
+    piece_bytes,
+    shares_sparse_mask,
+)
 from fmha.backends._native_launch import launch
-from fmha.backends._native_training import params_of, prepare_inputs, sources
+from fmha.backends._native_training import (
+    ScoreKind,
+    params_of,
+    prepare_inputs,
+    sources,
+)
 from fmha.backends.cutlass._machine import Machine
-from fmha.backends.cutlass._sm90.tuning import ForwardTuning, drain_rounds
+from fmha.backends.cutlass._sm90.tuning import WARP_ROWS, ForwardTuning, drain_rounds
 from fmha.backends.cutlass._sm90.variants import Variant
 from fmha.native._source import symbol
 
-# Starting and finishing a tile of queries takes about as long as this many keys.
-_TILE_OVERHEAD_KEYS = 64
+_RATES = Rates(speed=1.0, start=1.0, set_up=11.5, least=2.0)
+
+
+def divide(problem: Problem, variant: Variant, machine: Machine) -> tuple[Division, int]:
+    """The fastest way, and the index of its tuning."""
+    rows = enumerate(variant.forward_tunings)
+    return min((_divide_for(problem, variant, row, machine), index) for index, row in rows)
 
 
 def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
@@ -25,29 +43,45 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         draft.prepare("q", torch.neg if scale else lambda q: q * 0)
     prepare_inputs(draft, variant.scores)
     problem = draft.problem
+    division, row = divide(problem, variant, machine)
     draft.allocate_results(problem.v.shape[-1], any_strides=True)
-    drain_tiles = drain_rounds(problem.mask) * processors
-    params = params_of(draft, processors, scale=abs(scale) or 1.0, drain_tiles=drain_tiles)
-    times = [_estimate_time(problem, row, processors) for row in variant.forward_tunings]
-    best, pointers = symbol(times.index(min(times))), {"counters": "counters", **sources(draft)}
-    launch(draft, variant.forward_unit(), best, params, pointers, stride_unit=1)
+    if workspace := piece_bytes(problem, division.splits):
+        draft.allocate("workspace", [workspace], torch.uint8)
+    params = params_of(
+        draft,
+        processors,
+        scale=abs(scale) or 1.0,
+        drain_tiles=drain_rounds(problem.mask) * processors * division.splits,
+        packed_heads=division.packed_heads,
+        key_splits=division.splits,
+    )
+    pointers = {"counters": "counters", **sources(draft)}
+    launch(draft, variant.forward_unit(), symbol(row), params, pointers, stride_unit=1)
 
 
-def cost(problem: Problem, variant: Variant, machine: Machine) -> Resources:
-    return Resources(("query (the scale is not positive)",) * (problem.scale <= 0))
+def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
+    copies = ("query (the scale is not positive)",) * (problem.scale <= 0)
+    return Resources(copies, piece_bytes(problem, divide(problem, variant, machine)[0].splits))
 
 
-def _estimate_time(problem: Problem, tuning: ForwardTuning, multiprocessors: int) -> float:
-    """In scores for one multiprocessor, counting those that the tiles waste."""
-    call, (layout, band, *_) = Extents.of(problem), problem.mask
-    queries = call.queries if layout is None else math.ceil(call.queries / call.sequences)
-    keys: float = math.ceil(call.typical_keys / tuning.tile_keys) * tuning.tile_keys
-    tiles = call.sequences * call.groups * call.heads * math.ceil(queries / tuning.tile_queries)
-    rounds: float = math.ceil(tiles / multiprocessors)
-    if band is not None:
-        # Unequal tiles even out, and each edge of the band wastes half a tile of queries.
-        rounds = max(tiles / multiprocessors, 1)
-        edge = tuning.tile_queries / 2
-        reaches = (band.left, band.right)
-        keys = min(keys, sum(call.typical_keys / 2 if x is None else x + edge for x in reaches))
-    return rounds * tuning.tile_queries * (keys + _TILE_OVERHEAD_KEYS) * tuning.cost
+def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
+    return divide(problem, variant, machine)[0].estimate
+
+
+def _divide_for(
+    problem: Problem, variant: Variant, row: ForwardTuning, machine: Machine
+) -> Division:
+    call, card = Extents.of(problem), machine.card
+    columns, speed = variant.key_dim + variant.value_dim, card.newest / row.cost
+    pace = _RATES.pace(card, (row.tile_queries, row.tile_keys), columns, speed)
+    warps = row.tile_queries // WARP_ROWS if _may_pack(problem, variant) else 1
+    packs = tuple(count for count in range(1, warps + 1) if warps % count == 0)
+    return by_queries(call, card, pace, Traffic.of(call, 2).forward, packs, MOST_SPLITS)
+
+
+def _may_pack(problem: Problem, variant: Variant) -> bool:
+    """One copy by TMA takes heads that are neighbours on its axis, and a bias for one head."""
+    _, _, group, head, _ = addressing.steps(problem.q)
+    are_neighbours = head > 0 and group % head == 0
+    is_staged = variant.scores is ScoreKind.STAGED_BIAS
+    return are_neighbours and not is_staged and shares_sparse_mask(problem)

@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeVar
 
 from fmha._spec.mask import MaskSpec
 
+WARP_ROWS = 16
 WARPGROUP_ROWS = 64
 _T = TypeVar("_T")
 
@@ -30,6 +31,9 @@ class BackwardTuning(NamedTuple):
     grad_stages: int = 2
     bias_stages: int = 2
     dq_stages: int = 1  # A second lets the warpgroups go on while dQ waits for its turn.
+    # The narrow loop keeps these in registers, which spares shared memory's bandwidth.
+    held_key_columns: int = 0
+    held_value_columns: int = 0
 
     @property
     def is_narrow(self) -> bool:
@@ -45,10 +49,11 @@ FORWARD: dict[tuple[int, int], tuple[ForwardTuning, ...]] = {
     **_small_heads(
         (
             ForwardTuning(3, 128, key_stages=4),
-            ForwardTuning(3, 96, key_stages=4, cost=1.08),
-            ForwardTuning(4, 64, key_stages=4, cost=1.08),
+            ForwardTuning(3, 96, key_stages=4, cost=1.05),
+            ForwardTuning(4, 64, key_stages=4, cost=1.07),
         )
     ),
+    (80, 80): (ForwardTuning(3, 96),),
     (96, 96): (ForwardTuning(3, 96),),
     (128, 128): (ForwardTuning(2, 128), ForwardTuning(3, 80, cost=0.99)),
     (192, 128): (ForwardTuning(2, 128, query_stages=1, stages_output=False),),
@@ -80,17 +85,26 @@ FORWARD_WITH_STAGED_BIAS: dict[tuple[int, int], tuple[ForwardTuning, ...]] = {
 }
 
 BACKWARD = {
-    **_small_heads(BackwardTuning(128, 128, key_stages=2)),
     (32, 32): BackwardTuning(128, 128, key_stages=2, dq_stages=3),
-    (96, 96): BackwardTuning(64, 128, dq_stages=2),
-    (128, 128): BackwardTuning(64, 128, dq_stages=2),
+    (48, 48): BackwardTuning(128, 128, key_stages=2, held_value_columns=48),
+    (64, 64): BackwardTuning(128, 128, key_stages=2),
+    (80, 80): BackwardTuning(64, 128, dq_stages=2, held_key_columns=80, held_value_columns=80),
+    (96, 96): BackwardTuning(64, 128, dq_stages=2, held_value_columns=96),
+    (128, 128): BackwardTuning(64, 128, dq_stages=2, held_value_columns=64),
     (192, 128): BackwardTuning(64, 96),
     (192, 192): BackwardTuning(64, 96),
     (256, 256): BackwardTuning(64, 80, grad_stages=1),
 }
 
+# Dropout, sparse masks and score modifiers.
+BACKWARD_WITH_SPARE_REGISTERS = {
+    sizes: row._replace(held_key_columns=0, held_value_columns=0)
+    for sizes, row in BACKWARD.items()
+    if sizes in FORWARD_WITH_SPARE_REGISTERS
+}
+
 BACKWARD_WITH_DROPOUT = {
-    **BACKWARD,
+    **BACKWARD_WITH_SPARE_REGISTERS,
     # A warpgroup's half of the keys must be whole 16-column patches.
     (256, 256): BackwardTuning(64, 64),
 }

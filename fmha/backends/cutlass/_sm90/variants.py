@@ -39,7 +39,11 @@ class Variant(NamedTuple):
         sparse: bool = False,
     ) -> "Variant":
         """The one with the smallest head sizes that hold these; the rest is padded with zeros."""
-        sizes = tuning.BACKWARD_WITH_SOFTCAP if scores is ScoreKind.CAPPED else tuning.BACKWARD
+        sizes = (
+            tuning.BACKWARD_WITH_SPARE_REGISTERS if dropout or scores or sparse else tuning.BACKWARD
+        )
+        if scores is ScoreKind.CAPPED:
+            sizes = tuning.BACKWARD_WITH_SOFTCAP
         dims = min(dims for dims in sizes if dims[0] >= key_dim and dims[1] >= value_dim)
         if scores is ScoreKind.STAGED_BIAS and dims not in tuning.FORWARD_WITH_STAGED_BIAS:
             scores = ScoreKind.ANY_TERMS
@@ -64,6 +68,8 @@ class Variant(NamedTuple):
             table = tuning.BACKWARD_WITH_SOFTCAP
         elif self.dropout:
             table = tuning.BACKWARD_WITH_DROPOUT
+        elif self.sparse:
+            table = tuning.BACKWARD_WITH_SPARE_REGISTERS
         return table[self.key_dim, self.value_dim]
 
     def forward_unit(self) -> Unit:
