@@ -9,7 +9,7 @@ import fmha
 from fmha import attn_bias
 from fmha._spec.problem import BackwardInputs
 from fmha._spec.target import parse_target
-from fmha.backends.triton import _plan, _tuning
+from fmha.backends.triton import _division, _plan, _tuning
 from fmha.native import BuildError
 
 pytest.importorskip("triton")
@@ -33,16 +33,26 @@ def test_tables_keep_their_invariants(arch, kind):
             assert not any(tiling.tma or tiling.registers for tiling in tuning)
 
 
+def variants(problems):
+    return {tuple(map(_triton.variant_of, plan(x, parse_target("sm90")))) for x in problems}
+
+
 def test_lengths_counts_and_bands_share_one_variant():
     problems = [
-        make_problem(),
+        make_problem(batch=500),
         make_problem(queries=1, keys=1, batch=1, heads=1),
         make_problem(queries=16, keys=4097, batch=65536, heads=3),
-        make_problem(queries=77, keys=77, bias=attn_bias.LowerTriangularMask()),
-        make_problem(bias=attn_bias.LocalAttentionFromBottomRightMask(1, 16)),
+        make_problem(queries=77, keys=77, batch=500, bias=attn_bias.LowerTriangularMask()),
+        make_problem(batch=500, bias=attn_bias.LocalAttentionFromBottomRightMask(1, 16)),
     ]
-    target = parse_target("sm90")
-    assert len({tuple(map(_triton.variant_of, plan(each, target))) for each in problems}) == 1
+    assert len(variants(problems)) == 1
+
+
+def test_splits_add_few_variants():
+    lengths = 50, 300, 2000, 9000, 70000
+    problems = [make_problem(queries, keys, batch=1) for queries in lengths for keys in lengths]
+    kernels = {kernel for variant in variants(problems) for kernel in variant}
+    assert len(variants(problems)) > 1 and len(kernels) <= 3 * 2 + 2  # And two merges.
 
 
 @pytest.mark.gpu
@@ -68,7 +78,7 @@ def test_float32_with_wide_heads(head):
 def test_tiles_of_other_gpus(arch, monkeypatch):
     """Their tiles are narrower than a word of the mask's bits, or than a cell."""
     other = parse_target(arch)
-    monkeypatch.setattr(_plan, "tuning_for", lambda _, *rest: _tuning.tuning_for(other, *rest))
+    monkeypatch.setattr(_division, "tuning_for", lambda _, *rest: _tuning.tuning_for(other, *rest))
     monkeypatch.setattr(plans, "_plans", {})
     queries, keys = cases.sized((200, 330), (18, 50))
     mask = torch.rand(queries, keys, device=cases.DEVICE) < 0.5

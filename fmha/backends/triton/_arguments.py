@@ -116,6 +116,10 @@ class Schedule(NamedTuple):
     first_head: int
     first_sequence: int
     sequences_first: int  # 1 if adjacent strands differ in sequence, 0 if in head.
+    splits: int = (
+        1  # Programs that share the walk of a tile. Each has a strand, and results, of its own.
+    )
+    packed_heads: int = 1  # Of a group, that share a tile of queries. A power of two.
 
 
 class Statistics(NamedTuple):
@@ -159,6 +163,9 @@ class Config(NamedTuple):
     # Walks over keys begin at the first that any query sees, which spares their loads a bound.
     # Bits, cells, dropout and wide loads of a bias need tiles at multiples of their size instead.
     anchored: bool
+    packs_heads: bool = (
+        False  # It follows `Schedule.packed_heads`. No score may depend on its head.
+    )
     stages: int | None = None  # Of the loops over tiles, if not those of the launch.
 
     def with_fallback(self) -> tuple["Config", "Config | None"]:

@@ -12,7 +12,7 @@ from fmha._ops.draft import Draft
 from fmha._spec.addressing import VECTOR, Operand
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem
-from fmha.backends.triton import _operands, _plan
+from fmha.backends.triton import _division, _operands, _plan
 from fmha.backends.triton._arguments import Config, KernelProblem, KeyResults, Schedule, Statistics
 from fmha.backends.triton._tuning import Tiling
 from fmha.native._triton import Launch, Rows
@@ -29,7 +29,7 @@ def bias_mode(bias: tuple[int, ...], q: tuple[int, ...], layout: MaskPart | None
 
 
 def _key_schedules(
-    problem: Problem, call: KernelProblem, tiling: Tiling, dbias: Operand | None
+    problem: Problem, call: KernelProblem, tiling: Tiling, dbias: Operand | None, splits: int
 ) -> Iterator[Schedule]:
     """One schedule; or in deterministic mode one for each party that adds to the same memory."""
     sequences, groups, layout = call.sequences, call.groups, problem.mask.layout
@@ -47,12 +47,12 @@ def _key_schedules(
             sequence_step = 1
         if dbias is not None and dbias.shape[1] < groups:
             group_step = 1
-    strands = sequence_step * group_step
-    section = min(_plan.section_strands(call, call.q_rows * call.heads), strands)
+    strands = sequence_step * group_step * splits
+    section = min(_plan.section_strands(call, call.q_rows * call.heads) * splits, strands)
     order = _plan.sequences_first(call)
     starts = itertools.product(range(0, sequences, sequence_step), range(0, groups, group_step))
     for sequence, group in starts:
-        yield Schedule(count, strands, section, group_step, group, sequence, order)
+        yield Schedule(count, strands, section, group_step * splits, group, sequence, order, splits)
 
 
 def _streamed_queries(
@@ -68,17 +68,22 @@ def _streamed_queries(
 
 
 def _query_launches(draft: Draft, call: KernelProblem) -> tuple[list[Launch], Statistics]:
-    tiling, operands = _plan.tuning_of(call, draft).backward_queries, draft.operands
+    problem, operands = draft.problem, draft.operands
+    tiling = _division.tuning_of(problem, draft.target).backward_queries
+    division = _division.backward_queries(problem, draft.target)
     config = _plan.config_of(call, tiling, draft)
-    schedule = _plan.query_schedule(call, tiling)
-    rows = (schedule.strands * schedule.tiles * tiling.queries,)
+    schedule = _plan.query_schedule(call, tiling, division)
+    rows = (schedule.strands // division.splits * schedule.tiles * tiling.queries,)
     peak, rest, delta = (draft.allocate(x, rows, torch.float32) for x in Statistics._fields[:3])
     shift = None if config.natural else draft.allocate("shift", rows, torch.float32)
     statistics = Statistics(peak, rest, delta, shift, schedule.tiles, tiling.queries)
     row_sums = None
     if draft.needs_bias_grad and operands["bias"].shape[4] == 1:
         row_sums = draft.allocate("row_sums", operands["lse"].shape, torch.float32, zeroed=True)
-    dq = draft.allocate("dq", operands["q"].shape, operands["q"].dtype)
+    if division.splits > 1:
+        dq = _plan.allocate_shares(draft, "dq", operands["q"].shape, division.splits)
+    else:
+        dq = draft.allocate("dq", operands["q"].shape, operands["q"].dtype)
     arguments = (
         *_plan.streamed_keys(call, tiling, config),
         _plan.as_rows(operands["out"]),
@@ -97,11 +102,20 @@ def _query_launches(draft: Draft, call: KernelProblem) -> tuple[list[Launch], St
 
 def _key_launches(draft: Draft, call: KernelProblem, statistics: Statistics) -> list[Launch]:
     """Gradients start as zeros wherever kernels add or skip, and are float32 wherever they add."""
-    tiling, operands = _plan.tuning_of(call, draft).backward_keys, draft.operands
+    tiling, operands = (
+        _division.tuning_of(draft.problem, draft.target).backward_keys,
+        draft.operands,
+    )
+    splits = _division.backward_keys(draft.problem, draft.target).splits
     config, layout = _plan.config_of(call, tiling, draft), draft.problem.mask.layout
     kind, shared = layout and layout.kind, layout is not None and layout.may_share_keys
     dtype, skips_keys = torch.float32 if shared else operands["q"].dtype, layout is not None
-    dk, dv = (draft.allocate(f"d{x}", operands[x].shape, dtype, zeroed=skips_keys) for x in "kv")
+    if splits > 1:
+        dk, dv = (_plan.allocate_shares(draft, f"d{x}", operands[x].shape, splits) for x in "kv")
+    else:
+        dk, dv = (
+            draft.allocate(f"d{x}", operands[x].shape, dtype, zeroed=skips_keys) for x in "kv"
+        )
 
     bias, mode, dbias, grad_bias = operands.get("bias"), None, None, None
     if bias is not None and draft.needs_bias_grad:
@@ -122,7 +136,7 @@ def _key_launches(draft: Draft, call: KernelProblem, statistics: Statistics) -> 
     return [
         _plan.attention(kernel, tiling, call, schedule, arguments, (results, *configs))
         for results in passes
-        for schedule in _key_schedules(draft.problem, call, tiling, dbias)
+        for schedule in _key_schedules(draft.problem, call, tiling, dbias, splits)
     ]
 
 
@@ -140,13 +154,20 @@ def launches(draft: Draft) -> list[Launch]:
 def finish(draft: Draft, problem: Problem) -> None:
     """Gives the filled buffers the shapes and dtypes of the problem's tensors."""
     for name, x in zip(("dq", "dk", "dv"), problem[:3], strict=True):
-        draft.finish_as(name, problem.q.dtype)
+        if draft.operands[name].shape[0] > len(x):
+            draft.finish(name, functools.partial(_summed_shares, len(x), x.dtype))
+        else:
+            draft.finish_as(name, x.dtype)
         _operands.trim(draft, name, x.shape[-1])
     bias = draft.operands.get("bias")
     if bias is not None and "row_sums" in draft.operands:
         draft.finish("dbias", functools.partial(_summed_rows, bias), "row_sums")
     elif bias is not None and draft.needs_bias_grad:
         draft.finish_as("dbias", bias.dtype)
+
+
+def _summed_shares(batch: int, dtype: torch.dtype, shares: torch.Tensor) -> torch.Tensor:
+    return shares.unflatten(0, (batch, -1)).sum(1).to(dtype)
 
 
 def _summed_rows(bias: Operand, row_sums: torch.Tensor) -> torch.Tensor:

@@ -5,9 +5,11 @@ import torch
 from fmha._ops import steps
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._ops.draft import Draft
+from fmha._spec.cost import Estimate
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
-from fmha.backends.triton import _backward, _forward, _operands
+from fmha.backends._division import piece_bytes
+from fmha.backends.triton import _backward, _division, _forward, _operands
 from fmha.backends.triton._arguments import MAX_LENGTH
 from fmha.native import _triton_support
 
@@ -35,6 +37,12 @@ class _TritonOp(GeneralOp):
             reasons.append(f"length is {length}; it must be below {MAX_LENGTH}")
         return reasons
 
+    @classmethod
+    def _estimate(cls, problem: Problem, target: Target) -> Estimate | None:
+        if max(problem.q.shape[-1], problem.v.shape[-1]) > cls.SUPPORTED_MAX_K:
+            return None
+        return _division.estimate(problem, target, cls._DIRECTION)
+
 
 class FwOp(_TritonOp, AttentionFwOpBase):
     """Tiled forward with an online softmax."""
@@ -44,7 +52,8 @@ class FwOp(_TritonOp, AttentionFwOpBase):
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
-        return Resources(_copies(query=problem.q, key=problem.k, value=problem.v))
+        copies = _copies(query=problem.q, key=problem.k, value=problem.v)
+        return Resources(copies, piece_bytes(problem, _division.forward(problem, target).splits))
 
     @classmethod
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
@@ -65,6 +74,10 @@ class BwOp(_TritonOp, AttentionBwOpBase):
         floats = 4 * problem.q.shape[:-1].numel()
         if layout is not None and layout.may_share_keys:
             floats += problem.k.numel() + problem.v.numel()
+        if (splits := _division.backward_queries(problem, target).splits) > 1:
+            floats += splits * problem.q.numel()
+        if (splits := _division.backward_keys(problem, target).splits) > 1:
+            floats += splits * (problem.k.numel() + problem.v.numel())
         if bias is not None and bias.requires_grad:
             mode = _backward.bias_mode(bias.shape, problem.q.shape, layout.kind if layout else None)
             floats += 0 if mode in (None, "store") else bias.numel()

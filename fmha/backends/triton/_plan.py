@@ -10,6 +10,7 @@ from fmha._spec import dropout
 from fmha._spec.addressing import Operand
 from fmha._spec.extents import Extents
 from fmha._spec.mask import RANGE_TENSORS, MaskPart
+from fmha.backends._division import Division
 from fmha.backends.triton._arguments import (
     MAX_LENGTH,
     UNBOUNDED,
@@ -24,12 +25,12 @@ from fmha.backends.triton._arguments import (
     StatedLayout,
     Table,
 )
+from fmha.backends.triton._division import width
 from fmha.backends.triton._operands import has_whole_vectors
-from fmha.backends.triton._tuning import Kind, Tiling, Tuning, tuning_for
+from fmha.backends.triton._tuning import Tiling
 from fmha.native._triton import AlignedStride, ByScore, Descriptor, Launch, Rows, Stride
 
 _KERNELS = "fmha.backends.triton._kernels."
-_MIN_WIDTH = 32  # Narrower heads are padded to this; a variant of their own would gain little.
 _SMALLEST_FOLDED_SCALE = 1e-30  # Safely above what float32 flushes to 0.
 _SECTION_BYTES = 16 * 2**20  # Of streamed rows; well inside the L2 cache of a data-centre GPU.
 _SURVEY_WIDTH = 256  # Sequences, or entries of a page table, at a time.
@@ -139,23 +140,6 @@ def as_call(draft: Draft) -> KernelProblem:
     )
 
 
-def _width(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), _MIN_WIDTH)
-
-
-def _kind(call: KernelProblem) -> Kind:
-    if call.q.ptr.dtype == torch.float32:
-        return Kind.FLOAT32
-    if call.bias is not None and call.bias.query_stride is not None:
-        return Kind.STAGED
-    extras = call.softcap, call.layout, call.bits, call.ranges, call.bias, call.alibi, call.dropout
-    return Kind.PLAIN if all(extra is None for extra in extras) else Kind.GENERAL
-
-
-def tuning_of(call: KernelProblem, draft: Draft) -> Tuning:
-    return tuning_for(draft.target, _kind(call), _width(call.qk_size) + _width(call.v_size))
-
-
 def _precision(call: KernelProblem, draft: Draft) -> str:
     if call.q.ptr.dtype != torch.float32 or draft.target.vendor != "nvidia":
         return "ieee"
@@ -163,7 +147,7 @@ def _precision(call: KernelProblem, draft: Draft) -> str:
 
 
 def config_of(call: KernelProblem, tiling: Tiling, draft: Draft) -> Config:
-    qk_width, v_width = _width(call.qk_size), _width(call.v_size)
+    qk_width, v_width = width(call.qk_size), width(call.v_size)
     float32 = call.q.ptr.dtype == torch.float32
     modified = not (call.bias is None and call.softcap is None and call.alibi is None)
     paged = call.layout is not None and call.layout.pages is not None
@@ -202,14 +186,22 @@ def sequences_first(call: KernelProblem) -> int:
     return int(math.prod(call.bias.ptr.shape[1:]) * call.bias.ptr.dtype.itemsize > _SECTION_BYTES)
 
 
-def query_schedule(call: KernelProblem, tiling: Tiling) -> Schedule:
-    heads = call.groups * call.heads
+def query_schedule(call: KernelProblem, tiling: Tiling, division: Division) -> Schedule:
+    rows, splits = tiling.queries // division.packed_heads, division.splits
+    packs = math.ceil(call.heads / division.packed_heads) * splits
+    heads = call.groups * packs
     if call.layout is None:
-        count, strands = math.ceil(call.q_rows / tiling.queries), call.sequences * heads
+        count, strands = math.ceil(call.q_rows / rows), call.sequences * heads
     else:
-        count, strands = call.q_rows // tiling.queries + call.sequences, heads
-    section = min(section_strands(call, call.k_rows) * call.heads, strands)
-    return Schedule(count, strands, section, heads, 0, 0, sequences_first(call))
+        count, strands = call.q_rows // rows + call.sequences, heads
+    section = min(section_strands(call, call.k_rows) * packs, strands)
+    order = sequences_first(call)
+    return Schedule(count, strands, section, heads, 0, 0, order, splits, division.packed_heads)
+
+
+def allocate_shares(draft: Draft, name: str, shape: tuple[int, ...], splits: int) -> Operand:
+    """A float32 result with a batch entry for each split."""
+    return draft.allocate(name, (shape[0] * splits, *shape[1:]), torch.float32)
 
 
 def streamed_keys(call: KernelProblem, tiling: Tiling, config: Config) -> tuple[Any, Any]:

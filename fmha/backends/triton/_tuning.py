@@ -1,4 +1,4 @@
-"""Tile shapes by target. Nothing here depends on a length, so no length causes a compile.
+"""Tile shapes by target. Lengths matter only in that very short sequences get small tiles.
 
 A table is keyed by the most that a row serves of the two head sizes together, each rounded up to a
 power of two. Hopper's rows come from a sweep on an H100, but for its widest with a bias or in
@@ -128,6 +128,9 @@ _RDNA3_HALF = {
 }
 _RDNA3 = _family(_RDNA3_HALF, _RDNA3_HALF, _SMALLEST)
 
+# By the longest sequence, which then is one tile.
+SHORT = {16: _same(Tiling(16, 16, 1, 1)), 32: _same(Tiling(32, 32, 2, 1))}
+
 # Unequal shapes and descriptors, so that tests without a GPU take the paths that Hopper does.
 _INTERPRETER = {
     256: Tuning(_tma(128, 64, 4, 1), _tma(128, 64, 4, 1), _tma(64, 128, 4, 1)),
@@ -145,6 +148,10 @@ def table_for(target: Target, kind: Kind) -> Table:
     return (_RDNA2 if target.arch.startswith("gfx10") else _RDNA3)[kind]
 
 
-def tuning_for(target: Target, kind: Kind, widths: int) -> Tuning:
+def tuning_for(target: Target, kind: Kind, widths: int, longest: int) -> Tuning:
+    """`longest` is the most queries or keys of a sequence."""
+    has_short_tiles = target.vendor != "amd" and kind is not Kind.FLOAT32 and widths <= 256
+    if has_short_tiles and longest <= max(SHORT):
+        return SHORT[min(most for most in SHORT if most >= longest)]
     table = table_for(target, kind)
     return table[min(most for most in table if most >= widths)]

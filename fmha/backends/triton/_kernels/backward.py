@@ -24,7 +24,7 @@ from fmha.backends.triton._kernels.memory import (
     store_rows,
 )
 from fmha.backends.triton._kernels.normalise import has_coarse_row, is_whole, split_lse, weights
-from fmha.backends.triton._kernels.schedule import own_keys, own_queries
+from fmha.backends.triton._kernels.schedule import Share, in_results, own_keys, own_queries
 from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores, row_products
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, seeing_queries, visible_keys
 from fmha.native._triton import ByScore, Rows
@@ -53,6 +53,7 @@ def _query_gradient(
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
+    share: Share,
     k_tiles: tl.tensor,
     v_tiles: tl.tensor,
     statistics: Statistics,
@@ -79,7 +80,7 @@ def _query_gradient(
     total = tl.full((config.block_q,), 0.0, tl.float32)
     ds_total = tl.full((config.block_q,), 0.0, tl.float32)
     dq = tl.full((config.block_q, config.qk_width), 0.0, tl.float32)
-    extent = visible_keys(call, seq, head, q0, config)
+    extent = visible_keys(call, seq, head, queries, share, config)
     for stretch in range(extent.stretches):
         walk = plan_walk(call, seq, head, q0, extent, stretch, config)
         pending = walk.live
@@ -116,7 +117,7 @@ def _query_gradient(
         # Over all of a row's keys the terms cancel, but for that of the LSE and for noise.
         sums = tl.where(has_every_key, grad_lse, ds_total)
         tl.store(row_sums + lse_offsets(call, seq, head, queries), sums, mask=queries.valid)
-    store_rows(grad_q, seq, head, queries, call.qk_size, dq * call.scale, config)
+    store_rows(grad_q, in_results(seq, share), head, queries, call.qk_size, dq * call.scale, config)
 
 
 @triton.jit
@@ -137,7 +138,7 @@ def attention_backward_queries(
     fallback: tl.constexpr,
 ) -> None:
     """`row_sums`, shaped as the LSE, takes the gradient of a bias that is constant along keys."""
-    seq, head, q0 = own_queries(call, schedule, config)
+    seq, head, q0, share = own_queries(call, schedule, config)
     if (q0 < 0) | (q0 >= seq.q_len):
         return
     queries = query_span(seq, q0, config)
@@ -156,12 +157,12 @@ def attention_backward_queries(
     if fallback is not None:  # noqa: SIM102 (as above)
         if is_coarse:
             _query_gradient(
-                tiles, saved, call, seq, head, queries, k_tiles, v_tiles,
+                tiles, saved, call, seq, head, queries, share, k_tiles, v_tiles,
                 statistics, grad_q, row_sums, fallback,
             )
             return
     _query_gradient(
-        tiles, saved, call, seq, head, queries, k_tiles, v_tiles,
+        tiles, saved, call, seq, head, queries, share, k_tiles, v_tiles,
         statistics, grad_q, row_sums, config,
     )
     # fmt: on
@@ -222,6 +223,7 @@ def _key_gradients(
     call: KernelProblem,
     seq: Sequence,
     k0: tl.tensor,
+    share: Share,
     q_tiles: tl.tensor,
     do_tiles: tl.tensor,
     grad_out: Rows,
@@ -245,7 +247,7 @@ def _key_gradients(
     dv = tl.full((config.block_k, config.v_width), 0.0, tl.float32)
     for head in range(call.heads):
         key_totals = tl.full((config.block_k,), 0.0, tl.float32)
-        extent = seeing_queries(call, seq, head, k0, config)
+        extent = seeing_queries(call, seq, head, k0, share, config)
         for stretch in range(extent.stretches):
             walk = plan_walk(call, seq, head, k0, extent, stretch, config, True)
             pending = walk.live
@@ -281,12 +283,13 @@ def _key_gradients(
         totals = tl.sum(dv if results.grad_v else dk, 1)
         is_usable = tl.min(((totals == totals) | ~keys.valid).to(tl.int32)) != 0
     if is_usable:
+        own = in_results(seq, share)
         if config.has_dropout:
             dv *= call.dropout.keep_scale
         if results.grad_k:
-            store_rows(grad_k, seq, 0, keys, call.qk_size, dk * call.scale, config, results.shared)
+            store_rows(grad_k, own, 0, keys, call.qk_size, dk * call.scale, config, results.shared)
         if results.grad_v:
-            store_rows(grad_v, seq, 0, keys, call.v_size, dv, config, results.shared)
+            store_rows(grad_v, own, 0, keys, call.v_size, dv, config, results.shared)
     return is_usable
 
 
@@ -305,7 +308,7 @@ def attention_backward_keys(
     config: tl.constexpr,
     fallback: tl.constexpr,
 ) -> None:
-    seq, k0 = own_keys(call, schedule, results.packed, config)
+    seq, k0, share = own_keys(call, schedule, results.packed, config)
     if (k0 < 0) | (k0 >= seq.k_len):
         return
     # Sequences that may share keys have no slot, so may outgrow the bound that sized the grid.
@@ -314,13 +317,13 @@ def attention_backward_keys(
     for turn in range(turns):
         # fmt: off
         is_stored = _key_gradients(
-            call, seq, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
+            call, seq, k0 + turn * stride, share, q_tiles, do_tiles, grad_out, statistics,
             grad_k, grad_v, grad_bias, results, config,
         )
         if fallback is not None:  # noqa: SIM102 (as above)
             if not is_stored:
                 _key_gradients(
-                    call, seq, k0 + turn * stride, q_tiles, do_tiles, grad_out, statistics,
+                    call, seq, k0 + turn * stride, share, q_tiles, do_tiles, grad_out, statistics,
                     grad_k, grad_v, grad_bias, results, fallback,
                 )
         # fmt: on

@@ -12,10 +12,10 @@ from fmha.backends.triton._kernels.memory import (
     key_span,
     load_rows,
     lse_offsets,
-    query_span,
+    packed_span,
     store_rows,
 )
-from fmha.backends.triton._kernels.schedule import own_queries
+from fmha.backends.triton._kernels.schedule import Share, head_rows, in_results, own_queries
 from fmha.backends.triton._kernels.scores import (
     COARSE,
     LOG2_E,
@@ -34,22 +34,23 @@ def _attend(
     seq: Sequence,
     head: tl.tensor,
     queries: Span,
+    share: Share,
     k_tiles: tl.tensor,
     v_tiles: tl.tensor,
     sinks: tl.tensor,
     config: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The output and LSE of the tile `q`."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The output of the tile `q`, and its LSE in two parts: the peak, and the rest."""
     q0 = queries.position
     to_shift = 1.0 if config.natural else call.scale * LOG2_E
     to_base2 = LOG2_E if config.natural else 1.0
     peak = tl.full((config.block_q,), -INFINITY, tl.float32)
     total = tl.full((config.block_q,), 0.0, tl.float32)
     if sinks is not None:  # A first key, whose value is zero.
-        peak = total + tl.load(sinks + seq.group * call.heads + head) * (LOG2_E / to_base2)
+        peak = tl.load(sinks, queries.valid & (share.index == 0), -INFINITY) * (LOG2_E / to_base2)
         total += 1.0
     weighted = tl.full((config.block_q, config.v_width), 0.0, tl.float32)
-    extent = visible_keys(call, seq, head, q0, config)
+    extent = visible_keys(call, seq, head, queries, share, config)
     for stretch in range(extent.stretches):
         walk = plan_walk(call, seq, head, q0, extent, stretch, config)
         pending = walk.live
@@ -79,8 +80,7 @@ def _attend(
     factor = 1.0 / total
     if config.has_dropout:
         factor *= call.dropout.keep_scale
-    row_lse = peak + tl.log(total) if config.natural else (peak + tl.log2(total)) * (1 / LOG2_E)
-    return weighted * factor[:, None], row_lse
+    return weighted * factor[:, None], peak * (to_base2 / LOG2_E), tl.log(total)
 
 
 @triton.jit
@@ -91,18 +91,30 @@ def attention_forward(
     v_tiles: tl.tensor,
     out: Rows,
     lse: tl.tensor,
+    rests: tl.tensor,
     sinks: tl.tensor,
     config: tl.constexpr,
     fallback: tl.constexpr,
 ) -> None:
-    seq, head, q0 = own_queries(call, schedule, config)
+    """With `rests`, the keys are split: `out` and `lse` take each share's output and peak."""
+    seq, head, q0, share = own_queries(call, schedule, config)
     if (q0 < 0) | (q0 >= seq.q_len):
         return
-    queries = query_span(seq, q0, config)
-    q = load_rows(call.q, None, seq, head, queries, call.qk_size, config.qk_width, config)
-    rows, row_lse = _attend(q, call, seq, head, queries, k_tiles, v_tiles, sinks, config)
-    store_rows(out, seq, head, queries, call.v_size, rows, config)
-    tl.store(lse + lse_offsets(call, seq, head, queries), row_lse, mask=queries.valid)
+    queries, heads = packed_span(call, seq, head, q0, head_rows(schedule, config), config)
+    if sinks is not None:
+        sinks += seq.group * call.heads + heads
+    own, by_row = in_results(seq, share), heads[:, None]
+    slots = lse_offsets(call, own, heads, queries)
+    q = load_rows(call.q, None, seq, by_row, queries, call.qk_size, config.qk_width, config)
+    rows, row_lse, rest = _attend(
+        q, call, seq, head, queries, share, k_tiles, v_tiles, sinks, config
+    )
+    store_rows(out, own, by_row, queries, call.v_size, rows, config)
+    if rests is None:
+        row_lse += rest
+    else:
+        tl.store(rests + slots, rest, mask=queries.valid)
+    tl.store(lse + slots, row_lse, mask=queries.valid)
 
     # A folded exponent is one fused multiply-add, so the largest weight is not 1 but 2 to the
     # rounding error of the maximum. Where that was coarse, at the end or so much so on the way that
@@ -111,8 +123,10 @@ def attention_forward(
         is_fine = (tl.abs(row_lse) < COARSE) | (row_lse == -INFINITY)
         is_fine &= tl.abs(tl.sum(rows, 1)) < INFINITY
         if tl.min(is_fine.to(tl.int32)) == 0:
-            q = load_rows(call.q, None, seq, head, queries, call.qk_size, config.qk_width, config)
-            rows, row_lse = _attend(q, call, seq, head, queries, k_tiles, v_tiles, sinks, fallback)
+            q = load_rows(call.q, None, seq, by_row, queries, call.qk_size, config.qk_width, config)
+            rows, row_lse, rest = _attend(
+                q, call, seq, head, queries, share, k_tiles, v_tiles, sinks, fallback
+            )
             tl.debug_barrier()
-            store_rows(out, seq, head, queries, call.v_size, rows, config)
-            tl.store(lse + lse_offsets(call, seq, head, queries), row_lse, mask=queries.valid)
+            store_rows(out, own, by_row, queries, call.v_size, rows, config)
+            tl.store(lse + slots, row_lse + rest, mask=queries.valid)

@@ -97,7 +97,7 @@ def _mask_by_ranges(
 def _mask_edges(
     scores: tl.tensor,
     seq: Sequence,
-    q0: tl.tensor,
+    queries: Span,
     k0: tl.tensor,
     config: tl.constexpr,
     transposed: tl.constexpr,
@@ -106,13 +106,14 @@ def _mask_edges(
 
     Bounds are worked out for each row, since a thread holds two rows but many columns.
     """
-    on_edge = (k0 < q0 + config.block_q - 1 + seq.lowest) | (
+    q0 = queries.position
+    on_edge = (k0 < q0 + queries.length - 1 + seq.lowest) | (
         k0 + config.block_k - 1 > q0 + seq.highest
     )
     if not transposed:  # There, a key past the end has a row to itself, which is never stored.
         on_edge |= k0 + config.block_k > seq.k_len
     if on_edge:
-        rows = tl.arange(0, scores.shape[0])[:, None]
+        rows = (tl.arange(0, scores.shape[0]) if transposed else queries.offsets)[:, None]
         columns = tl.arange(0, scores.shape[1])[None, :]
         if transposed:
             first, last = rows + (k0 - q0 - seq.highest), rows + (k0 - q0 - seq.lowest)
@@ -141,4 +142,4 @@ def apply_masks(
     if config.ranges:  # noqa: SIM102 (one test is made at compile time, the other at run time)
         if mixed:
             scores = _mask_by_ranges(scores, call, seq, head, queries, keys, config, transposed)
-    return _mask_edges(scores, seq, queries.position, keys.position, config, transposed)
+    return _mask_edges(scores, seq, queries, keys.position, config, transposed)

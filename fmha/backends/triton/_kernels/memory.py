@@ -21,12 +21,32 @@ class Span(NamedTuple):
     offsets: tl.tensor
     valid: tl.tensor
     streamed: tl.tensor  # Of the first row, within a descriptor's.
+    length: tl.tensor  # The offsets lie below this.
 
 
 @triton.jit
 def query_span(seq: Sequence, q0: tl.tensor, config: tl.constexpr) -> Span:
     offsets = tl.arange(0, config.block_q)
-    return Span(q0, (seq.q_begin + q0).to(tl.int64), offsets, offsets < seq.q_len - q0, q0)
+    first, length = (seq.q_begin + q0).to(tl.int64), tl.full((), config.block_q, tl.int32)
+    return Span(q0, first, offsets, offsets < seq.q_len - q0, q0, length)
+
+
+@triton.jit
+def packed_span(
+    call: KernelProblem,
+    seq: Sequence,
+    head: tl.tensor,
+    q0: tl.tensor,
+    rows: tl.tensor,
+    config: tl.constexpr,
+) -> tuple[Span, tl.tensor]:
+    """A tile with `rows` queries of each head from `head` on, and the head of each of its rows."""
+    offsets, heads = tl.arange(0, config.block_q), tl.full((config.block_q,), 0, tl.int32) + head
+    if config.packs_heads:
+        heads += offsets // rows
+        offsets &= rows - 1
+    valid = (offsets < seq.q_len - q0) & (heads < call.heads)
+    return Span(q0, (seq.q_begin + q0).to(tl.int64), offsets, valid, q0, rows), heads
 
 
 @triton.jit
@@ -49,7 +69,8 @@ def keys_between(
         source = KeySource(layout.pages, layout.pages_per_sequence, layout.page_size, call.k_rows)
         offsets = key_rows(source, seq, first + offsets, valid, checked=True)  # By the survey.
         first = tl.full((), 0, tl.int32)
-    return Span(k0, first.to(tl.int64), offsets, valid, k0 - seen_keys(seq, 0, seq.q_len)[0])
+    streamed, length = k0 - seen_keys(seq, 0, seq.q_len)[0], tl.full((), config.block_k, tl.int32)
+    return Span(k0, first.to(tl.int64), offsets, valid, streamed, length)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from fmha.backends._triton_keys import Sequence
 from fmha.backends.triton._arguments import KernelProblem
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import Span, key_span, load_rows
+from fmha.backends.triton._kernels.schedule import whole_walk
 from fmha.backends.triton._kernels.scores import COARSE, LOG2_E, modified_scores, row_products
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, visible_keys
 
@@ -61,7 +62,7 @@ def split_lse(
     q0 = queries.position
     peak = tl.full((config.block_q,), -INFINITY, tl.float32)
     total = tl.full((config.block_q,), 0.0, tl.float32)
-    extent = visible_keys(call, seq, head, q0, config)
+    extent = visible_keys(call, seq, head, queries, whole_walk(), config)
     for stretch in range(extent.stretches):
         walk = plan_walk(call, seq, head, q0, extent, stretch, config)
         pending = walk.live

@@ -1,5 +1,7 @@
 """Which tile a program owns. `Schedule` describes the grid, and its strands and sections."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -7,8 +9,46 @@ from fmha.backends._triton_keys import Sequence, band_limits
 from fmha.backends.triton._arguments import KernelProblem, Schedule
 
 
+class Share(NamedTuple):
+    """Which of `count` equal parts of its walk a program takes."""
+
+    index: tl.tensor
+    count: tl.tensor
+
+
 @triton.jit
-def _decode_program(schedule: Schedule) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def whole_walk() -> Share:
+    return Share(tl.full((), 0, tl.int32), tl.full((), 1, tl.int32))
+
+
+@triton.jit
+def in_results(seq: Sequence, share: Share) -> Sequence:
+    """The sequence in a tensor of results, which has a batch entry for each share."""
+    batch = seq.batch * share.count + share.index
+    return Sequence(
+        seq.number,
+        batch,
+        seq.group,
+        seq.q_begin,
+        seq.q_len,
+        seq.k_begin,
+        seq.k_len,
+        seq.lowest,
+        seq.highest,
+    )
+
+
+@triton.jit
+def head_rows(schedule: Schedule, config: tl.constexpr) -> tl.tensor:
+    """How many queries of each head a tile holds."""
+    rows = tl.full((), config.block_q, tl.int32)
+    if config.packs_heads:
+        rows //= schedule.packed_heads
+    return rows
+
+
+@triton.jit
+def _decode_program(schedule: Schedule) -> tuple[tl.tensor, tl.tensor, tl.tensor, Share]:
     """The numbers of the sequence, head and tile. Strands vary fastest, so tiles start in order."""
     section_programs = schedule.section * schedule.tiles
     first_strand = tl.program_id(0) // section_programs * schedule.section
@@ -19,12 +59,14 @@ def _decode_program(schedule: Schedule) -> tuple[tl.tensor, tl.tensor, tl.tensor
     if schedule.sequences_first:
         sequences = schedule.strands // schedule.heads
         number, head = strand % sequences, strand // sequences
-    return schedule.first_sequence + number, schedule.first_head + head, within // width
+    share = Share(head % schedule.splits, schedule.splits)
+    head = schedule.first_head + head // schedule.splits
+    return schedule.first_sequence + number, head, within // width, share
 
 
 @triton.jit
 def _search(
-    starts: tl.tensor, count: tl.tensor, slot: tl.tensor, block: tl.constexpr
+    starts: tl.tensor, count: tl.tensor, slot: tl.tensor, block: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence and tile in `slot`, where sequence s begins at ``starts[s] // block + s``.
 
@@ -59,23 +101,24 @@ def _sequence(
 @triton.jit
 def own_queries(
     call: KernelProblem, schedule: Schedule, config: tl.constexpr
-) -> tuple[Sequence, tl.tensor, tl.tensor]:
-    """This program's sequence, head and first query. Late tiles, long if causal, go first."""
-    number, head, tile = _decode_program(schedule)
-    tile = schedule.tiles - 1 - tile
+) -> tuple[Sequence, tl.tensor, tl.tensor, Share]:
+    """This program's sequence, first head and first query. Late tiles, long if causal, go first."""
+    number, pack, tile, share = _decode_program(schedule)
+    tile, rows = schedule.tiles - 1 - tile, head_rows(schedule, config)
     if config.has_layout:
-        number, tile = _search(call.layout.spans, call.sequences, tile, config.block_q)
-    seq = _sequence(call, number, head // call.heads, config)
-    return seq, head % call.heads, tile * config.block_q
+        number, tile = _search(call.layout.spans, call.sequences, tile, rows)
+    packs = tl.cdiv(call.heads, schedule.packed_heads)
+    seq = _sequence(call, number, pack // packs, config)
+    return seq, pack % packs * schedule.packed_heads, tile * rows, share
 
 
 @triton.jit
 def own_keys(
     call: KernelProblem, schedule: Schedule, packed: tl.constexpr, config: tl.constexpr
-) -> tuple[Sequence, tl.tensor]:
+) -> tuple[Sequence, tl.tensor, Share]:
     """This program's sequence and first key."""
-    number, group, tile = _decode_program(schedule)
+    number, group, tile, share = _decode_program(schedule)
     if packed:
         starts = call.layout.spans + 2 * call.sequences
         number, tile = _search(starts, call.sequences, tile, config.block_k)
-    return _sequence(call, number, group, config), tile * config.block_k
+    return _sequence(call, number, group, config), tile * config.block_k, share

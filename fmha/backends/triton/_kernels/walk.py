@@ -13,7 +13,8 @@ import triton.language as tl
 from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE
 from fmha.backends._triton_keys import Sequence, clamp, seen_keys
 from fmha.backends.triton._arguments import KernelProblem
-from fmha.backends.triton._kernels.memory import table_rows
+from fmha.backends.triton._kernels.memory import Span, table_rows
+from fmha.backends.triton._kernels.schedule import Share
 
 _CELL = tl.constexpr(CELL)
 _SOME_VISIBLE = tl.constexpr(SOME_VISIBLE)
@@ -92,11 +93,18 @@ def _classify(
 
 @triton.jit
 def _extent(
-    start: tl.tensor, stop: tl.tensor, origin: tl.tensor, block: tl.constexpr, config: tl.constexpr
+    start: tl.tensor,
+    stop: tl.tensor,
+    origin: tl.tensor,
+    share: Share,
+    block: tl.constexpr,
+    config: tl.constexpr,
 ) -> Extent:
     """Tiles count from `origin`."""
     start = origin + tl.maximum(start - origin, 0) // block * block
-    stop = tl.maximum(stop, start)
+    each = tl.cdiv(tl.maximum(stop - start, 0), share.count * block) * block
+    start += share.index * each
+    stop = clamp(stop, start, start + each)
     stretches = tl.full((), 1, tl.int32)  # The compiler removes a loop of one turn.
     if config.skips_tiles:
         stretches = tl.cdiv(stop - start, _STRETCH * block)
@@ -105,11 +113,17 @@ def _extent(
 
 @triton.jit
 def visible_keys(
-    call: KernelProblem, seq: Sequence, head: tl.tensor, q0: tl.tensor, config: tl.constexpr
+    call: KernelProblem,
+    seq: Sequence,
+    head: tl.tensor,
+    queries: Span,
+    share: Share,
+    config: tl.constexpr,
 ) -> Extent:
-    """The keys that the query tile at `q0` may see."""
+    """A share of the keys that a tile of queries may see."""
+    q0 = queries.position
     start = q0 + seq.lowest  # Not raised to 0 as in `seen_keys`, which lengthens the main loop.
-    stop = seen_keys(seq, q0, tl.minimum(q0 + config.block_q, seq.q_len))[1]
+    stop = seen_keys(seq, q0, tl.minimum(q0 + queries.length, seq.q_len))[1]
     if config.ranges and config.skips_tiles:
         cells = _cells(seq.q_begin, seq.q_len, q0, config.block_q, config)
         first, end = call.k_rows, tl.full((), 0, tl.int32)
@@ -121,14 +135,19 @@ def visible_keys(
                 end = clamp(high, end, call.k_rows)
         start, stop = tl.maximum(start, first - seq.k_begin), tl.minimum(stop, end - seq.k_begin)
     origin = seen_keys(seq, 0, seq.q_len)[0] if config.anchored else 0
-    return _extent(start, stop, origin, config.block_k, config)
+    return _extent(start, stop, origin, share, config.block_k, config)
 
 
 @triton.jit
 def seeing_queries(
-    call: KernelProblem, seq: Sequence, head: tl.tensor, k0: tl.tensor, config: tl.constexpr
+    call: KernelProblem,
+    seq: Sequence,
+    head: tl.tensor,
+    k0: tl.tensor,
+    share: Share,
+    config: tl.constexpr,
 ) -> Extent:
-    """The queries that may see the key tile at `k0`."""
+    """A share of the queries that may see the key tile at `k0`."""
     start = k0 - seq.highest
     stop = tl.minimum(tl.minimum(k0 + config.block_k, seq.k_len) - seq.lowest, seq.q_len)
     if config.ranges and config.skips_tiles:
@@ -139,7 +158,7 @@ def seeing_queries(
             first = tl.minimum(first, tl.load(reach) * _CELL)
             end = tl.maximum(end, tl.load(reach + 1) * _CELL)
         start, stop = tl.maximum(start, first - seq.q_begin), tl.minimum(stop, end - seq.q_begin)
-    return _extent(start, stop, 0, config.block_q, config)
+    return _extent(start, stop, 0, share, config.block_q, config)
 
 
 @triton.jit
