@@ -128,7 +128,7 @@ other cards see [other NVIDIA GPUs](other-gpus.md) and [ROCm](rocm.md).
 
 ## By machine
 
-{_table(["Target", "Cards", "Backends, in the order tried"], orders)}
+{_table(["Target", "Cards", "Backends, in their usual order"], orders)}
 
 Without a compiler, a native backend is passed over unless its kernel was built beforehand. For a
 few queries over a long cache, the decoding backends go first. [Dispatch](dispatch.md#the-order) has

@@ -74,8 +74,11 @@ def explain(
     ):
         copies.append("key and value: each repeat gets a gradient, as expand() did not come last")
     question = question._replace(target=target)
-    decision = Selection(question, request, exhaustive=True).decide()
+    selection = Selection(question, request, exhaustive=True)
+    decision = selection.decide()
     for candidate, reasons in decision.candidates:
+        if not reasons and (estimate := selection.estimate(candidate)):
+            decision.estimates[candidate] = estimate
         if len(reasons) > 1 and not candidate._style.has_own_reasons:
             decision._unavailable[candidate] = hardware_reasons(candidate, target)
     if not lowering.geometry.is_empty:

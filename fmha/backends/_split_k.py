@@ -1,23 +1,28 @@
 """What the split-K backends share: their declarations, and how they divide a call's keys."""
 
 import functools
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from typing_extensions import Self
 
 from fmha._ops.base import AttentionFwOpBase
-from fmha._spec import formats
+from fmha._spec import cost, formats
+from fmha._spec.cost import Card, Estimate, Traffic
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
+from fmha.backends._division import Rates
 
 MAX_LENGTH = 2**30  # Positions are 32-bit, and run a few tiles past the end.
 MAX_SPLITS = 1024
 _CACHES = (MaskPart.PADDED, MaskPart.GAPPY, MaskPart.PAGED)
 _SMALLEST_TILE = 16
 _TILES_NOT_WORTH_CUTTING = 3  # A second kernel costs as much as reading these in one block.
+
+_START_ELEMENTS = 16 * 128  # Of the queries of the block that `Rates.start` was measured for.
 
 
 class Split(NamedTuple):
@@ -42,6 +47,24 @@ class Split(NamedTuple):
 
     def workspace_words(self, extents: Extents) -> int:
         return self.parked_rows and self.parked_rows * (extents.key_dim + 2) + 2 * extents.sequences
+
+    def estimate(
+        self, problem: Problem, card: Card, tile: tuple[int, int], rates: Rates
+    ) -> Estimate:
+        """For a kernel with a `tile` of rows and keys."""
+        call = Extents.of(problem)
+        blocks = strips(call, tile[0])
+        rows = -(-min(call.max_queries * call.heads, tile[0]) // _SMALLEST_TILE) * _SMALLEST_TILE
+        steps = call.sequences * math.ceil(min(call.mean_keys, call.visible_keys) / tile[1])
+        step = rates.pace(card, (rows, tile[1]), 2 * call.key_dim).step
+        pieces = max(self.workers, call.sequences)
+        busy = blocks * (
+            steps * step + pieces * rates.start * rows * call.key_dim / _START_ELEMENTS
+        )
+        busy /= min(blocks * pieces, card.multiprocessors)
+        memory = card.memory(Traffic.of(call, 2).forward + 4 * self.workspace_words(call))
+        time = cost.together(Estimate(busy, "arithmetic"), memory)
+        return time.then(Estimate(rates.set_up + cost.LAUNCH * (self.splits != 1), "launches"))
 
 
 def strips(extents: Extents, block_rows: int) -> int:

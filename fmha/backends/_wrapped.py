@@ -6,7 +6,7 @@ gradient for the LSE, and dropout drawn from torch's generator at launch.
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -14,9 +14,11 @@ from fmha._ops import steps
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase
 from fmha._ops.draft import Draft
 from fmha._spec.addressing import VECTOR, VECTOR_BYTES, contiguous_copy, is_readable
+from fmha._spec.cost import Card, Estimate
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources
 from fmha._spec.target import Target
 from fmha.backends._coarse_lse import guarded
+from fmha.backends._division import undivided
 from fmha.backends._seen_keys import narrow, narrowed, widen
 
 Tensor = torch.Tensor
@@ -73,6 +75,9 @@ class WrappedOp(AttentionOpBase):
     SUPPORTS_PARTIAL = True
     SUPPORTS_OUTPUT_DTYPE = True  # By widening a rounded result, so dispatch prefers other ops.
     DROPOUT_FOLLOWS_SEED = False
+    _SPEED: ClassVar[float]  # Times that of our CUDA kernels on the same instructions.
+    _HAS_NEWEST_INSTRUCTIONS: ClassVar[bool] = False
+    _TILE: ClassVar[tuple[int, int]] = 128, 128  # Queries and keys.
 
     @classmethod
     def unavailable_reasons(cls, target: Target) -> list[str]:
@@ -115,6 +120,12 @@ class WrappedOp(AttentionOpBase):
         """Of the tensors that the kernels address, results and scratch included."""
         out = problem.q.shape[:-1].numel() * problem.v.shape[-1]
         return max(out, *(x.numel() for x in problem[:3]))
+
+    @classmethod
+    def _estimate(cls, problem: Problem, target: Target) -> Estimate:
+        card = Card.of(target)
+        speed = cls._SPEED * (card.newest if cls._HAS_NEWEST_INSTRUCTIONS else 1)
+        return undivided(problem, card, cls._TILE, speed, cls._DIRECTION)
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
+from fmha._spec.cost import Estimate
 from fmha._spec.target import Target
 from fmha.dispatch._summary import CallSummary
 from fmha.dispatch._text import byte_size, table
@@ -30,6 +31,7 @@ class Decision:
     _kernels: tuple[str, ...] = ()  # The names of the native libraries that the two ops load.
     copies: list[str] = field(default_factory=list)
     workspace_bytes: int = 0
+    estimates: dict[type[AttentionOpBase], Estimate] = field(default_factory=dict)  # Of able ops.
     _unavailable: dict[type[AttentionOpBase], list[str]] = field(default_factory=dict, init=False)
 
     @property
@@ -60,6 +62,7 @@ class Decision:
                 {"op": op.NAME, "direction": op._DIRECTION, "reasons": list(reasons)}
                 for op, reasons in self.candidates
             ],
+            "estimates": {op.NAME: estimate._asdict() for op, estimate in self.estimates.items()},
             "copies": list(self.copies),
             "workspace_bytes": self.workspace_bytes,
         }
@@ -96,9 +99,10 @@ class Decision:
 
     def _row(self, candidate: Candidate) -> tuple[str, ...]:
         op, reasons = candidate
+        time = str(self.estimates.get(op, ""))
         if op in (self.forward, self.backward):
-            return (f"> {op.NAME}", "chosen", "")
+            return (f"> {op.NAME}", "chosen", time)
         # For an op that can run nothing on this target, what else it lacks is beside the point.
         fatal = self._unavailable.get(op, ())
         reasons = [reason for reason in reasons if reason in fatal] or reasons
-        return (f"  {op.NAME}", "no" if reasons else "able", "\n".join(reasons))
+        return (f"  {op.NAME}", "no" if reasons else "able", "\n".join(reasons) or time)

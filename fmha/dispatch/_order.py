@@ -1,7 +1,10 @@
 """The built-in backends, and the order in which each target tries them."""
 
+from collections.abc import Callable
+
 import torch
 
+from fmha._spec.cost import Estimate
 from fmha._spec.extents import FEW_QUERIES, is_decoding
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
@@ -25,8 +28,8 @@ BUILT_IN = (
 )
 FALLBACK = "portable"
 
-# By architecture, or else by vendor. A backend that a target's row omits runs there only when
-# forced. docs/dispatch.md has the measurements behind the rows.
+# The usual order, by architecture or else by vendor, which the estimates for a call then change. A
+# backend that a target's row omits runs there only when forced.
 _ORDERS = {
     "sm90": ("cutlass", "cudnn", "triton", "flash", "efficient", FALLBACK),
     "sm100": ("cudnn", "cutlass", "flash", "triton", "efficient", FALLBACK),
@@ -36,8 +39,8 @@ _ORDERS = {
 }
 
 
-# These lead when a call is decoding. Otherwise they come just before the fallback, where they
-# catch what the others refuse: softcap and quantized caches.
+# These usually lead when a call is decoding. Otherwise they come just before the fallback, where
+# they catch what the others refuse: quantized caches.
 # On AMD, Triton's has matrix instructions and the native one does not.
 _SPLIT_K: dict[str, tuple[str, ...]] = {
     "nvidia": ("decoder", "triton_splitk"),
@@ -48,20 +51,53 @@ _SPLIT_K: dict[str, tuple[str, ...]] = {
 # Other libraries' kernels. They round their output to half precision, even where float32 is wanted.
 _WRAPPED = ("cudnn", "flash", "efficient", "ck")
 _WIDEST_FAST_FLOAT32 = 64  # The head size up to which Triton's forward beats `efficient`'s.
+# A backend overtakes another only if it is faster by a factor, since estimates are rough, and then
+# by so many microseconds, since calls that short are bound by the host.
+_HEAD_START = {"forward": 1.02, "backward": 1.1}
+_UNNOTICED = 2.5
+_UNNOTICED_IN_TRITON = 6.0  # Its launches take the host longer.
+_MOST_DECODED_QUERIES = 64  # The decoders' rates were fitted up to here.
 
 
 def built_in_order(
-    target: Target, problem: Problem | None = None, direction: str = "forward"
+    target: Target,
+    problem: Problem | None = None,
+    direction: str = "forward",
+    estimate: Callable[[str], Estimate | None] = lambda name: None,
 ) -> tuple[str, ...]:
+    """`estimate` gives a backend's time for the problem."""
     *general, fallback = _ORDERS.get(target.arch) or _ORDERS.get(target.vendor) or (FALLBACK,)
     split_k = _SPLIT_K.get(target.vendor, ())
     if problem is None:
         return (*general, *split_k, fallback)
     general = [name for name in general if not _may_be_wrong(name, problem, direction)]
-    general.sort(key=_demoted(target, problem, direction).__contains__)
-    if not is_decoding(problem):
-        return (*general, *split_k, fallback)
-    return (*split_k, *general, fallback)
+    demoted = _demoted(target, problem, direction)
+    general.sort(key=demoted.__contains__)
+    usual = [*split_k, *general] if is_decoding(problem) else [*general, *split_k]
+    fixed = demoted | _unranked(problem, direction, split_k)
+    if target.arch != "sm90":
+        fixed.add("triton")  # Its rates are those of Hopper's instructions.
+    times = {name: x.microseconds for name in usual if name not in fixed and (x := estimate(name))}
+    ranked: list[str] = []
+    for name, time in times.items():
+        unnoticed = _UNNOTICED_IN_TRITON if name.startswith("triton") else _UNNOTICED
+        clearly = (time + unnoticed) * _HEAD_START[direction]
+        slower = (place for place, other in enumerate(ranked) if times[other] > clearly)
+        ranked.insert(next(slower, len(ranked)), name)
+    fastest = iter(ranked)
+    return (*(next(fastest) if name in times else name for name in usual), fallback)
+
+
+def _unranked(problem: Problem, direction: str, split_k: tuple[str, ...]) -> set[str]:
+    """The backends that keep their usual place, since an estimate would miss what matters."""
+    if problem.mask.layout is not None:
+        return set(split_k)  # Only they divide a ragged batch by lengths that the host lacks.
+    if problem.q.shape[1] > _MOST_DECODED_QUERIES:
+        return set(split_k)
+    if direction == "forward" and problem.q.shape[1] <= FEW_QUERIES:
+        # The keys may be a cache that grows, and these would plan anew for each length.
+        return {"triton", "triton_splitk", *_WRAPPED}
+    return set()
 
 
 def _may_be_wrong(name: str, problem: Problem, direction: str) -> bool:
@@ -73,7 +109,7 @@ def _may_be_wrong(name: str, problem: Problem, direction: str) -> bool:
 
 
 def _demoted(target: Target, problem: Problem, direction: str) -> set[str]:
-    """The backends that go after the others for this call."""
+    """The backends that go after the other general ones for this call, whatever their time."""
     names: set[str] = set()
     # Their backwards make the host wait, to learn whether the scores were too large for them.
     if direction == "backward" or problem.out_dtype != problem.q.dtype:

@@ -6,11 +6,12 @@ import importlib.metadata
 import re
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from fmha._ops import base
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOpBase, BwOpType, FwOpType
+from fmha._spec.cost import Estimate
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
 from fmha.dispatch._order import BUILT_IN, FALLBACK, built_in_order
@@ -130,11 +131,19 @@ def backends() -> list[Backend]:
 
 
 def ordered(
-    target: Target, problem: Problem | None = None, direction: str = "forward"
+    target: Target,
+    problem: Problem | None = None,
+    direction: str = "forward",
+    estimate: Callable[[type[AttentionOpBase]], Estimate | None] = lambda op: None,
 ) -> tuple[list[Backend], list[Backend]]:
     """The backends that `target` tries, in order, and those that run there only when forced."""
     known = backends()
-    names = list(built_in_order(target, problem, direction))
+
+    def estimate_backend(name: str) -> Estimate | None:
+        op = getattr(_backends[name], direction)
+        return op and estimate(op)
+
+    names = list(built_in_order(target, problem, direction, estimate_backend))
     for backend in known:
         if backend.name in BUILT_IN or not backend.automatic:
             continue

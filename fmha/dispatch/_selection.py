@@ -1,4 +1,4 @@
-"""Chooses the ops for a call: the first, in the target's order, with no reason against it."""
+"""Chooses the ops for a call: the first, in the order for that call, with no reason against it."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
 from fmha._ops.capability import Question
+from fmha._spec.cost import Estimate
 from fmha._spec.request import Request
 from fmha.dispatch import _failures, _overrides, _registry
 from fmha.dispatch._decision import Candidate, Decision
@@ -21,6 +22,13 @@ def reasons_against(op: _Op, question: Question) -> list[str]:
         return op._reasons(question)
     except Exception as error:
         return [f"its capability check raised {type(error).__name__}: {error}"]
+
+
+def _estimate(op: _Op, question: Question) -> Estimate | None:
+    problem, target = question.problem, question.target
+    is_known = target.vendor == "nvidia" and problem.q.dtype in op.SUPPORTED_DTYPES
+    has_work = problem.q.numel() and problem.v.numel()
+    return op._estimate(problem, target) if is_known and has_work else None
 
 
 def _pairing_reasons(forward: _Op, backward: _Op, question: Question) -> list[str]:
@@ -47,6 +55,7 @@ class Selection:
         if self.forced_by is None and any(self._forced.values()):
             self.forced_by = self._rules.forced_by
         self._own_reasons = functools.cache(functools.partial(reasons_against, question=question))
+        self.estimate = functools.cache(functools.partial(_estimate, question=question))
         self.candidates: list[Candidate] = []
 
     def is_forced(self, direction: str) -> bool:
@@ -130,7 +139,8 @@ class Selection:
         """Each op to ask, and whether it may be chosen."""
         if self.is_forced(direction):
             return [(self._forced[direction], True)]
-        tried, others = _registry.ordered(self.question.target, self.question.problem, direction)
+        _, problem, target, *_ = self.question
+        tried, others = _registry.ordered(target, problem, direction, self.estimate)
         pairs = [(getattr(backend, direction), backend in tried) for backend in tried + others]
         earlier = self._request.chosen[1] if direction == "backward" else None
         first = [] if earlier is None else [(earlier, True)]

@@ -276,7 +276,8 @@ def test_a_graph_gives_nan_for_scores_that_the_kernel_cannot_take(op):
 
 def test_order_without_a_compiler():
     def chosen(*arguments, **options):
-        return fmha.explain(*meta(), *arguments, target="sm90", **options).forward
+        q = torch.empty(4, 4096, 16, 64, dtype=torch.float16, device="meta")
+        return fmha.explain(q, q, q, *arguments, target="sm90", **options).forward
 
     with fmha.disable("cutlass"):
         assert chosen() is fmha.cudnn.FwOp

@@ -23,6 +23,7 @@ class _CudnnOp(WrappedOp):
     SUPPORTS_DROPOUT = True
     DROPOUT_GENERATOR = "cudnn"
     IS_DETERMINISTIC = False  # PyTorch vouches for neither pass.
+    _SPEED, _HAS_NEWEST_INSTRUCTIONS = 0.85, True
 
     @classmethod
     def _missing(cls) -> list[str]:

@@ -45,6 +45,7 @@ class _EfficientOp(WrappedOp):
     SUPPORTED_MASK_PARTS = frozenset({MaskPart.BAND})
     SUPPORTS_DIFFERENT_VALUE_EMBED = True
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (5, 0)
+    _SPEED, _TILE = 0.4, (64, 64)
 
     @classmethod
     def _obstacles(cls, problem: Problem, target: Target) -> Iterator[str]:

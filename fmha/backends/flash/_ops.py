@@ -90,6 +90,7 @@ def _forward_as_packed(problem: Problem, operands: Operands) -> Triple:
 
 
 class _FlashOp(WrappedOp):
+    _SPEED = 0.9
     VERSION = "2"
     SUPPORTS_DROPOUT = True
     DROPOUT_GENERATOR = "flash"

@@ -5,15 +5,18 @@ from typing import ClassVar
 from fmha._ops import steps
 from fmha._ops.draft import Draft
 from fmha._spec.addressing import is_readable
+from fmha._spec.cost import Card, Estimate
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
+from fmha.backends._division import Rates
 from fmha.backends._split_k import SplitKOp
 from fmha.backends.triton_splitk import _plan
 from fmha.backends.triton_splitk._plan import Tuning
 from fmha.native import _triton_support
 
+_RATES = Rates(speed=0.35, start=0.1, set_up=10.5, turn=0.5)
 _CHOICES = {
     "BLOCK_M": (16, 32, 64),
     "BLOCK_N": (16, 32, 64, 128, 256),
@@ -84,6 +87,14 @@ class FwOp(SplitKOp):
         )
         split = _plan.tiling_of(problem, target, cls._tuning()).split
         return Resources(copies, 4 * split.workspace_words(Extents.of(problem)))
+
+    @classmethod
+    def _estimate(cls, problem: Problem, target: Target) -> Estimate | None:
+        if problem.q.shape[-1] > cls.SUPPORTED_MAX_K or cls.problem_reasons(problem, target):
+            return None
+        config, split, *_ = _plan.tiling_of(problem, target, cls._tuning())
+        tile = config.block_rows, config.block_keys
+        return split.estimate(problem, Card.of(target), tile, _RATES)
 
     @classmethod
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
