@@ -26,18 +26,18 @@ from benchmarks import (
     merge,
     models,
     overlap,
-    peaked,
     plain,
     plot,
     report,
     ring,
+    values,
     wide,
 )
 from benchmarks.suite import FORWARD, TRAINING, Options, Result, Suite
 
 SUITES = (
     plain.SUITE,
-    peaked.SUITE,
+    values.SUITE,
     masks.SUITE,
     wide.SUITE,
     density.SUITE,
@@ -51,7 +51,7 @@ SUITES = (
     models.SUITE,
     cpu_calls.SUITE,
 )
-_DEFAULT_PEERS = ("cuDNN", "FA2", "FA3")
+_DEFAULT_PEERS = ("cuDNN", "FA2", "FA3", "FA4")
 _DEFAULT_BACKENDS = ("ck" if torch.version.hip else "cutlass", "triton")
 
 

@@ -19,6 +19,7 @@ from fmha.dispatch._registry import backends
 Tensors = Sequence[torch.Tensor]
 DETERMINISTIC_SUFFIX = "+det"
 NO_NVCC = "no-nvcc"  # The dispatcher's choice, without our CUDA kernels.
+UNEXPANDED = "unexpanded"  # The dispatcher's choice, with grouped keys as [B, N, G, 1, K].
 _FLEX_COMPILATIONS = 256  # Each row takes two, and the default limit is 8.
 
 
@@ -66,18 +67,19 @@ def _bias(classes: Any, shape: Shape) -> Any:
     return classes.LowerTriangularMask() if shape.causal else None
 
 
-def fmha_calls(op: Any, workload: Workload, bias: Any = None) -> Calls:
+def fmha_calls(op: Any, workload: Workload, bias: Any = None, expands: bool = True) -> Calls:
     """`bias` is another form of the workload's mask."""
     shape, bias = workload.shape, _bias(fmha.attn_bias, workload.shape) if bias is None else bias
+    group = shape.heads // shape.kv_heads
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op)
+        if group == 1:
+            return fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op)
+        q = q.unflatten(2, (shape.kv_heads, group))
+        k, v = (x.unsqueeze(3).expand(-1, -1, -1, group if expands else 1, -1) for x in (k, v))
+        return fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op).flatten(2, 3)
 
-    if shape.heads == shape.kv_heads:
-        return _through_autograd(attend, workload, _unchanged, _unchanged)
-    return _through_autograd(
-        attend, workload, lambda x: x.unflatten(2, (shape.kv_heads, -1)), lambda x: x.flatten(2, 3)
-    )
+    return _through_autograd(attend, workload, _unchanged, _unchanged)
 
 
 def _xformers(workload: Workload) -> Calls:
@@ -154,12 +156,12 @@ def _fa3(workload: Workload) -> Calls:
     if shape.window:
         options |= {"window_size_left": shape.window - 1, "window_size_right": 0}
     if shape.documents:
-        starts = q.new_tensor([0, *itertools.accumulate(shape.documents)], dtype=torch.int32)
-        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), starts)
-        options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(shape.documents))
+        options |= _lengths(workload)
+    # With 0 it splits the keys where it sees fit, which pays only for few queries.
+    splits = 0 if shape.queries < shape.keys else 1
 
     def forward() -> Tensors:
-        return ops.fwd(q, k, v, num_splits=1, **options)
+        return ops.fwd(q, k, v, num_splits=splits, **options)
 
     def training() -> Tensors:
         out, lse = forward()[:2]
@@ -169,6 +171,34 @@ def _fa3(workload: Workload) -> Calls:
         return out, *grads
 
     return Calls(lambda: forward()[:1], training, lambda x: x[None] if shape.documents else x)
+
+
+def _fa4(workload: Workload) -> Calls:
+    library, shape = importlib.import_module("flash_attn.cute"), workload.shape
+    if shape.dropout:
+        raise NotImplementedError("has no dropout")
+    function, options = library.flash_attn_func, dict[str, Any](causal=shape.causal)
+    if shape.window:
+        options["window_size"] = shape.window - 1, 0
+    if shape.documents:
+        function, options = library.flash_attn_varlen_func, options | _lengths(workload)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return function(q, k, v, **options)[0]
+
+    if shape.documents:
+        return _through_autograd(attend, workload, lambda x: x[0], lambda x: x[None])
+    return _through_autograd(attend, workload, _unchanged, _unchanged)
+
+
+def _lengths(workload: Workload) -> dict[str, Any]:
+    """The documents, as FlashAttention takes them."""
+    documents = workload.shape.documents
+    starts = workload.q.new_tensor([0, *itertools.accumulate(documents)], dtype=torch.int32)
+    return {
+        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), starts),
+        **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(documents)),
+    }
 
 
 def _inside(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,6 +237,7 @@ PEERS: dict[str, Callable[[Workload], Calls]] = {
     "SDPA": functools.partial(_sdpa, None),
     "Flex": _flex,
     "FA3": _fa3,
+    "FA4": _fa4,
     "xFormers": _xformers,
 }
 
@@ -215,7 +246,8 @@ def ours() -> dict[str, Callable[[Workload], Calls]]:
     """Each registered backend, forced; and "fmha", which leaves the choice to the dispatcher."""
     ops = {backend.name: (backend.forward, backend.backward) for backend in backends()}
     calls = {name: functools.partial(fmha_calls, op) for name, op in {**ops, "fmha": None}.items()}
-    return {**calls, NO_NVCC: _fmha_without_nvcc}
+    unexpanded = functools.partial(fmha_calls, None, expands=False)
+    return {**calls, NO_NVCC: _fmha_without_nvcc, UNEXPANDED: unexpanded}
 
 
 def prepare(name: str, workload: Workload) -> Calls:

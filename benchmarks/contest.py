@@ -41,10 +41,12 @@ def run_contest(
     options: Options,
     clock: Clock,
     prepare: Prepare = contenders.prepare,
+    others: Mapping[str, tuple[str, Workload]] = {},
 ) -> dict[str, Figures]:
+    """`others` are timed in the same turns. Each is a contender with a workload of its own."""
     figures, steps = {}, {}
-    for name in names:
-        figures[name], own_steps = _qualify(name, workload, options.passes, prepare)
+    for name, entrant in {**{name: (name, workload) for name in names}, **others}.items():
+        figures[name], own_steps = _qualify(*entrant, options.passes, prepare)
         steps.update({(name, each): step for each, step in own_steps.items()})
     for (name, each), time in clock(steps, options.repeats).items():
         figures[name].times[each] = time

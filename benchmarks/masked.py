@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import fmha
-from benchmarks.contenders import NO_NVCC, Calls, Tensors, forced_sdpa, without_nvcc
+from benchmarks.contenders import NO_NVCC, UNEXPANDED, Calls, Tensors, forced_sdpa, without_nvcc
 from benchmarks.workload import Shape, Workload
 
 Tensor = torch.Tensor
@@ -84,7 +84,7 @@ def _fmha(name: str, workload: MaskedWorkload) -> Attend:
 
 
 def op_named(contender: str) -> str | None:
-    return None if contender in ("fmha", NO_NVCC) else contender
+    return None if contender in ("fmha", NO_NVCC, UNEXPANDED) else contender
 
 
 def _heads_first(attend: Attend) -> Attend:

@@ -105,7 +105,9 @@ def prepare_ranges(name: str, workload: Workload) -> Calls:
 
 def _measure_ranges(name: str, options: Options) -> Result:
     shape = plain.ROWS["gqa-packed-32k"]
-    ours = [name for name in _ours(options) if name != contenders.NO_NVCC]
+    ours = [
+        name for name in _ours(options) if name not in (contenders.NO_NVCC, contenders.UNEXPANDED)
+    ]
     names = [each + suffix for each in ours for suffix in ("", _BLOCKS)]
     figures = run_contest(Workload(shape), names, options, timing.device_ms, prepare_ranges)
     for contender in ours:

@@ -10,9 +10,12 @@ from benchmarks.suite import FORWARD, TRAINING, Result
 
 # Ours in warm colours, peers in cool ones and greys; all distinct to colour-blind readers.
 COLORS = {
+    "fmha": "#d55e00",
     "cutlass": "#d55e00",
     "triton": "#e69f00",
     "FA3": "#0072b2",
+    "FA4": "#332288",
+    "mem-eff": "#555555",
     "cuDNN": "#56b4e9",
     "FA2": "#999999",
     "Flex": "#009e73",

@@ -21,7 +21,7 @@ _SECONDS = {"ms": 1e-3, "us": 1e-6}
 
 def machine(device: torch.device | str = "cuda") -> dict[str, Any]:
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
-    for package in ("fmha", "triton", "xformers"):
+    for package in ("fmha", "triton", "xformers", "flash-attn-4"):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

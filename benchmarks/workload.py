@@ -67,6 +67,8 @@ class Shape:
 class Workload:
     """Random normal inputs, all ``[B, M, H, K]``."""
 
+    key_bias: torch.Tensor | None = None  # [N], added to the scores.
+
     def __init__(self, shape: Shape, device: str = "cuda") -> None:
         self.shape = shape
         generator = torch.Generator(device).manual_seed(0)
@@ -104,6 +106,7 @@ class Workload:
         step = max(_REFERENCE_SCORES // (len(q) * len(keys)), 1)
         for rows in torch.arange(self.shape.queries, device=q.device).split(step):
             scores = q[:, rows] * self.shape.size**-0.5 @ k.mT
+            scores = scores if self.key_bias is None else scores + self.key_bias
             out = scores.where(self.visible(rows[:, None], keys), -math.inf).softmax(-1) @ v
             out.backward(grad_out[:, rows])
             outputs.append(out.detach())

@@ -1,5 +1,7 @@
 """The benchmark harness, apart from its clocks: a wrong result must never get a time."""
 
+import random
+
 import pytest
 import torch
 
@@ -9,12 +11,14 @@ from benchmarks import (
     blocks,
     contenders,
     cpu_calls,
+    drawn,
     host,
     markdown,
     masked,
     masks,
     models,
     report,
+    values,
     versus,
 )
 from benchmarks.__main__ import _select_contenders, main
@@ -98,6 +102,29 @@ def test_masked_rows_check_every_gradient(row):
     assert len(results) == 4 + bool(small.bias_rows)
     assert workload.error(results) < workload.tolerance
     assert workload.error([*results[:-1], results[-1] * 1.01]) > workload.tolerance
+
+
+@pytest.mark.parametrize("row", values.ROWS)
+def test_rows_of_values_differ_from_plain_ones_and_are_checked(row):
+    shape = Shape(1, 40, 2, 16, causal=True, dtype=torch.float32)
+    workload = values.workload_of(values.ROWS[row], shape, "cpu")
+    results = values.prepare("reference", workload).training()
+    assert workload.error(results) < workload.tolerance < Workload(shape, "cpu").error(results)
+
+
+def test_drawn_calls_time_the_default_and_each_backend_that_agrees(device):
+    generator = random.Random(0)
+    assert len({drawn.draw(generator) for _ in range(50)}) == 50
+    call = drawn.Call(Shape(1, 9, 4, 64, True, 20, 2, dtype=torch.float16), trains=True)
+    steps = dict(drawn.steps_for(call, device.type))
+    assert {"default", "triton"} <= steps.keys() and "portable" not in steps
+    assert len(steps["default"]()) == 4
+
+
+def test_drawn_calls_have_two_bars():
+    assert drawn.summary([1.0] * 19 + [1.29]).endswith(": met")
+    assert drawn.summary([1.0] * 18 + [1.11] * 2).endswith(": MISSED")
+    assert drawn.summary([1.0] * 99 + [1.31]).endswith(": MISSED")
 
 
 def test_a_bar_may_differ_by_pass_and_limit_memory():
