@@ -142,6 +142,7 @@ struct DirectDqSink {
   // Run by one thread, whose turn has come. The half is on its way on return, and a report follows
   // it.
   FMHA_DEVICE void deliver(Cursor<1> at, const DqTurn& turn, bool) {
+    permits.acquire(at);  // Another lane has, but racecheck cannot follow that.
     current = {turn.sums, turn.rows, turn.first()};
     permits.full[0].arrive();
     at.advance();
