@@ -1,11 +1,14 @@
 """The attention kernels' source for `cross_compile`."""
 
+from unittest import mock
+
 import torch
 
 import fmha
 from fmha._ops.draft import Draft
 from fmha._spec.mask import Ranges
 from fmha._spec.problem import BackwardInputs
+from fmha.backends import _division
 from fmha.backends.triton import _backward, _forward, _tuning
 from fmha.backends.triton._tuning import Kind
 from fmha.native._triton import compile_launch
@@ -86,7 +89,13 @@ def kernels_of_every_row(target):
         first, others = with_every_option(first), others[-1:]
     elif target.arch == "sm90":
         first = with_every_option(first)
-    return compiled([first, *others], target)
+    for splits in 2, 1:  # Splits store float32, which takes more shared memory.
+        _division.by_queries.cache_clear()
+        _division.by_keys.cache_clear()
+        with mock.patch.object(
+            _division, "_worth_trying", lambda _, most, __, n=splits: [min(n, most)]
+        ):
+            yield from compiled([first, *others], target)
 
 
 def compiled(problems, target):

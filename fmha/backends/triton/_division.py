@@ -12,6 +12,7 @@ from fmha.backends.triton._arguments import MAX_LENGTH
 from fmha.backends.triton._tuning import Kind, Tiling, Tuning, tuning_for
 
 MOST_SPLITS = 32  # The merge reads a row of each at once.
+_WIDEST_SPLIT = 128  # A wider tile of float32 results outgrows shared memory on its way out.
 _MIN_WIDTH = 32  # Narrower heads are padded to this; a variant of their own would gain little.
 _PACKS = (1, 2, 4, 8, 16)
 _MANY_HEADS = 512  # Of all sequences. For fewer, short tiles would not repay their compile.
@@ -71,7 +72,9 @@ def estimate(problem: Problem, target: Target, direction: str) -> Estimate:
 
 def _most_splits(problem: Problem) -> int:
     """Each split has a batch entry of results. The survey and a bias's gradient know of none."""
-    return 1 if problem.mask.layout is not None or problem.mask.needs_gradient else MOST_SPLITS
+    if problem.mask.layout is not None or problem.mask.needs_gradient:
+        return 1
+    return MOST_SPLITS if max(problem.q.shape[-1], problem.v.shape[-1]) <= _WIDEST_SPLIT else 1
 
 
 def _pace(problem: Problem, target: Target, tiling: Tiling, on_keys: int, on_values: int) -> Pace:
