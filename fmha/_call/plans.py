@@ -132,7 +132,7 @@ def add_plan(request: Request, tensors: Tensors, origin: Origin, options: Hashab
     # An op's own not_supported_reasons may look at anything, not only at the signature.
     is_reusable = not any(op._style.has_own_reasons for op, _ in plan.decision.candidates)
     if is_reusable and (key := key_of(options or request, tensors)):
-        if sum(map(len, _plans.values())) >= _CAPACITY:
+        if sum(map(len, _plans.values())) + 2 > _CAPACITY:  # A plan may be kept twice.
             _plans.clear()
         _keep(key, guard_of(tensors.values()), plan)
         steps = None if request.needs_gradient or request.layout else plan.steps_for_any_length
