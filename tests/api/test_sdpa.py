@@ -116,7 +116,11 @@ def test_a_mask_together_with_causality(kind):
     future = torch.ones(M, N, dtype=torch.bool, device=DEVICE).triu(1)
     mask = mask > 0 if kind == "bool" else mask
     both = mask.masked_fill(future, False if kind == "bool" else -torch.inf)
-    torch.testing.assert_close(ours(*inputs, mask, is_causal=True), ours(*inputs, both))
+
+    def causal(q, k, v, attn_mask):  # PyTorch refuses the two together.
+        return ours(q, k, v, mask, is_causal=True)
+
+    check(*inputs, attn_mask=both, function=causal)
 
 
 @pytest.mark.parametrize(("name", "diagonal"), [("upper_left", 0), ("lower_right", N - M)])

@@ -74,14 +74,16 @@ def test_a_build_takes_the_variants_of_a_record(tmp_path, capsys, target):
 
 
 @pytest.mark.gpu
-def test_those_are_the_ones_that_the_run_loads(monkeypatch):
+def test_those_include_the_ones_that_the_run_loads(monkeypatch):
+    """The others serve other lengths."""
     loaded, load = set(), _load.load
     monkeypatch.setattr(
         _load, "load", lambda unit, symbol: loaded.add(unit.name) or load(unit, symbol)
     )
     with fmha.record() as report:
         a_model()
-    assert list(report.to_dict()["kernels"].values()) == [sorted(loaded)]
+    (names,) = report.to_dict()["kernels"].values()
+    assert len(loaded) >= 6 and loaded <= set(names)
 
 
 @pytest.mark.parametrize(

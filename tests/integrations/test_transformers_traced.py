@@ -146,6 +146,15 @@ def test_continuous_batching(kind, monkeypatch):
     if not ON_GPU:  # transformers offers a table of pages only to an accelerator.
         setup = transformers.generation.continuous_batching.initialization
         monkeypatch.setattr(setup, "is_torch_xpu_available", lambda: True)
+    else:  # It writes the inputs on one stream and reads them on another, which a busy GPU shows.
+        inputs = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+        prepare = inputs.prepare_batch_tensors
+
+        def prepare_and_wait(*arguments, **options):
+            prepare(*arguments, **options)
+            torch.cuda.synchronize()
+
+        monkeypatch.setattr(inputs, "prepare_batch_tensors", prepare_and_wait)
     model = small(kind, hidden_size=256).to(DTYPE)
     if kind == "gpt_oss":  # Its default experts cannot be captured in a CUDA graph in float16.
         model.set_experts_implementation("batched_mm")
