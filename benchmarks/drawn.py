@@ -23,6 +23,7 @@ from fmha.dispatch._registry import backends
 
 _DEFAULT = "default"
 _NEVER_FASTEST = ("portable", "reference")  # Timing them would take most of a run.
+_MOST_DECODED_QUERIES = 1024  # Likewise for the backends without a backward, past this.
 _SLOW, _MOST_SLOW_SHARE, _SLOWEST = 1.1, 0.05, 1.3
 
 
@@ -65,6 +66,8 @@ def steps_for(call: Call, device: str = "cuda") -> Iterator[tuple[str, Step]]:
     expected = default()
     yield _DEFAULT, default
     for name, forward, backward, *_ in backends():
+        if backward is None and call.shape.queries > _MOST_DECODED_QUERIES:
+            continue
         step: Any = step_of((forward, backward))
         with contextlib.suppress(ValueError):  # A refusal.
             if name not in _NEVER_FASTEST and forward is not None:
