@@ -39,20 +39,21 @@ def variants(problems):
 
 def test_lengths_counts_and_bands_share_one_variant():
     problems = [
-        make_problem(batch=500),
+        make_problem(batch=500, heads=3),
         make_problem(queries=1, keys=1, batch=1, heads=1),
-        make_problem(queries=16, keys=4097, batch=65536, heads=3),
-        make_problem(queries=77, keys=77, batch=500, bias=attn_bias.LowerTriangularMask()),
-        make_problem(batch=500, bias=attn_bias.LocalAttentionFromBottomRightMask(1, 16)),
+        make_problem(queries=16, keys=4097, batch=65536, heads=1),
+        make_problem(queries=77, keys=77, batch=500, heads=1, bias=attn_bias.LowerTriangularMask()),
+        make_problem(batch=500, heads=1, bias=attn_bias.LocalAttentionFromBottomRightMask(1, 16)),
     ]
     assert len(variants(problems)) == 1
 
 
-def test_splits_add_few_variants():
-    lengths = 50, 300, 2000, 9000, 70000
+def test_splits_and_packed_heads_add_few_variants():
+    lengths = 16, 300, 2000, 9000, 70000
     problems = [make_problem(queries, keys, batch=1) for queries in lengths for keys in lengths]
     kernels = {kernel for variant in variants(problems) for kernel in variant}
-    assert len(variants(problems)) > 1 and len(kernels) <= 3 * 2 + 2  # And two merges.
+    # Four forwards, two merges, and two of each backward kernel.
+    assert len(variants(problems)) > 1 and len(kernels) <= 10
 
 
 @pytest.mark.gpu

@@ -15,7 +15,8 @@ def launches(draft: Draft) -> list[Launch]:
     call, problem = _plan.as_call(draft), draft.problem
     tiling = _division.tuning_of(problem, draft.target).forward
     division = _division.forward(problem, draft.target)
-    config = _plan.config_of(call, tiling, draft)._replace(packs_heads=_division.may_pack(problem))
+    # Being ready to pack costs registers, so it is a variant of its own.
+    config = _plan.config_of(call, tiling, draft)._replace(packs_heads=division.packed_heads > 1)
     draft.allocate_results(problem.v.shape[-1], any_strides=True)
     out, lse = draft.operands["out"], draft.operands["lse"]
     results: tuple[Operand, Operand, Operand | None] = out, lse, None
