@@ -115,7 +115,7 @@ def test_a_mask_together_with_causality(kind):
     inputs, mask = qkv((2, 3)), randn(2, 1, 1, N)
     future = torch.ones(M, N, dtype=torch.bool, device=DEVICE).triu(1)
     mask = mask > 0 if kind == "bool" else mask
-    both = mask.masked_fill(future, False if kind == "bool" else -torch.inf)
+    both = mask & ~future if kind == "bool" else mask.float().masked_fill(future, -torch.inf)
 
     def causal(q, k, v, attn_mask):  # PyTorch refuses the two together.
         return ours(q, k, v, mask, is_causal=True)
