@@ -28,9 +28,10 @@ struct Cursor {
 
   FMHA_DEVICE uint32_t stage() const { return count % kParityBit; }
   FMHA_DEVICE uint32_t parity() const { return count / kParityBit % 2; }
-  FMHA_DEVICE void advance() {
-    count += !kPowerOfTwo && stage() == kStages - 1 ? kParityBit - (kStages - 1) : 1;
+  FMHA_DEVICE Cursor next() const {
+    return {count + (!kPowerOfTwo && stage() == kStages - 1 ? kParityBit - (kStages - 1) : 1)};
   }
+  FMHA_DEVICE void advance() { *this = next(); }
 };
 
 // Starts a copy of four bytes, through the L1 cache.
@@ -79,12 +80,17 @@ struct Pipeline {
     FMHA_UNROLL
     for (int i = 0; i < loaded.kSize; i += 4) mixed |= loaded.words[i];
     const int lane = __ballot_sync(kAllLanes, mixed != 0) % kWarpSize;
-    asm volatile(
-        "{.reg .pred own; setp.eq.s32 own, %0, %1; @own mbarrier.arrive.shared.b64 _, [%2];}"
-        :
-        : "r"(kWarpArrivals > 1 ? lane_index() : lane), "r"(lane_index()),
-          "r"(cute::cast_smem_ptr_to_uint(&empty[at.stage()]))
-        : "memory");
+    arrive_in_lane(kWarpArrivals > 1 ? lane_index() : lane, empty[at.stage()]);
+  }
+
+  // In a main loop, a branch costs as much as twenty instructions.
+  FMHA_DEVICE void release_if(bool is_due, Cursor<kStages> at) {
+    arrive_in_lane(!is_due ? -1 : kWarpArrivals > 1 ? lane_index() : 0, empty[at.stage()]);
+  }
+
+  // Whether a `wait` can be left out. A warp may ask while it has nothing else to do.
+  FMHA_DEVICE bool is_full(Cursor<kStages> at) {
+    return __all_sync(kAllLanes, full[at.stage()].test_wait(at.parity()));
   }
 
   // Acquires the next stage, has one lane run `write(stage)` and then `copy(stage, barrier)` for
@@ -123,6 +129,14 @@ struct Pipeline {
 
   FMHA_DEVICE static void arrive(Barrier& barrier) {
     if (kWarpArrivals > 1 || cute::elect_one_sync()) barrier.arrive();
+  }
+
+  FMHA_DEVICE static void arrive_in_lane(int lane, Barrier& barrier) {
+    asm volatile(
+        "{.reg .pred own; setp.eq.s32 own, %0, %1; @own mbarrier.arrive.shared.b64 _, [%2];}"
+        :
+        : "r"(lane), "r"(lane_index()), "r"(cute::cast_smem_ptr_to_uint(&barrier))
+        : "memory");
   }
 };
 

@@ -16,7 +16,11 @@
 // that one. With `spaced`, all sections form bundles that take turns of single tiles.
 #pragma once
 
-#include "cuda/common/base.cuh"
+#include <cutlass/fast_math.h>
+
+#include <algorithm>
+
+#include "cuda/common/sequence.cuh"
 
 namespace fmha::sm90 {
 
@@ -26,20 +30,44 @@ struct Assignment {
   int place;
 };
 
+// A block finds its first tile from a cold instruction cache, and a plain division is long.
+using Divisor = cutlass::FastDivmod;
+
 struct Schedule {
   uint32_t* counters;  // Tickets drawn, and blocks finished.
   int sequences;
+  Divisor batch;
   int heads;
-  int section_heads;  // Divides `heads`.
-  int drain_tiles;    // The sections that take turns hold at least this many.
-  int tiles;          // Of each sequence, unless they are ragged.
+  Divisor section_heads;  // Divides `heads`.
+  Divisor run_heads;      // So many go through all sequences before the next do.
+  int drain_slots;        // The sections that take turns hold at least this many places.
+  int tiles;              // Of each sequence, unless they are ragged.
   bool ragged;
-  bool batch_fastest;  // One section of heads goes through all sequences before the next.
   bool spaced = false;
   int whole_sections = 0;  // So many come first with only their first head. None may take turns.
+
+  static Schedule of(Sequences call, int heads, int section_heads, int tiles) {
+    const fmha_problem& problem = call.problem;
+    return {call.buffers.counters,
+            problem.sequences,
+            problem.batch,
+            heads,
+            section_heads,
+            problem.batch_fastest ? section_heads : heads,
+            ceil_div(problem.drain_tiles, section_heads),
+            tiles,
+            call.ragged()};
+  }
+
+  // The persistent blocks that have work.
+  unsigned blocks(const fmha_problem& problem) const {
+    const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
+    return std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
+  }
 };
 
-// Run by one whole warp of each block.
+// Run by one whole warp of each block. Without kMaySpace, it has no code for `spaced`.
+template <bool kMaySpace>
 class Scheduler {
   // Ragged sequences are searched 32 at a time. Tickets only grow, so the search never goes back.
   int window_sequence_ = 0;
@@ -61,19 +89,34 @@ class Scheduler {
   // `count_tiles(sequence)` is asked only about ragged sequences.
   template <class CountTiles>
   FMHA_DEVICE Assignment assign(const Schedule& schedule, int ticket, CountTiles count_tiles) {
-    ticket = warp_uniform(ticket);
-    if (!schedule.ragged) {
-      // Equal lengths: the batch is more heads of one sequence.
-      const int heads = schedule.sequences * schedule.heads;
-      ticket +=
-          min(ticket, schedule.whole_sections * schedule.tiles) * (schedule.section_heads - 1);
-      if (ticket >= heads * schedule.tiles) return {-1};
-      const Assignment flat = locate(schedule, ticket, heads, schedule.tiles);
-      const unsigned run = schedule.batch_fastest ? schedule.section_heads : schedule.heads;
-      const unsigned runs = flat.head / run, passes = runs / schedule.sequences;
-      return {static_cast<int>(runs - passes * schedule.sequences),
-              static_cast<int>(flat.head - (runs - passes) * run), flat.place};
-    }
+    const Share share = schedule.ragged ? find_sequence(schedule, warp_uniform(ticket), count_tiles)
+                                        : whole_batch(schedule, warp_uniform(ticket));
+    if (share.sequence < 0) return {-1};
+    const Assignment found = locate(schedule, share);
+    if (schedule.ragged) return found;
+    const int runs = schedule.run_heads.divide(found.head), passes = schedule.batch.divide(runs);
+    return {runs - passes * schedule.batch, found.head - (runs - passes) * schedule.run_heads,
+            found.place};
+  }
+
+ private:
+  // Heads with equally many tiles, and a ticket counted from the first of those.
+  struct Share {
+    int sequence;  // Negative when the work has run out.
+    int heads;
+    int tiles;
+    int ticket;
+  };
+
+  // With equal lengths, the batch is more heads of one sequence.
+  FMHA_DEVICE static Share whole_batch(const Schedule& schedule, int ticket) {
+    const int heads = schedule.batch * schedule.heads;
+    ticket += min(ticket, schedule.whole_sections * schedule.tiles) * (schedule.section_heads - 1);
+    return {ticket < heads * schedule.tiles ? 0 : -1, heads, schedule.tiles, ticket};
+  }
+
+  template <class CountTiles>
+  FMHA_DEVICE Share find_sequence(const Schedule& schedule, int ticket, CountTiles count_tiles) {
     for (; window_sequence_ < schedule.sequences; window_sequence_ += kWarpSize) {
       const int own = window_sequence_ + lane_index();
       const int tiles = own < schedule.sequences ? count_tiles(own) : 0;
@@ -82,22 +125,19 @@ class Scheduler {
       if (passed < kWarpSize) {
         const int found_tiles = __shfl_sync(kAllLanes, tiles, passed);
         const int begin = __shfl_sync(kAllLanes, end, passed) - found_tiles * schedule.heads;
-        const Assignment found = locate(schedule, ticket - begin, schedule.heads, found_tiles);
-        return {window_sequence_ + passed, found.head, found.place};
+        return {window_sequence_ + passed, schedule.heads, found_tiles, ticket - begin};
       }
       window_ticket_ = __shfl_sync(kAllLanes, end, kWarpSize - 1);
     }
     return {-1};
   }
 
- private:
-  FMHA_DEVICE static Assignment locate(const Schedule& schedule, unsigned ticket, unsigned heads,
-                                       unsigned tiles) {
-    const unsigned size = schedule.section_heads, sections = heads / size;
-    const unsigned draining = min(ceil_div(schedule.drain_tiles, size * tiles), sections);
-    const unsigned slot = ticket / size;  // One place of one section.
+  FMHA_DEVICE static Assignment locate(const Schedule& schedule, const Share& share) {
+    const unsigned tiles = share.tiles, sections = schedule.section_heads.divide(share.heads);
+    const unsigned draining = min(ceil_div(schedule.drain_slots, tiles), sections);
+    const unsigned slot = schedule.section_heads.divide(share.ticket);  // One place of one section.
     unsigned section = slot / tiles, place = slot % tiles;
-    if (schedule.spaced && draining > 1) {
+    if (kMaySpace && schedule.spaced && draining > 1) {
       // The last bundle also takes the sections that are left over.
       const unsigned first = min(section / draining, sections / draining - 1) * draining;
       const unsigned bundle = sections - first < 2 * draining ? sections - first : draining;
@@ -112,7 +152,8 @@ class Scheduler {
       section = sections - draining + within / turn;
       place += within % turn;
     }
-    return {0, static_cast<int>(section * size + ticket % size), static_cast<int>(place)};
+    const int head = share.ticket + (int(section) - int(slot)) * schedule.section_heads;
+    return {share.sequence, head, int(place)};
   }
 
   FMHA_DEVICE static int running_total(int value) {

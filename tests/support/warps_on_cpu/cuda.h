@@ -88,7 +88,8 @@ inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __int_as_float(int x) { return warps_on_cpu::bits_as<float>(x); }
+inline int __float_as_int(float x) { return warps_on_cpu::bits_as<int>(x); }
 inline float __uint_as_float(uint32_t x) { return warps_on_cpu::bits_as<float>(x); }
 inline uint32_t __float_as_uint(float x) { return warps_on_cpu::bits_as<uint32_t>(x); }
 inline uint32_t atomicAdd(uint32_t* sum, uint32_t x) { return (*sum += x) - x; }

@@ -106,6 +106,7 @@ struct MemoryBarrier {
     bytes -= done;
     if (pending == 0 && bytes == 0) pending = count, phase ^= 1;
   }
+  bool test_wait(uint32_t parity) { return phase != parity; }
   void wait(uint32_t parity) {
     wait_until([=] { return phase != parity; });
   }
@@ -264,6 +265,20 @@ struct bfloat16_t : __nv_bfloat16 {
   using __nv_bfloat16::__nv_bfloat16;
 };
 
+struct FastDivmod {
+  int divisor = 1;
+
+  FastDivmod() = default;
+  FastDivmod(int divisor) : divisor(divisor) {
+    if (divisor < 1) std::abort();
+  }
+  operator int() const { return divisor; }
+  int divide(int dividend) const {
+    warps_on_cpu::require(dividend >= 0, "a dividend is negative");
+    return dividend / divisor;
+  }
+};
+
 namespace arch {
 
 using ClusterTransactionBarrier = warps_on_cpu::MemoryBarrier;
@@ -336,6 +351,15 @@ struct SM90_TMA_STORE_5D {
       });
     });
   }
+};
+
+struct SM90_BULK_COPY_G2S {
+  struct PREFETCH {
+    static void copy(const void* from, int bytes) {
+      warps_on_cpu::require(bytes > 0 && (uintptr_t(from) | bytes) % 16 == 0,
+                            "a bulk prefetch is misaligned");
+    }
+  };
 };
 
 struct SM90_BULK_COPY_S2G {

@@ -142,6 +142,7 @@ inline void st_shared_v2_f32(uint32_t at, float low, float high) {
   std::memcpy(in_shared(at, 8), pair, 8);
 }
 
+inline void rsqrt_approx_ftz_f32(float& result, float x) { result = 1 / sqrtf(x); }
 inline void ex2_approx_ftz_f32(float& result, float x) { result = x < -126 ? 0 : exp2f(x); }
 inline void tanh_approx_f32(float& result, float x) { result = tanhf(x); }
 inline void prefetch_global_L2(const void*) {}

@@ -49,11 +49,6 @@ struct ConsumerState : WorkReceiver<C> {
     return {site.sequence.index, site.flat_head(params.problem), row, column};
   }
 
-  FMHA_DEVICE bool has_offsets() const { return warp_uniform(statistics().flags) & kHasOffsets; }
-  FMHA_DEVICE bool is_large() const {
-    return C::kNatural && warp_uniform(statistics().flags) & kIsLarge;
-  }
-
   // A function from a row of the step's tile to its offset, which is subtracted from the scores
   // before `normalize`. The copy of the statistics has brought the records into the L1 cache.
   FMHA_DEVICE auto offsets() const {
@@ -67,9 +62,9 @@ struct ConsumerState : WorkReceiver<C> {
 
   // Turns scores into the base-2 logarithms of their probabilities. `shift(i)` belongs to the
   // fragment's i-th value.
-  template <bool kMayBeLarge = true, int kColumns, class Shift>
-  FMHA_DEVICE void normalize(Fragment<kColumns>& scores, Shift shift) const {
-    const bool late = kMayBeLarge && is_large();  // The base changes after the subtraction.
+  template <int kColumns, class Shift>
+  FMHA_DEVICE void normalize(Fragment<kColumns>& scores, uint32_t flags, Shift shift) const {
+    const bool late = C::kNatural && flags & kIsLarge;  // The base changes after the subtraction.
     const float factor = !C::kNatural ? params.log2_scale : late ? 1.f : kLog2E;
     FMHA_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {

@@ -48,14 +48,15 @@ struct StagedDqSink {
 
   FMHA_DEVICE void init() { handoff.init(kWarpgroupWarps, kOneThread); }
 
-  // `rows` of the half are queries, and the warp's start at `row`.
+  FMHA_DEVICE void acquire(Cursor<kStages> at) { handoff.acquire(at); }
+
+  // After `acquire`. `rows` of the half are queries, and the warp's start at `row`.
   FMHA_DEVICE void write(Cursor<kStages>& at, const Fragment<Half::kColumns>& dq, int rows,
                          int row) {
-    handoff.acquire(at);
     Half::strip(staging[at.stage()].values, rows, row).write(dq, 0, [](auto* to, auto part) {
       *to = part;
     });
-    flush_shared_stores();
+    __syncwarp();
     handoff.publish(at);
     at.advance();
   }
@@ -65,6 +66,7 @@ struct StagedDqSink {
     Half* const part = &staging[at.stage()];
     const int bytes = min(turn.rows, kWarpgroupRows) * Half::kColumns * int{sizeof(float)};
     handoff.wait(at);
+    cutlass::arch::fence_view_async_shared();  // Here, so that no warpgroup has to wait for it.
     if (bytes > 0 && turn.first()) {
       cute::SM90_BULK_COPY_S2G::copy(part, turn.sums, bytes);
     } else if (bytes > 0) {

@@ -4,8 +4,6 @@
 // group past it, so grouped heads need no buffer or pass of their own.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/sm90/backward/dq_writer.cuh"
 #include "cuda/sm90/backward/producer.cuh"
 #include "cuda/sm90/backward/row_passes.cuh"
@@ -66,9 +64,7 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   params.problem = problem;
   params.buffers = buffers;
   params.workspace = C::Scratch::carve(problem, buffers);
-  params.schedule = {buffers.counters,     problem.sequences,         heads,
-                     problem.query_splits, problem.drain_tiles,       tiles,
-                     call.ragged(),        problem.batch_fastest != 0};
+  params.schedule = Schedule::of(call, heads, problem.query_splits, tiles);
   params.schedule.spaced = problem.deterministic;
   params.schedule.whole_sections = problem.whole_strands;
   params.log2_scale = problem.scale * kLog2E;
@@ -83,8 +79,7 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   const unsigned row_blocks = row_pass_blocks(row_params);
   LaunchShape row_shape{row_blocks, kRowPassThreads, sizeof(RecountTiles<C>),
                         /*overlaps_previous=*/true};
-  const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
-  const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
+  const unsigned blocks = params.schedule.blocks(problem);
 
   FMHA_TRY(launch(problem.out_is_float32 ? attention_row_statistics<C, float>
                                          : attention_row_statistics<C, typename C::Element>,

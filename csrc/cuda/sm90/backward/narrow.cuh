@@ -4,6 +4,9 @@
 // as they lie in registers, and only dS passes through shared memory, for dQ. That needs the dS of
 // both warpgroups, so it runs a step late: neither waits, and one's exponentials fall under the
 // other's products.
+//
+// The products leave little of shared memory's bandwidth, so any load, fence or look at a barrier
+// takes 50 to 200 cycles. Each is therefore placed where the warpgroup has products queued.
 #pragma once
 
 #include "cuda/sm90/backward/consumer.cuh"
@@ -55,7 +58,8 @@ class NarrowConsumer {
   Fragment<C::kKeyDim> dk_;
   Fragment<C::kValueDim> dv_;
   Range unmasked_;
-  int dq_rows_;  // The queries from the start of the tile whose dQ is still to come.
+  bool has_queries_;  // Those of the next step are known to have arrived.
+  int dq_rows_;       // The queries from the start of the tile whose dQ is still to come.
   // Shared memory is the limit, so some columns of the warp's keys and values stay in registers.
   PartlyHeld<typename C::KeyTile, C::kHeldKeyColumns> keys_;
   PartlyHeld<typename C::ValueTile, C::kHeldValueColumns> values_;
@@ -83,7 +87,9 @@ class NarrowConsumer {
       if constexpr (C::kKeyStages > 1) write_key_gradients();
       if (has_steps) {
         DqFragment dq;
+        at_.shared.scores.wait(dq_scores_at_);
         start_dq(dq);
+        dq_sink().acquire(at_.dq_at);
         await<0>(dq);
         write_dq(dq);
       }
@@ -99,37 +105,45 @@ class NarrowConsumer {
     Shared<C>& shared = at_.shared;
     const int keys = at_.warpgroup * kWarpgroupRows;
     Scores p, ds;
-    shared.queries.wait(at_.query_at);
+    if (kFirst || !has_queries_) shared.queries.wait(at_.query_at);
     multiply<Element, C::kKeyDim, Into::kNew>(p, keys_.rows_of(at_.k(), keys), rows_of(at_.q()));
+    const Step posted = at_.step();
+    const uint32_t posted_flags = at_.statistics().flags;
+    const Statistic shift(at_.statistics().shift);
     shared.grads.wait(at_.grad_at);
     multiply<Element, C::kValueDim, Into::kNew>(ds, values_.rows_of(at_.v(), keys),
                                                 rows_of(at_.grad_out()));
-    const bool last = warp_uniform(at_.step().last);
-    const int query = warp_uniform(at_.step().query_tile) * C::kTileQueries;
-    const bool partial = C::kSparse && warp_uniform(at_.step().partial);
+    const bool last = warp_uniform(posted.last);
+    const int query = warp_uniform(posted.query_tile) * C::kTileQueries;
+    const bool partial = C::kSparse && warp_uniform(posted.partial);
+    const uint32_t flags = warp_uniform(posted_flags);
     const bool on_edge = !unmasked_.contains(query);
     auto [packed_p, packed_ds] =
-        !kHasStraightSteps || FMHA_RARELY(partial | on_edge | at_.is_large() | at_.has_offsets())
-            ? differentiate</*kStraight=*/false>(p, ds, query, partial, on_edge)
-            : differentiate</*kStraight=*/true>(p, ds, query, false, false);
+        !kHasStraightSteps || FMHA_RARELY(partial | on_edge | (flags != 0))
+            ? differentiate</*kStraight=*/false>(p, ds, shift, query, flags, partial, on_edge)
+            : differentiate</*kStraight=*/true>(p, ds, shift, query, 0, false, false);
 
     multiply<Element, C::kTileQueries, Into::kSum>(dv_, packed_p, columns_of(at_.grad_out()));
+    if constexpr (!kFirst) shared.scores.wait(dq_scores_at_);
     shared.scores.acquire(at_.score_at);
     at_.score_grads().store(packed_ds, tile_key());
     DqFragment dq;
     if constexpr (!kFirst) start_dq(dq);
     multiply<Element, C::kTileQueries, Into::kSum>(dk_, packed_ds, columns_of(at_.q()));
 
+    const int queries = at_.work().site.sequence.queries.length;
+    flush_shared_stores();
+    shared.scores.publish(at_.score_at);
+    has_queries_ = shared.queries.is_full(at_.query_at.next());
+    if constexpr (!kFirst) dq_sink().acquire(at_.dq_at);
+
     await<1>(dv_);
     shared.grads.release(at_.grad_at);
-    if constexpr (kFirst) {
-      flush_shared_stores();
-    } else {
+    if constexpr (!kFirst) {
       pin(dq);
-      write_dq(dq);  // Flushes dS as well.
+      write_dq(dq);
     }
-    shared.scores.publish(at_.score_at);
-    dq_rows_ = warp_uniform(at_.work().site.sequence.queries.length) - query;
+    dq_rows_ = warp_uniform(queries) - query;
     await<0>(dk_);
     shared.queries.release(at_.query_at);
     at_.next_stages();
@@ -138,7 +152,8 @@ class NarrowConsumer {
 
   // Awaits the two products, and turns them into P and dS. A straight step hides nothing.
   template <bool kStraight>
-  FMHA_DEVICE Operands differentiate(Scores& p, Scores& ds, int query, bool partial, bool on_edge) {
+  FMHA_DEVICE Operands differentiate(Scores& p, Scores& ds, const Statistic& shift, int query,
+                                     uint32_t flags, bool partial, bool on_edge) {
     const Sequences call = at_.params.call();
     const Site site = at_.step().site(at_.work());
     Modifiers<Element, C::kScores, C::kTileQueries, /*kTransposed=*/true> modifiers(
@@ -149,8 +164,6 @@ class NarrowConsumer {
                                                                                      query);
     }
     if constexpr (C::kStagesBias) at_.shared.biases.wait(at_.bias_at);
-    const Statistic shift(at_.statistics().shift);
-    const bool has_offsets = !kStraight && at_.has_offsets();
 
     kStraight ? await<0>(p, ds) : await<1>(p);
     if constexpr (C::kStagesBias) {
@@ -159,8 +172,8 @@ class NarrowConsumer {
       at_.bias_at.advance();
     }
     modifiers.apply(p);
-    if (FMHA_RARELY(has_offsets)) subtract_offsets(p);
-    at_.template normalize<!kStraight>(p, shift);
+    if (FMHA_RARELY(flags & kHasOffsets)) subtract_offsets(p);
+    at_.normalize(p, flags, shift);
     if constexpr (kHasSpareRegisters) exponentiate(p);
     if (FMHA_RARELY(on_edge || partial)) {
       if (on_edge) keep &= keep_bits(query);
@@ -216,7 +229,6 @@ class NarrowConsumer {
   }
 
   FMHA_DEVICE void start_dq(DqFragment& dq) {
-    at_.shared.scores.wait(dq_scores_at_);
     multiply<Element, C::kTileKeys, Into::kNew>(
         dq, columns_of(at_.shared.score_grads[dq_scores_at_.stage()], Dq::first_row(at_.warpgroup)),
         columns_of(at_.k(), Dq::first_column(at_.warpgroup)));
@@ -225,9 +237,10 @@ class NarrowConsumer {
   FMHA_DEVICE void write_dq(const DqFragment& dq) {
     at_.shared.scores.release(dq_scores_at_);
     dq_scores_at_.advance();
-    at_.shared.dq[at_.warpgroup].write(at_.dq_at, dq, dq_rows_ - Dq::first_row(at_.warpgroup),
-                                       at_.warp_row);
+    dq_sink().write(at_.dq_at, dq, dq_rows_ - Dq::first_row(at_.warpgroup), at_.warp_row);
   }
+
+  FMHA_DEVICE auto& dq_sink() const { return at_.shared.dq[at_.warpgroup]; }
 
   // This warp's first, within the tile.
   FMHA_DEVICE int tile_key() const { return at_.warpgroup * kWarpgroupRows + at_.warp_row; }

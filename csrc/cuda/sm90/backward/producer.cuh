@@ -12,7 +12,7 @@ template <class C>
 class Loader {
   const Params<C>& params_;
   Shared<C>& shared_;
-  Scheduler scheduler_;
+  Scheduler</*kMaySpace=*/true> scheduler_;
   Cursor<C::kKeyStages> key_at_;
   Cursor<C::kQueryStages> query_at_;
   Cursor<C::kGradStages> grad_at_;
@@ -25,7 +25,7 @@ class Loader {
 
   FMHA_DEVICE void run() {
     // Even the first ticket is drawn: blocks wait for earlier tickets, which must be running.
-    int drawn = Scheduler::draw(params_.schedule);
+    int drawn = scheduler_.draw(params_.schedule);
     while (true) {
       const Assignment assignment = scheduler_.assign(params_.schedule, drawn, [&](int index) {
         return ceil_div(without_leading_keys(call(), index).keys.length, C::kTileKeys);
@@ -49,16 +49,17 @@ class Loader {
         const Step following = steps.next();
         step.last = following.query_tile < 0;
         // Late, so that work goes to the block that will be free first.
-        if (step.last) drawn = Scheduler::draw(params_.schedule);
+        if (step.last) drawn = scheduler_.draw(params_.schedule);
         if (step.query_tile >= 0) load_step(work, step);
         if (needs_keys) load_keys(key_position(work));
+        if (work.key_tile == 0 && !step.last) prefetch_step(work, following);
         needs_keys = false;
         step = following;
       } while (step.query_tile >= 0);
     }
     post(Work{{{-1}}});
     shared_.keys.produce(key_at_, 0, [](int, uint64_t*) {});
-    Scheduler::retire(params_.schedule);
+    scheduler_.retire(params_.schedule);
   }
 
  private:
@@ -67,7 +68,7 @@ class Loader {
   FMHA_DEVICE Work describe(const Assignment& assignment) const {
     const fmha_problem& problem = params_.problem;
     const Sequence sequence = without_leading_keys(call(), assignment.sequence);
-    const int group = assignment.head / unsigned(problem.query_splits);
+    const int group = params_.schedule.section_heads.divide(assignment.head);
     const int split = assignment.head - group * problem.query_splits;
     Work work{{sequence, group, 0}, BandMask::of(problem, sequence), assignment.place};
     const Range tiles = Steps<C>::query_tiles(call(), work, work.key_tile);
@@ -106,10 +107,13 @@ class Loader {
     });
   }
 
+  FMHA_DEVICE const RowRecord* records_from(const Site& site, int query) const {
+    return params_.workspace.records + site.lse_index(params_.problem, query);
+  }
+
   // Into the next stage of queries.
   FMHA_DEVICE void load_statistics(const Site& site, int query) {
-    const RowRecord* const records =
-        params_.workspace.records + site.lse_index(params_.problem, query);
+    const RowRecord* const records = records_from(site, query);
     const int rows = site.sequence.queries.length - query;
     auto& statistics = shared_.statistics[query_at_.stage()];
     if (lane_index() == 0) copy_word(&statistics.flags, &records->flags);
@@ -119,6 +123,19 @@ class Loader {
       const RowRecord* const record = row < rows ? records + row : &kNoRow;
       copy_word(statistics.shift + slot, &record->shift);
       copy_word(statistics.delta + slot, &record->delta);
+    }
+  }
+
+  // The first tile of keys meets each tile of queries in DRAM, and the others wait for its dQ.
+  FMHA_DEVICE void prefetch_step(const Work& work, const Step& step) {
+    const Site site = step.site(work);
+    const int query = step.query_tile * C::kTileQueries;
+    const TilePosition at = TilePosition::of(call(), site, site.sequence.queries).down(query);
+    if (cute::elect_one_sync()) {
+      params_.q.prefetch(at);
+      params_.grad_out.prefetch(at);
+      const int rows = min(site.sequence.queries.length - query, C::kTileQueries);
+      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(records_from(site, query), rows * sizeof(RowRecord));
     }
   }
 

@@ -70,15 +70,15 @@ class WideConsumer {
     Modifiers<Element, C::kScores, kOwnKeys> modifiers(at_.params.call(), site, query, key);
     auto keep = KeepBits<kOwnKeys>::all();
     if (partial) keep = SparseMask{at_.params.call(), site}.keep_bits<kOwnKeys>(query, key);
-    const bool has_offsets = at_.has_offsets();
+    const uint32_t flags = warp_uniform(at_.statistics().flags);
 
     await<1>(p);
     modifiers.apply(p);
-    if (FMHA_RARELY(has_offsets)) {
+    if (FMHA_RARELY(flags & kHasOffsets)) {
       const auto offset = at_.offsets();
       p.subtract([&](int i) { return offset(at_.warp_row + lane_row() + i / 2 % 2 * 8); });
     }
-    at_.normalize(p, [&](int i) { return of_query(at_.statistics().shift, i); });
+    at_.normalize(p, flags, [&](int i) { return of_query(at_.statistics().shift, i); });
     exponentiate(p);
     if (on_edge || partial) {
       if (on_edge) keep &= band.keep_bits<kOwnKeys>(query, key);

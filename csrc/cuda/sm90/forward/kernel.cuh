@@ -2,8 +2,6 @@
 // consumer warpgroups.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/common/pieces.cuh"
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm90/forward/producer.cuh"
@@ -62,9 +60,8 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   Params<C> params;
   params.problem = problem;
   params.buffers = buffers;
-  params.schedule = {
-      buffers.counters, problem.sequences,         heads, packs, problem.drain_tiles, tiles,
-      call.ragged(),    problem.batch_fastest != 0};
+  params.schedule = Schedule::of(call, heads, packs, tiles);
+  params.key_splits = problem.key_splits;
   params.log2_scale = problem.scale * kLog2E;
   params.tile_rows = tile_rows;
   FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim),
@@ -77,8 +74,7 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
         TensorView::of_queries(call, buffers.out, problem.out, problem.value_dim)));
   }
 
-  const int64_t most_work = int64_t{problem.sequences} * heads * tiles;
-  const unsigned blocks = std::clamp<int64_t>(most_work, 1, problem.multiprocessors);
+  const unsigned blocks = params.schedule.blocks(problem);
   FMHA_TRY(launch(attention_forward<C>, params,
                   {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream));
   return merge_pieces<C>(call, stream, /*overlaps_previous=*/true);

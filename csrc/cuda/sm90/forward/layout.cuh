@@ -46,8 +46,8 @@ struct Seat {
   int head;
   int row;
 
-  FMHA_DEVICE static Seat of(int warp, int tile_rows) {
-    const int head = unsigned(warp * kFragmentRows) / tile_rows;
+  FMHA_DEVICE static Seat of(int warp, const Divisor& tile_rows) {
+    const int head = tile_rows.divide(warp * kFragmentRows);
     return {head, warp * kFragmentRows - head * tile_rows};
   }
 
@@ -86,7 +86,8 @@ struct Params {
   fmha_buffers buffers;
   Schedule schedule;
   float log2_scale;
-  int tile_rows;  // Of each head in a tile.
+  Divisor tile_rows;  // Of each head in a tile.
+  Divisor key_splits;
 
   FMHA_DEVICE Sequences call() const { return {problem, buffers}; }
 };

@@ -9,7 +9,7 @@ template <class C>
 class Producer {
   const Params<C>& params_;
   Shared<C>& shared_;
-  Scheduler scheduler_;
+  Scheduler</*kMaySpace=*/false> scheduler_;
   Cursor<C::kQueryStages> query_at_;
   Cursor<C::kKeyStages> key_at_;
   Cursor<C::kKeyStages> value_at_;
@@ -25,9 +25,9 @@ class Producer {
     int drawn = blockIdx.x - gridDim.x;   // A block's first ticket is its index.
     TilePosition values{0, /*head=*/-1};  // None yet.
     while (true) {
-      const Assignment assignment = scheduler_.assign(
-          params_.schedule, drawn + gridDim.x,
-          [&](int index) { return ceil_div(call().queries(index).length, params_.tile_rows); });
+      const Assignment assignment =
+          scheduler_.assign(params_.schedule, drawn + gridDim.x,
+                            [&](int index) { return tiles_of(call().queries(index).length); });
       if (assignment.sequence < 0) break;
 
       const Work& work = post(describe(assignment));
@@ -37,7 +37,7 @@ class Producer {
       for_each_step(work, [&](Step step, Step next, bool near_end) {
         // Late, so that work goes to the block that is free first; early enough to hide the
         // latency.
-        if (near_end && !has_drawn) drawn = Scheduler::draw(params_.schedule);
+        if (near_end && !has_drawn) drawn = scheduler_.draw(params_.schedule);
         has_drawn |= near_end;
         load_keys(work, step, next, keys.down(step.key()));
         if (values.head >= 0) load_values(values);
@@ -48,11 +48,15 @@ class Producer {
     if (params_.problem.key_splits > 1) let_next_kernel_start();
     post(Work{{{-1}}});
     shared_.queries.produce(query_at_, 0, [](int, uint64_t*) {});
-    Scheduler::retire(params_.schedule);
+    scheduler_.retire(params_.schedule);
   }
 
  private:
   FMHA_DEVICE Sequences call() const { return params_.call(); }
+
+  FMHA_DEVICE int tiles_of(int rows) const {
+    return params_.tile_rows.divide(rows + params_.tile_rows - 1);
+  }
 
   FMHA_DEVICE Work describe(const Assignment& assignment) const {
     const fmha_problem& problem = params_.problem;
@@ -62,13 +66,13 @@ class Producer {
     const int length = sequence.queries.length;
     const bool on_cells = C::kSparse && SparseMask::present(params_.buffers);
     const int tile_rows = params_.tile_rows;
-    const int end = (on_cells ? round_up(length, tile_rows) : round_up(length, kFragmentRows)) -
+    const int end = (on_cells ? tiles_of(length) * tile_rows : round_up(length, kFragmentRows)) -
                     assignment.place * tile_rows;
     // A section is the heads of one group, over one split of its keys.
-    const unsigned packs = params_.schedule.section_heads, section = assignment.head / packs;
-    const int group = section / problem.key_splits;
+    const Divisor& packs = params_.schedule.section_heads;
+    const int section = packs.divide(assignment.head), group = params_.key_splits.divide(section);
 
-    Work work{{sequence, group, int(assignment.head - section * packs) * problem.packed_heads}};
+    Work work{{sequence, group, (assignment.head - section * packs) * problem.packed_heads}};
     work.split = section - group * problem.key_splits;
     work.rows = {max(end - tile_rows, 0), min(end, length)};
     work.mask = BandMask::of(problem, sequence);
