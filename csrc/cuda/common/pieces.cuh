@@ -49,6 +49,7 @@ struct Pieces {
 };
 
 constexpr int kMergeThreads = 128;
+constexpr int kMergedAtOnce = 8;  // A merge takes as long as its rounds of loads.
 
 struct MergeParams {
   fmha_problem problem;
@@ -59,7 +60,7 @@ struct MergeParams {
 
 // A thread merges four columns of a row, in the order of the splits.
 template <class Element>
-__global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(kMergeThreads, 6)
     attention_merge_pieces(const __grid_constant__ MergeParams params) {
   const fmha_problem& problem = params.problem;
   const Sequences call{problem, params.buffers};
@@ -68,28 +69,46 @@ __global__ void __launch_bounds__(kMergeThreads)
   const unsigned heads = problem.groups * problem.heads, index = thread / (problem.value_dim / 4);
   const int column = 4 * thread - index * problem.value_dim, head = index % heads;
   const int batch = index / heads / problem.queries, row = index / heads % problem.queries;
+  const Site site{{batch, batch, {0, problem.queries}}, head / problem.heads, head % problem.heads};
+  const int64_t lse_index = site.lse_index(problem, row);
+
+  const Destination to = output_destination(call, site, row, column);
+  const float factor = params.unit * kLog2E;
+  float peak = -kInfinity, total = 0.f;
+  float4 sums{};
+  const unsigned rows = pieces.rows();
+  const float2* next_totals = pieces.totals(0) + lse_index;
+  const float4* next_part = reinterpret_cast<const float4*>(pieces.outputs(0)) + thread;
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
   if (index >= pieces.rows()) return;
   const Boundaries starts = call.packed_queries();
   if (call.ragged() && (row < starts[0] || row >= starts[problem.sequences])) return;
-  const Site site{{batch, batch, {0, problem.queries}}, head / problem.heads, head % problem.heads};
-  const int64_t lse_index = site.lse_index(problem, row);
-
-  const float factor = params.unit * kLog2E;
-  float peak = -kInfinity, total = 0.f;
-  float4 sums{};
-#pragma unroll 8
-  for (int split = 0; split < problem.key_splits; ++split) {
-    const float2 own = pieces.totals(split)[lse_index];
-    const float4 part = reinterpret_cast<const float4*>(pieces.outputs(split))[thread];
-    const float raised = fmaxf(peak, own.x), reference = raised == -kInfinity ? 0.f : raised;
+  FMHA_NO_UNROLL
+  for (int first = 0; first < problem.key_splits; first += kMergedAtOnce) {
+    float2 own[kMergedAtOnce];
+    float4 parts[kMergedAtOnce];
+    float raised = peak;
+    FMHA_UNROLL
+    for (int i = 0; i < kMergedAtOnce; ++i) {
+      const bool exists = first + i < problem.key_splits;
+      own[i] = exists ? *next_totals : float2{-kInfinity, 0.f};
+      parts[i] = exists ? *next_part : float4{};
+      next_totals += rows, next_part += rows * (problem.value_dim / 4);
+      raised = fmaxf(raised, own[i].x);
+    }
+    const float reference = raised == -kInfinity ? 0.f : raised;
     const float kept = fast_exp2((peak - reference) * factor);
-    const float weight = fast_exp2((own.x - reference) * factor);
-    total = total * kept + own.y * weight;
-    sums = {sums.x * kept + part.x * weight, sums.y * kept + part.y * weight,
-            sums.z * kept + part.z * weight, sums.w * kept + part.w * weight};
+    total *= kept;
+    sums = {sums.x * kept, sums.y * kept, sums.z * kept, sums.w * kept};
+    FMHA_UNROLL
+    for (int i = 0; i < kMergedAtOnce; ++i) {
+      const float weight = fast_exp2((own[i].x - reference) * factor);
+      total += own[i].y * weight;
+      sums = {sums.x + parts[i].x * weight, sums.y + parts[i].y * weight,
+              sums.z + parts[i].z * weight, sums.w + parts[i].w * weight};
+    }
     peak = raised;
   }
 
@@ -98,7 +117,6 @@ __global__ void __launch_bounds__(kMergeThreads)
   totals.complete(call, site);
   const float scale = totals.normalizer[0] * params.keep_scale;
   sums = {sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale};
-  const Destination to = output_destination(call, site, row, column);
   if (problem.out_is_float32) {
     *reinterpret_cast<float4*>(to.row<float>(0)) = sums;
   } else if constexpr (sizeof(Element) == 2) {
