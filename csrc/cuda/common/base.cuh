@@ -44,4 +44,11 @@ FMHA_DEVICE float fast_exp2(float x) {
   return result;
 }
 
+// Likewise.
+FMHA_DEVICE float fast_rsqrt(float x) {
+  float result;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 }  // namespace fmha

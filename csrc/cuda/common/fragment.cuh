@@ -104,15 +104,31 @@ FMHA_DEVICE float quad_max(float value) {
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
+// Of `least` and the lane's values in one of its rows.
+template <int kColumns>
+FMHA_DEVICE float lane_max(Fragment<kColumns>& fragment, int row, float least = -kInfinity) {
+  float peaks[2] = {least, -kInfinity};  // Separate chains hide the latency.
+  FMHA_UNROLL
+  for (int i = 0; i < fragment.kPerRow; ++i) {
+    peaks[i % 2] = i == 1 ? fragment.at(row, i) : fmaxf(peaks[i % 2], fragment.at(row, i));
+  }
+  return fmaxf(peaks[0], peaks[1]);
+}
+
+// The same where the sign bit of `least` is clear. Floats then compare as integers, of which Hopper
+// takes three at a time.
+template <int kColumns>
+FMHA_DEVICE float positive_lane_max(Fragment<kColumns>& fragment, int row, float least) {
+  int peak = __float_as_int(least);
+  FMHA_UNROLL
+  for (int i = 0; i < fragment.kPerRow; ++i) peak = max(peak, __float_as_int(fragment.at(row, i)));
+  return __int_as_float(peak);
+}
+
 // Of all the quad's values in one of its rows.
 template <int kColumns>
 FMHA_DEVICE float row_max(Fragment<kColumns>& fragment, int row) {
-  float peaks[4];  // Separate chains hide the latency.
-  FMHA_UNROLL
-  for (int i = 0; i < fragment.kPerRow; ++i) {
-    peaks[i % 4] = i < 4 ? fragment.at(row, i) : fmaxf(peaks[i % 4], fragment.at(row, i));
-  }
-  return quad_max(fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])));
+  return quad_max(lane_max(fragment, row, fragment.at(row, 0)));
 }
 
 FMHA_DEVICE float quad_sum(float value) {

@@ -35,6 +35,14 @@ struct KeepBits {
     return keep;
   }
 
+  // In any lane of the warp. Spare bits may count.
+  FMHA_DEVICE bool any() const {
+    uint32_t bits = 0;
+    FMHA_UNROLL
+    for (int i = 0; i < 2 * kWords; ++i) bits |= rows[i % 2][i / 2];
+    return __any_sync(kAllLanes, bits != 0);
+  }
+
   FMHA_DEVICE void operator&=(const KeepBits& other) {
     FMHA_UNROLL
     for (int i = 0; i < 2 * kWords; ++i) rows[i % 2][i / 2] &= other.rows[i % 2][i / 2];

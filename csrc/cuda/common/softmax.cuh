@@ -15,12 +15,22 @@
 
 namespace fmha {
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+constexpr bool kHasTripleMax = true;
+#else
+constexpr bool kHasTripleMax = false;
+#endif
+
+// How a warp treats its next tile. A search is shorter where no peak is negative.
+enum class SoftmaxWay : uint32_t { kCoast, kSearchAboveZero, kSearch, kUndecided };
+
 // The running state of a lane's two rows. Scores are raw products; `log2_scale` is the attention
 // scale times log2(e), and positive, so that it commutes with the maximum. With kNatural, scores
 // are final and the scale is unused.
 template <class Element, int kColumns, bool kNatural = false, bool kMayCoast = true>
 class OnlineSoftmax {
   using Scores = Fragment<kColumns>;
+  using Way = SoftmaxWay;
   static constexpr bool kPacks = !std::is_same_v<Element, float>;
   // Unnormalised.
   using Probabilities = std::conditional_t<kPacks, PackedFragment<kColumns>, Scores>;
@@ -41,18 +51,20 @@ class OnlineSoftmax {
   static constexpr uint32_t kFirstTiles = 4, kPatience = 8;
   static constexpr uint32_t kTooManyTiles = 1 << 30;  // For any sum to look flat.
 
-  float peak_[2];   // -inf until the row has seen a key.
-  float sum_[2];    // This lane's part; the quad adds up in `finish`.
-  float limit_[2];  // Of this lane's sum for a tile that it coasts through.
+  float peak_[2];  // -inf until the row has seen a key.
+  float sum_[2];   // This lane's part; the quad adds up in `finish`.
+  // Of this lane's sum for a tile that it coasts through. Until that is decided, the last tile's.
+  float limit_[2];
   // The same in all lanes:
   uint32_t tiles_;  // So far.
-  bool coasts_;
+  Way way_;
 
  public:
   // What a search leaves for `add`, and for the caller.
   struct Found {
-    float factors[2];  // On the output so far.
-    bool is_small;     // Of the peaks: see kSmallScore. Larger ones have been subtracted already.
+    float factors[2];     // On the output so far.
+    float references[2];  // What is still to be subtracted from the scores.
+    bool is_ordinary;     // All the warp's peaks are finite and small: see kSmallScore.
   };
 
   // `rows` of the fragment's 16 are queries. The others look flat, and must not outvote them.
@@ -61,26 +73,19 @@ class OnlineSoftmax {
     sum_[0] = sum_[1] = 0.f;
     if constexpr (kMayCoast)
       tiles_ = warp_uniform(0 < rows && rows < kFragmentRows ? kTooManyTiles : 0);
-    coasts_ = false;
+    way_ = Way::kSearch;
   }
 
-  // Resets, and searches the first tile.
-  FMHA_DEVICE Found start(int rows, Scores& scores, float log2_scale) {
-    reset(rows);
-    FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) peak_[row] = row_max(scores, row);
-    return {{}, subtract_large_peaks(scores, log2_scale)};
+  // It needs none of the next tile's scores, so it can fill the wait for them.
+  FMHA_DEVICE Way choose() {
+    if (FMHA_RARELY(way_ == Way::kUndecided)) way_ = may_coast() ? Way::kCoast : way_to_search();
+    return way_;
   }
-
-  FMHA_DEVICE bool coasts() const { return kMayCoast && coasts_; }
 
   // For a warp that coasts. Returns false, in all lanes, if the tile must be searched instead.
   FMHA_DEVICE bool try_add(Scores& scores, float log2_scale, Probabilities& probabilities) {
     float sums[2];
-    FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      sums[row] = exponentiate(scores, row, log2_scale, peak_[row], probabilities);
-    }
+    exponentiate(scores, log2_scale, peak_, probabilities, sums);
     const bool fits = __all_sync(kAllLanes, (sums[0] <= limit_[0]) & (sums[1] <= limit_[1]));
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) sum_[row] += fits ? sums[row] : 0.f;
@@ -89,40 +94,36 @@ class OnlineSoftmax {
   }
 
   // Raises the peaks to a tile's.
-  FMHA_DEVICE Found search(Scores& scores, float log2_scale) {
-    return search(scores, log2_scale, [&](int row) { return row_max(scores, row); });
+  FMHA_DEVICE Found search(Scores& scores, float log2_scale, Way way = Way::kSearch) {
+    float peaks[2];
+    if (way == Way::kSearchAboveZero) {
+      FMHA_UNROLL
+      for (int row = 0; row < 2; ++row) peaks[row] = positive_lane_max(scores, row, peak_[row]);
+    } else {
+      FMHA_UNROLL
+      for (int row = 0; row < 2; ++row) peaks[row] = lane_max(scores, row, peak_[row]);
+    }
+    return raise(scores, log2_scale, peaks);
   }
 
-  // Warps that share rows must agree on `peak(row)`, and pool their `sum(row)` before `finish`.
-  template <class Peak>
-  FMHA_DEVICE Found search(Scores& scores, float log2_scale, Peak peak) {
-    Found found;
-    FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float previous = peak_[row];
-      peak_[row] = fmaxf(previous, peak(row));
-      found.factors[row] = fast_exp2((previous - finite_peak(row)) * to_base_two(log2_scale));
-      sum_[row] *= found.factors[row];
-    }
-    found.is_small = subtract_large_peaks(scores, log2_scale);
-    return found;
+  // The same for warps that share rows. They must agree on the tile's `peaks`, and pool their
+  // `sum(row)` before `finish`.
+  FMHA_DEVICE Found search(Scores& scores, float log2_scale, float upper, float lower) {
+    return raise(scores, log2_scale, {fmaxf(peak_[0], upper), fmaxf(peak_[1], lower)});
   }
 
   // Adds a tile that has been searched.
   FMHA_DEVICE void add(Scores& scores, const Found& found, float log2_scale,
                        Probabilities& probabilities) {
-    float sums[2];
+    exponentiate(scores, log2_scale, found.references, probabilities, limit_);
     FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float reference = found.is_small ? finite_peak(row) : 0.f;
-      sums[row] = exponentiate(scores, row, log2_scale, reference, probabilities);
-      sum_[row] += sums[row];
-    }
+    for (int row = 0; row < 2; ++row) sum_[row] = fmaf(sum_[row], found.factors[row], limit_[row]);
     if constexpr (kMayCoast) {
       ++tiles_;
-      if (!coasts_ && tiles_ > kFirstTiles && tiles_ % kPatience != 0) return;
-      const bool has_peaks = __all_sync(kAllLanes, fminf(peak_[0], peak_[1]) > -kInfinity);
-      coasts_ = found.is_small & has_peaks & may_coast(sums);
+      const bool is_due =
+          (way_ == Way::kCoast) | (tiles_ <= kFirstTiles) | (tiles_ % kPatience == 0);
+      const Way search = way_to_search();  // Its vote is free here, and would not be in a branch.
+      way_ = found.is_ordinary & is_due ? Way::kUndecided : search;
     }
   }
 
@@ -146,26 +147,58 @@ class OnlineSoftmax {
  private:
   FMHA_DEVICE static float to_base_two(float log2_scale) { return kNatural ? kLog2E : log2_scale; }
 
-  FMHA_DEVICE float finite_peak(int row) const {
-    return peak_[row] == -kInfinity ? 0.f : peak_[row];
+  FMHA_DEVICE Way way_to_search() const {
+    const int signs = __float_as_int(peak_[0]) | __float_as_int(peak_[1]);
+    return kHasTripleMax && __all_sync(kAllLanes, signs >= 0) ? Way::kSearchAboveZero
+                                                              : Way::kSearch;
   }
 
-  // Returns whether the warp's peaks are all small, and so were left.
-  FMHA_DEVICE bool subtract_large_peaks(Scores& scores, float log2_scale) const {
-    const float largest = fmaxf(fabsf(finite_peak(0)), fabsf(finite_peak(1)));
-    const bool small =
-        !kPacks || __all_sync(kAllLanes, largest * to_base_two(log2_scale) < kSmallScore<Element>);
-    if (FMHA_RARELY(!small)) scores.subtract([&](int i) { return finite_peak(i / 2 % 2); });
-    return small;
+  FMHA_DEVICE static bool are_small(const float (&peaks)[2], float log2_scale) {
+    const float largest = fmaxf(fabsf(peaks[0]), fabsf(peaks[1])) * to_base_two(log2_scale);
+    return __all_sync(kAllLanes, largest < (kPacks ? kSmallScore<Element> : kInfinity));
+  }
+
+  // Takes each lane's new peaks. The vote on those need not wait for the quad's shuffles.
+  FMHA_DEVICE Found raise(Scores& scores, float log2_scale, const float (&lane_peaks)[2]) {
+    Found found;
+    found.is_ordinary = are_small(lane_peaks, log2_scale);
+    const float previous[] = {peak_[0], peak_[1]};
+    const auto find_factors = [&] {
+      FMHA_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        found.factors[row] =
+            fast_exp2((previous[row] - found.references[row]) * to_base_two(log2_scale));
+      }
+    };
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      found.references[row] = peak_[row] = quad_max(lane_peaks[row]);
+    }
+    // Were they found after the branch, the compiler would leave them to the last, and could not
+    // rescale the output between the exponentials.
+    find_factors();
+    if (FMHA_RARELY(!found.is_ordinary)) {
+      found.is_ordinary = are_small(peak_, log2_scale);
+      FMHA_UNROLL
+      for (float& reference : found.references)
+        reference = reference == -kInfinity ? 0.f : reference;
+      find_factors();
+      if (!are_small(found.references, log2_scale)) {
+        scores.subtract([&](int i) { return found.references[i / 2 % 2]; });
+        found.references[0] = found.references[1] = 0.f;
+      }
+    }
+    return found;
   }
 
   // Sets the limits. A lane's sums stand for those of its quad, since most of the warp decides.
-  FMHA_DEVICE bool may_coast(const float (&tile_sums)[2]) {
+  FMHA_DEVICE bool may_coast() {
     if constexpr (!kPacks) {  // No weight is rounded.
       limit_[0] = limit_[1] = kLargestFloatSum;
       return true;
     }
-    const float keys = float(tiles_) * kColumns, root = rsqrtf(keys),
+    const bool is_negligible = __all_sync(kAllLanes, limit_[0] + limit_[1] <= kNegligible);
+    const float keys = float(tiles_) * kColumns, root = fast_rsqrt(keys),
                 to_lane_mean = 4.f * root * root;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
@@ -173,30 +206,30 @@ class OnlineSoftmax {
     }
     const float sum = 2.f * (sum_[0] + sum_[1]);
     const bool flat = ((sum - kFlatMargin) * root >= kFlatness) & (sum <= kUniform * keys);
-    return (__popc(__ballot_sync(kAllLanes, flat)) >= kWarpSize / 2) |
-           __all_sync(kAllLanes, tile_sums[0] + tile_sums[1] <= kNegligible);
+    return (__popc(__ballot_sync(kAllLanes, flat)) >= kWarpSize / 2) | is_negligible;
   }
 
-  // Returns the lane's sum. For 16-bit weights the reference is small: see kSmallScore.
-  FMHA_DEVICE static float exponentiate(Scores& scores, int row, float log2_scale, float reference,
-                                        Probabilities& weights) {
-    const float factor = to_base_two(log2_scale), shift = reference * factor;
-    const auto power = [&](float score) {
-      return fast_exp2(kPacks ? fmaf(score, factor, -shift) : (score - reference) * factor);
+  // Also gives the lane's sums. For 16-bit weights the references are small: see kSmallScore.
+  FMHA_DEVICE static void exponentiate(const Scores& scores, float log2_scale,
+                                       const float (&references)[2], Probabilities& weights,
+                                       float (&sums)[2]) {
+    const float factor = to_base_two(log2_scale);
+    const auto power = [&](int i) {
+      const float score = scores.values[i], reference = references[i / 2 % 2];
+      return fast_exp2(kPacks ? fmaf(score, factor, -reference * factor)
+                              : (score - reference) * factor);
     };
-    float sum;
     FMHA_UNROLL
-    for (int pair = 0; pair < Scores::kPerRow / 2; ++pair) {
-      const float low = power(scores.at(row, 2 * pair)), high = power(scores.at(row, 2 * pair + 1));
-      if constexpr (!kPacks) {
-        weights.at(row, 2 * pair) = low;
-        weights.at(row, 2 * pair + 1) = high;
+    for (int pair = 0; pair < Scores::kSize / 2; ++pair) {
+      const float low = power(2 * pair), high = power(2 * pair + 1);
+      if constexpr (kPacks) {
+        weights.words[pair] = pack<Element>(low, high);
       } else {
-        weights.words[2 * pair + row] = pack<Element>(low, high);
+        weights.values[2 * pair] = low;
+        weights.values[2 * pair + 1] = high;
       }
-      sum = pair == 0 ? low + high : sum + (low + high);
+      sums[pair % 2] = pair < 2 ? low + high : sums[pair % 2] + (low + high);
     }
-    return sum;
   }
 };
 

@@ -95,7 +95,8 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       FMHA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
         auto& own = probabilities.fragments[f];
-        if (FMHA_RARELY(!softmax[f].coasts() || !softmax[f].try_add(scores[f], log2_scale, own))) {
+        const bool coasts = softmax[f].choose() == SoftmaxWay::kCoast;
+        if (FMHA_RARELY(!coasts || !softmax[f].try_add(scores[f], log2_scale, own))) {
           const auto found = softmax[f].search(scores[f], log2_scale);
           output[f].scale_rows(found.factors);
           softmax[f].add(scores[f], found, log2_scale, own);

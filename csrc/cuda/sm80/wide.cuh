@@ -42,9 +42,9 @@ class SharedSoftmax {
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
       Weights<typename C::Element, Grid::kWidth> weights;
-      const auto found = rows_[f].search(scores[f], log2_scale, [&](int r) {
-        return gather(f, r, [](float a, float b) { return fmaxf(a, b); });
-      });
+      const auto larger = [](float a, float b) { return fmaxf(a, b); };
+      const auto found =
+          rows_[f].search(scores[f], log2_scale, gather(f, 0, larger), gather(f, 1, larger));
       rows_[f].add(scores[f], found, log2_scale, weights);
       if (!__all_sync(kAllLanes, found.factors[0] == 1.f && found.factors[1] == 1.f)) {
         output[f].scale_rows(found.factors);

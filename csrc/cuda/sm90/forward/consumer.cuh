@@ -18,7 +18,14 @@ class Consumer {
   using Scores = Fragment<C::kTileKeys>;
   using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain>;
   // A search runs under P V, where there are registers for that.
-  static constexpr bool kSearchesEarly = C::kValueDim < 256 && !C::kDropout;
+  static constexpr bool kSearchesEarly = !C::kDropout;
+
+  // What may hide some of the warp's scores in a tile.
+  struct Edges {
+    bool of_band;
+    bool of_sparse_mask;
+    KeepBits<C::kTileKeys> keep;  // By the sparse mask.
+  };
 
   const Params<C>& params_;
   Shared<C>& shared_;
@@ -65,29 +72,37 @@ class Consumer {
   }
 
  private:
+  // The warp's own instructions set the pace, and P V cannot start before Q K^T is nearly done. So
+  // what does not need the scores comes between the two.
   FMHA_DEVICE void step() {
     Scores scores;
     start_scores(scores);
+    const SoftmaxWay way = softmax_.choose();
     start_output();
     turns_.pass();
 
-    await_scores</*kPending=*/1>(scores);
-    const float log2_scale = params_.log2_scale;
-    const bool coasts = softmax_.coasts();
-    const bool awaits_first = coasts || !kSearchesEarly;
-    if (awaits_first) {
-      await<0>(output_);
-      shared_.values.release(value_at_);
-    }
-    if (!coasts || !softmax_.try_add(scores, log2_scale, probabilities_)) {
-      const auto found = softmax_.search(scores, log2_scale);
-      if constexpr (kSearchesEarly) await<0>(output_);
-      if (!awaits_first) shared_.values.release(value_at_);
-      output_.scale_rows(found.factors);
-      softmax_.add(scores, found, log2_scale, probabilities_);
-    }
+    weigh(scores, await_scores</*kPending=*/1>(scores), way);
     value_at_.advance();
     drop();
+  }
+
+  // From scores to probabilities, which must wait for P V to let go of the last.
+  FMHA_DEVICE void weigh(Scores& scores, Edges edges, SoftmaxWay way) {
+    if (!mask(scores, edges)) {
+      await_output();
+      return clear_probabilities();
+    }
+    const float log2_scale = params_.log2_scale;
+    if (way == SoftmaxWay::kCoast) {
+      await_output();
+      if (softmax_.try_add(scores, log2_scale, probabilities_)) return;
+    }
+    if constexpr (!kSearchesEarly) await<0>(output_);
+    const auto found = softmax_.search(scores, log2_scale, way);
+    await<0>(output_);
+    shared_.values.release_if(way != SoftmaxWay::kCoast, value_at_);
+    output_.scale_rows(found.factors);
+    softmax_.add(scores, found, log2_scale, probabilities_);
   }
 
   FMHA_DEVICE void step_into_next_work(const Work& finished) {
@@ -96,12 +111,9 @@ class Consumer {
     start_output();
     turns_.pass();
 
-    await_scores</*kPending=*/1, /*kFirst=*/true>(scores);
     const Softmax finished_softmax = softmax_;
-    const auto found = softmax_.start(own_rows(), scores, params_.log2_scale);
-    await_output();
-    softmax_.add(scores, found, params_.log2_scale, probabilities_);
-    drop();
+    weigh_first</*kPending=*/1>(scores, [&] { await_output(); });
+    value_at_.advance();
     write_output(params_, shared_, finished, tile_row_, output_, finished_softmax);
     output_.clear();
   }
@@ -111,11 +123,23 @@ class Consumer {
     start_scores(scores);
     turns_.pass();
 
-    await_scores</*kPending=*/0, /*kFirst=*/true>(scores);
-    const auto found = softmax_.start(own_rows(), scores, params_.log2_scale);
+    weigh_first</*kPending=*/0>(scores, [] {});
+    output_.clear();
+  }
+
+  // Probabilities are not written before `make_room()` has returned.
+  template <int kPending, class MakeRoom>
+  FMHA_DEVICE void weigh_first(Scores& scores, MakeRoom make_room) {
+    const Edges edges = await_scores<kPending, /*kFirst=*/true>(scores);
+    softmax_.reset(own_rows());
+    if (!mask(scores, edges)) {
+      make_room();
+      return clear_probabilities();
+    }
+    const auto found = softmax_.search(scores, params_.log2_scale);
+    make_room();
     softmax_.add(scores, found, params_.log2_scale, probabilities_);
     drop();
-    output_.clear();
   }
 
   FMHA_DEVICE void last_step(const Work& finished) {
@@ -137,7 +161,7 @@ class Consumer {
   FMHA_DEVICE bool receive_work() {
     shared_.queries.wait(query_at_);
     const Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
-    unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(unmasked.end)};
+    unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(own_rows() > 0 ? unmasked.end : 0)};
     return warp_uniform(work().site.sequence.index) >= 0;
   }
 
@@ -147,13 +171,13 @@ class Consumer {
     multiply<Element, C::kKeyDim, Into::kNew>(
         scores, rows_of(shared_.q[query_at_.stage()], warpgroup_ * kWarpgroupRows),
         rows_of(shared_.k[key_at_.stage()]));
+    step_ = Step(shared_.steps[key_at_.stage()]);
   }
 
-  // Leaves the scores ready for the softmax. What they need from memory is fetched while they run.
+  // Leaves the scores modified, but not masked. What they need from memory is fetched while they
+  // run.
   template <int kPending, bool kFirst = false>
-  FMHA_DEVICE void await_scores(Scores& scores) {
-    const Step* const posted = shared_.steps[key_at_.stage()];
-    step_ = Step(posted);
+  FMHA_DEVICE Edges await_scores(Scores& scores) {
     const int row = first_row(), key = step_.key();
     const bool partial = C::kSparse && step_.partial();
     if (kFirst || !C::kFetchesAhead) fetch(step_);
@@ -162,24 +186,38 @@ class Consumer {
                                                            key_bias_);
     auto keep = KeepBits<C::kTileKeys>::all();
     if (partial) keep = sparse().template keep_bits<C::kTileKeys>(row, key, mask_words_);
-    if (C::kFetchesAhead && !step_.last()) fetch(Step(posted + 1));
+    if (C::kFetchesAhead && !step_.last()) fetch(Step(shared_.steps[key_at_.stage()] + 1));
     if constexpr (C::kStagesBias) shared_.biases.wait(bias_at_);
 
     await<kPending>(scores);
     shared_.keys.release(key_at_);
     key_at_.advance();
-    if (step_.last()) shared_.queries.release(query_at_);
+    shared_.queries.release_if(step_.last(), query_at_);
     if constexpr (C::kStagesBias) {
       shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
       shared_.biases.release(bias_at_, modifiers.staged_bias);
       bias_at_.advance();
     }
     modifiers.apply(scores);
-    const bool on_edge = !unmasked_.contains(key);
-    if (FMHA_RARELY(on_edge || partial)) {
-      if (on_edge) keep &= work().mask.template keep_bits<C::kTileKeys>(row, key);
-      hide(scores, keep, -kInfinity);
+    return {!unmasked_.contains(key), partial, keep};
+  }
+
+  // Returns false, and leaves the scores, if the warp sees none of them.
+  FMHA_DEVICE bool mask(Scores& scores, Edges edges) const {
+    if (!FMHA_RARELY(edges.of_band | edges.of_sparse_mask)) return true;
+    if (edges.of_band) {
+      edges.keep &= work().mask.template keep_bits<C::kTileKeys>(first_row(), step_.key());
     }
+    if (warp_uniform(own_rows()) <= 0 || !edges.keep.any()) return false;
+    hide(scores, edges.keep, -kInfinity);
+    return true;
+  }
+
+  // The compiler must not know this zero: it would write it early, and so serialise the products.
+  FMHA_DEVICE void clear_probabilities() {
+    const uint32_t zero = params_.tile_rows < 0;
+    FMHA_UNROLL
+    for (uint32_t& word : probabilities_.words) word = zero;
   }
 
   FMHA_DEVICE void fetch(Step step) {
@@ -209,7 +247,6 @@ class Consumer {
   FMHA_DEVICE void await_output() {
     await<0>(output_);
     shared_.values.release(value_at_);
-    value_at_.advance();
   }
 };
 
