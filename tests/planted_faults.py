@@ -55,6 +55,18 @@ FAULTS = {
         "true",
         "ops/test_broken_sequences.py -k sm86",
     ),
+    "Hopper: negative peaks are compared as integers": Fault(
+        "csrc/cuda/common/softmax.cuh",
+        "__all_sync(kAllLanes, signs >= 0)",
+        "__any_sync(kAllLanes, signs >= 0)",
+        "backends/test_softmax.py -k 'either_sign and hopper'",
+    ),
+    "Hopper: a warp that skips a tile keeps the last one's weights": Fault(
+        "csrc/cuda/sm90/forward/consumer.cuh",
+        "word = zero;",
+        "word |= zero;",
+        "backends/test_softmax.py -k see_nothing_of",
+    ),
     "decoder: the last page cannot be reached": Fault(
         "csrc/cuda/common/key_source.cuh",
         "page_count - 1)",

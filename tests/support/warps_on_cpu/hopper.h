@@ -91,7 +91,7 @@ struct Deferred {
 
 inline Deferred stores[kMaxThreads], products[kMaxThreads / 32];
 
-struct MemoryBarrier {
+struct alignas(8) MemoryBarrier {
   int32_t bytes;
   uint32_t count : 12, pending : 12, phase : 1;
 
