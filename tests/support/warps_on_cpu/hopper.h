@@ -353,15 +353,6 @@ struct SM90_TMA_STORE_5D {
   }
 };
 
-struct SM90_BULK_COPY_G2S {
-  struct PREFETCH {
-    static void copy(const void* from, int bytes) {
-      warps_on_cpu::require(bytes > 0 && (uintptr_t(from) | bytes) % 16 == 0,
-                            "a bulk prefetch is misaligned");
-    }
-  };
-};
-
 struct SM90_BULK_COPY_S2G {
   static void copy(const void* from, void* to, int bytes) {
     warps_on_cpu::require(bytes > 0 && (uintptr_t(to) | uintptr_t(from) | bytes) % 16 == 0,

@@ -52,7 +52,7 @@ class Loader {
         if (step.last) drawn = scheduler_.draw(params_.schedule);
         if (step.query_tile >= 0) load_step(work, step);
         if (needs_keys) load_keys(key_position(work));
-        if (work.key_tile == 0 && !step.last) prefetch_step(work, following);
+        if (C::kNarrow && work.key_tile == 0 && !step.last) prefetch_step(work, following);
         needs_keys = false;
         step = following;
       } while (step.query_tile >= 0);
@@ -107,13 +107,10 @@ class Loader {
     });
   }
 
-  FMHA_DEVICE const RowRecord* records_from(const Site& site, int query) const {
-    return params_.workspace.records + site.lse_index(params_.problem, query);
-  }
-
   // Into the next stage of queries.
   FMHA_DEVICE void load_statistics(const Site& site, int query) {
-    const RowRecord* const records = records_from(site, query);
+    const RowRecord* const records =
+        params_.workspace.records + site.lse_index(params_.problem, query);
     const int rows = site.sequence.queries.length - query;
     auto& statistics = shared_.statistics[query_at_.stage()];
     if (lane_index() == 0) copy_word(&statistics.flags, &records->flags);
@@ -134,8 +131,6 @@ class Loader {
     if (cute::elect_one_sync()) {
       params_.q.prefetch(at);
       params_.grad_out.prefetch(at);
-      const int rows = min(site.sequence.queries.length - query, C::kTileQueries);
-      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(records_from(site, query), rows * sizeof(RowRecord));
     }
   }
 

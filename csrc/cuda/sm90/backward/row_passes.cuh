@@ -88,9 +88,12 @@ struct QueryTileOfBlock {
 
 template <class C>
 struct RecountTiles {
-  static constexpr int kDim = round_up(C::kKeyDim, 32), kKeys = kDim > 64 ? 32 : 64;
+  static constexpr int kDim = round_up(C::kKeyDim, 32);
+  static constexpr bool kIsTuned = C::kNatural && kDim <= 128;  // Biases make recounts common.
+  static constexpr int kKeysAtOnce = kIsTuned && kDim <= 64 ? 64 : 32;
+  static constexpr int kKeys = kIsTuned || kDim <= 64 ? 2 * kKeysAtOnce : kKeysAtOnce;
   sm80::Tile<typename C::Element, C::kTileQueries, kDim> q;
-  sm80::Tile<typename C::Element, kKeys, kDim> k[C::kNatural && kDim <= 128 ? 2 : 1];
+  sm80::Tile<typename C::Element, kKeys, kDim> k[kIsTuned ? 2 : 1];
 };
 
 // For the whole block: gives the tile's records offsets. Padding by a huge bias makes that common,
@@ -98,7 +101,7 @@ struct RecountTiles {
 template <class C>
 FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile) {
   constexpr int kKeys = RecountTiles<C>::kKeys;
-  using Recount = sm80::Recount<C, C::kNatural ? kKeys : 32>;
+  using Recount = sm80::Recount<C, RecountTiles<C>::kKeysAtOnce>;
   const Sequences call{params.problem, params.buffers};
   RecountTiles<C>& shared = shared_storage<RecountTiles<C>>();
   const int first = warp_uniform(threadIdx.x / kWarpSize) * kFragmentRows;

@@ -7,6 +7,10 @@ namespace fmha::sm90::forward {
 
 template <class C>
 class Producer {
+  // A single stage of queries is free only after a work's last Q K^T. The next keys do not wait for
+  // that, and the next queries come as far as the L2 cache.
+  static constexpr bool kQueriesComeLate = C::kQueryStages == 1;
+
   const Params<C>& params_;
   Shared<C>& shared_;
   Scheduler</*kMaySpace=*/false> scheduler_;
@@ -31,9 +35,13 @@ class Producer {
       if (assignment.sequence < 0) break;
 
       const Work& work = post(describe(assignment));
-      load_queries(work);
+      if constexpr (!kQueriesComeLate) {
+        load_queries(work);
+      } else if (cute::elect_one_sync()) {
+        params_.q.prefetch(work.position);
+      }
       const TilePosition keys = TilePosition::of_keys(call(), work.site);
-      bool has_drawn = false;
+      bool has_drawn = false, needs_queries = kQueriesComeLate;
       for_each_step(work, [&](Step step, Step next, bool near_end) {
         // Late, so that work goes to the block that is free first; early enough to hide the
         // latency.
@@ -42,6 +50,8 @@ class Producer {
         load_keys(work, step, next, keys.down(step.key()));
         if (values.head >= 0) load_values(values);
         values = keys.down(step.key());
+        if (needs_queries) load_queries(work);
+        needs_queries = false;
       });
     }
     if (values.head >= 0) load_values(values);
