@@ -15,7 +15,8 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 44, 64, 128)
 MOST_SPLITS = max(_SPLITS)
 # Splits stop at this many works for each multiprocessor, which also bounds their workspace.
 MOST_ROUNDS = 6
-_MERGE_STEP = 0.17  # Microseconds for each split of a row, which its merge takes in turn.
+_STRIP = 16  # A warp's rows.
+_MERGE_STEP = 0.05  # Microseconds that a merge takes for each split of a row.
 _CLEARLY_FASTER = 0.98  # A way must beat a simpler one by this factor.
 
 
@@ -29,6 +30,7 @@ class Rates(NamedTuple):
     alone: float = 1.0  # How much slower a block is without the others that would fill it.
     least: float = 0.0  # For a block's work, however little that is.
     lag: float = 0.0  # The share of a work by which blocks that wait for each other fall behind.
+    idle: float = 1.0  # What a strip of a tile that holds no query costs, as a share of a full one.
 
     def pace(self, card: Card, tile: tuple[int, int], columns: int, speed: float = 1.0) -> "Pace":
         """For a tile of queries and keys whose products sum over `columns`."""
@@ -70,15 +72,21 @@ def piece_bytes(problem: Problem, splits: int) -> int:
 def by_queries(
     call: Extents, card: Card, pace: Pace, traffic: float, packs: tuple[int, ...], most_splits: int
 ) -> Division:
-    """For a kernel whose blocks own queries. `packs` are the counts of heads that fit a tile."""
+    """For a kernel whose blocks own queries.
+
+    `packs` are the counts of heads that fit a tile. The earlier wins a tie.
+    """
     rows = call.batch * call.queries * call.groups * call.heads
+    strips = call.sequences * math.ceil(call.mean_queries / _STRIP) * call.groups * call.heads
 
     def ways() -> Iterator[Division]:
         for pack in (x for x in packs if x < 2 * call.heads):
             walk = Walk.of(call, pace.queries // pack, pace.keys)
             works = walk.tiles * call.groups * math.ceil(call.heads / pack)
+            empty = max(1 - strips * _STRIP / (works * pace.queries), 0)
+            own = pace._replace(step=pace.step * (1 - empty * (1 - pace.rates.idle)))
             for splits in _worth_trying(works, min(walk.longest, most_splits), card):
-                estimate = estimate_of(works, walk, splits, pace, card, traffic)
+                estimate = estimate_of(works, walk, splits, own, card, traffic)
                 if splits > 1:  # Each leaves float32 results, which another kernel reads.
                     pieces = card.memory(4 * (splits + 0.5) * rows * call.value_dim)
                     merge = Estimate(cost.LAUNCH + splits * _MERGE_STEP, "launches")

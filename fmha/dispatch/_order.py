@@ -54,7 +54,7 @@ _WIDEST_FAST_FLOAT32 = 64  # The head size up to which Triton's forward beats `e
 # A backend overtakes another only if it is faster by a factor, since estimates are rough, and then
 # by so many microseconds, since calls that short are bound by the host.
 _HEAD_START = {"forward": 1.02, "backward": 1.1}
-_UNNOTICED = 2.5
+_UNNOTICED = 1.0
 _UNNOTICED_IN_TRITON = 6.0  # Its launches take the host longer.
 _MOST_DECODED_QUERIES = 64  # The decoders' rates were fitted up to here.
 

@@ -38,7 +38,7 @@ def divide(monkeypatch):
 
     def force(pack, splits):
         def fuller(first, second):
-            return second if second.packed_heads <= pack else first
+            return max(first, second, key=lambda x: x.packed_heads * (x.packed_heads <= pack))
 
         forget()
         monkeypatch.setattr(_division, "_faster", fuller)

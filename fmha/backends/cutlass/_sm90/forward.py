@@ -27,7 +27,7 @@ from fmha.backends.cutlass._sm90.tuning import WARP_ROWS, ForwardTuning, drain_r
 from fmha.backends.cutlass._sm90.variants import Variant
 from fmha.native._source import symbol
 
-_RATES = Rates(speed=1.0, start=1.0, set_up=11.5, least=2.0)
+_RATES = Rates(speed=1.02, start=0.95, set_up=10.0, least=1.0, idle=0.78)
 
 
 def divide(problem: Problem, variant: Variant, machine: Machine) -> tuple[Division, int]:
@@ -75,7 +75,8 @@ def _divide_for(
     columns, speed = variant.key_dim + variant.value_dim, card.newest / row.cost
     pace = _RATES.pace(card, (row.tile_queries, row.tile_keys), columns, speed)
     warps = row.tile_queries // WARP_ROWS if _may_pack(problem, variant) else 1
-    packs = tuple(count for count in range(1, warps + 1) if warps % count == 0)
+    # Of ways that are estimated alike, the most packed is about 2% faster.
+    packs = tuple(count for count in range(warps, 0, -1) if warps % count == 0)
     return by_queries(call, card, pace, Traffic.of(call, 2).forward, packs, MOST_SPLITS)
 
 

@@ -49,13 +49,14 @@ FORWARD: dict[tuple[int, int], tuple[ForwardTuning, ...]] = {
     **_small_heads(
         (
             ForwardTuning(3, 128, key_stages=4),
-            ForwardTuning(3, 96, key_stages=4, cost=1.05),
-            ForwardTuning(4, 64, key_stages=4, cost=1.07),
+            ForwardTuning(3, 96, key_stages=4, cost=1.04),
+            ForwardTuning(4, 64, key_stages=4, cost=1.06),
+            ForwardTuning(2, 128, key_stages=4, cost=1.17),  # For calls with few tiles.
         )
     ),
     (80, 80): (ForwardTuning(3, 96),),
     (96, 96): (ForwardTuning(3, 96),),
-    (128, 128): (ForwardTuning(2, 128), ForwardTuning(3, 80, cost=0.99)),
+    (128, 128): (ForwardTuning(2, 128), ForwardTuning(3, 80, cost=0.97)),
     (192, 128): (ForwardTuning(2, 128, query_stages=1, stages_output=False),),
     (192, 192): (ForwardTuning(2, 96, query_stages=1, stages_output=False),),
     (256, 256): (ForwardTuning(2, 80, query_stages=1, stages_output=False),),
