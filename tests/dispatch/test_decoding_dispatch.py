@@ -43,7 +43,7 @@ def cache(queries):
         ("sm120", meta(words=17), decoder),
         ("sm90", (*meta(queries=32, keys=128), cache([16, 16])), decoder),
         ("sm90", (*meta(queries=18, keys=128), cache([17, 1])), cutlass),
-        ("sm90", meta(queries=17), decoder),
+        ("sm90", meta(queries=17), cutlass),
         ("sm90", meta(queries=1000), cutlass),
         ("sm90", meta(queries=16, keys=16), cutlass),
         ("sm90", meta(queries=500, words=17), decoder),

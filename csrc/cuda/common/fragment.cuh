@@ -106,7 +106,7 @@ FMHA_DEVICE float quad_max(float value) {
 
 // Of `least` and the lane's values in one of its rows.
 template <int kColumns>
-FMHA_DEVICE float lane_max(Fragment<kColumns>& fragment, int row, float least = -kInfinity) {
+FMHA_DEVICE float lane_max(Fragment<kColumns>& fragment, int row, float least) {
   float peaks[2] = {least, -kInfinity};  // Separate chains hide the latency.
   FMHA_UNROLL
   for (int i = 0; i < fragment.kPerRow; ++i) {

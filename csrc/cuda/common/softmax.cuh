@@ -76,7 +76,7 @@ class OnlineSoftmax {
     way_ = Way::kSearch;
   }
 
-  // It needs none of the next tile's scores, so it can fill the wait for them.
+  // The way for the next tile. This needs none of its scores, and can fill the wait for them.
   FMHA_DEVICE Way choose() {
     if (FMHA_RARELY(way_ == Way::kUndecided)) way_ = may_coast() ? Way::kCoast : way_to_search();
     return way_;
@@ -174,14 +174,15 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       found.references[row] = peak_[row] = quad_max(lane_peaks[row]);
     }
-    // Were they found after the branch, the compiler would leave them to the last, and could not
-    // rescale the output between the exponentials.
+    // Were they found only after the branch, the compiler would leave them to the last, and could
+    // not rescale the output between the exponentials.
     find_factors();
     if (FMHA_RARELY(!found.is_ordinary)) {
       found.is_ordinary = are_small(peak_, log2_scale);
       FMHA_UNROLL
-      for (float& reference : found.references)
-        reference = reference == -kInfinity ? 0.f : reference;
+      for (int row = 0; row < 2; ++row) {
+        found.references[row] = peak_[row] == -kInfinity ? 0.f : peak_[row];
+      }
       find_factors();
       if (!are_small(found.references, log2_scale)) {
         scores.subtract([&](int i) { return found.references[i / 2 % 2]; });

@@ -16,7 +16,7 @@ from fmha.backends._split_k import SplitKOp
 from fmha.native import _hip, _load
 from fmha.native._compile import BuildScope, Unit
 
-_RATES = Rates(speed=1.14, start=0.87, set_up=8.6, turn=0.41)
+_RATES = Rates(speed=0.96, start=0.76, set_up=9.0, turn=0.24)
 
 
 class NativeDecoderOp(SplitKOp):

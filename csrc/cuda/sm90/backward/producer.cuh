@@ -123,7 +123,7 @@ class Loader {
     }
   }
 
-  // The first tile of keys meets each tile of queries in DRAM, and the others wait for its dQ.
+  // For the first tile of keys, which finds its queries in DRAM while the others wait for its dQ.
   FMHA_DEVICE void prefetch_step(const Work& work, const Step& step) {
     const Site site = step.site(work);
     const int query = step.query_tile * C::kTileQueries;

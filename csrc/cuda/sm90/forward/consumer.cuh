@@ -86,7 +86,7 @@ class Consumer {
     drop();
   }
 
-  // From scores to probabilities, which must wait for P V to let go of the last.
+  // Turns scores into probabilities. The running P V reads those until `await_output`.
   FMHA_DEVICE void weigh(Scores& scores, Edges edges, SoftmaxWay way) {
     if (!mask(scores, edges)) {
       await_output();
@@ -174,8 +174,7 @@ class Consumer {
     step_ = Step(shared_.steps[key_at_.stage()]);
   }
 
-  // Leaves the scores modified, but not masked. What they need from memory is fetched while they
-  // run.
+  // Modifies the scores, but masks none. What they need from memory is fetched while they run.
   template <int kPending, bool kFirst = false>
   FMHA_DEVICE Edges await_scores(Scores& scores) {
     const int row = first_row(), key = step_.key();

@@ -102,4 +102,9 @@ def _unit(
     name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
     name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
     name += "-sparse" * variant.sparse + "-dropout" * variant.dropout
-    return unit_of(name, "90a", entries)
+    unit = unit_of(name, "90a", entries)
+    # This loop would spill the addresses of a bias; see csrc/cuda/common/base.cuh.
+    is_tall = direction == "backward" and tunings[0].tile_queries > tuning.WARPGROUP_ROWS
+    if is_tall and variant.scores >= ScoreKind.ANY_TERMS:
+        return unit._replace(source="#define FMHA_FORGETS_LANE_INDEX\n" + unit.source)
+    return unit
