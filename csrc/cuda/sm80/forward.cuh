@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   seen = {seen.begin - C::kTileKeys + 1, has_rows ? seen.end : 0};
   Sums<OutputGrid> output;
   OnlineSoftmax<Element, C::kTileKeys, Scores::kNatural> softmax[kFragments];
+  bool coasts[kFragments] = {};
   FMHA_UNROLL
   for (int f = 0; f < kFragments; ++f) softmax[f].reset(work.rows.end - row - f * kFragmentRows);
 
@@ -95,11 +96,11 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       FMHA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
         auto& own = probabilities.fragments[f];
-        const bool coasts = softmax[f].choose() == SoftmaxWay::kCoast;
-        if (FMHA_RARELY(!coasts || !softmax[f].try_add(scores[f], log2_scale, own))) {
+        if (FMHA_RARELY(!coasts[f] || !softmax[f].try_add(scores[f], log2_scale, own))) {
           const auto found = softmax[f].search(scores[f], log2_scale);
           output[f].scale_rows(found.factors);
           softmax[f].add(scores[f], found, log2_scale, own);
+          coasts[f] = softmax[f].choose() == SoftmaxWay::kCoast;
         }
         scores.drop(dropout, f, own);
       }

@@ -55,6 +55,8 @@ class Variant(NamedTuple):
         table = tuning.FORWARD
         if self.scores is ScoreKind.STAGED_BIAS:
             table = tuning.FORWARD_WITH_STAGED_BIAS
+            if self.dropout:  # A second row would spill.
+                return table[self.key_dim, self.value_dim][:1]
         elif self.sparse or self.dropout:
             table = tuning.FORWARD_WITH_SPARE_REGISTERS
         return table[self.key_dim, self.value_dim]
