@@ -4,7 +4,7 @@ import cases
 import pytest
 import torch
 from cases import CAUSAL, check, packed, qkv
-from families import held_to
+from families import FAMILIES, held_to
 
 import fmha
 from fmha import attn_bias as ab
@@ -60,6 +60,18 @@ def test_one_bad_score_spoils_only_its_row(op, undivided, bad):
     assert out[:, 3].isnan().all()
     out[:, 3] = clean[:, 3]
     torch.testing.assert_close(out, clean, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_float32_bias_absorbs_scores_as_it_does_in_pytorch(family):
+    """Beside -1e9, float32 has no bits left for a score, so such a row weighs its keys alike."""
+    q, k, v = qkv(1, 15, 15, (2,), 64, dtype=torch.float16)
+    bias = cases.randn(1, 2, 15, 15, dtype=torch.float32)
+    bias[:, :, 1] = -1e9
+    out = check(held_to(family), q, k, v, bias)["out"]
+    wide = (x.float().transpose(1, 2).cpu() for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*wide, bias.cpu()).transpose(1, 2)
+    torch.testing.assert_close(out.float().cpu(), expected, atol=3e-3, rtol=3e-3)
 
 
 @pytest.mark.parametrize("index", range(len(tuning.FORWARD[64, 64])))

@@ -102,6 +102,9 @@ def attention(
         added = added - alibi(slopes, bias, scores)
     scores, added, v = _modified(scores, added, v, **modifiers)
     empty = (added == -torch.inf).all(-1, keepdim=True)
+    # A finite float32 bias must not overflow float16: its row would be NaN, and count for nothing.
+    if scores.dtype == torch.float16:
+        added = added.where(added.isinf(), added.clamp(min=torch.finfo(scores.dtype).min))
     scores = (scores + added.to(scores.dtype)).masked_fill(empty, 0)
     lse = scores.logsumexp(-1, keepdim=True)
     weights = scores.softmax(-1) if normalise else (scores - lse.detach()).exp()
