@@ -28,7 +28,7 @@ from fmha.backends.cutlass._sm90.variants import Variant
 from fmha.native._source import symbol
 
 _MOST_LATE_SPLITS = 8
-_RATES = Rates(speed=1.05, start=1.6, set_up=17.0, turn=0.7, lag=0.08)
+_RATES = Rates(speed=1.13, start=1.6, set_up=19.5, turn=0.86, lag=0.12)
 
 
 def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
