@@ -189,10 +189,12 @@ def _bias_that_is_longer(axis, dtype):
     return spoil
 
 
-def _for_one_more_head(name):
+def _for_more_heads(name):
+    """More than there are sequences too: a query with no axis of heads takes a slope for each."""
+
     def spoil(arguments):
         q = arguments["query"]
-        return {name: q.new_zeros(1, 1, 1, q.shape[2:-1].numel() + 1)[0, 0, 0]}
+        return {name: q.new_zeros(q.shape[2:-1].numel() + len(q) + drawn.MOST_SEQUENCES)}
 
     return spoil
 
@@ -213,7 +215,7 @@ SPOILERS = {
     **{f"{name} heads": _longer(name, -2) for name in ("key", "value")},
     **{f"bias axis {n}": _bias_that_is_longer(n, torch.float32) for n in (0, -3, -2, -1)},
     **{f"mask axis {n}": _bias_that_is_longer(n, torch.bool) for n in (0, -3, -2, -1)},
-    **{name: _for_one_more_head(name) for name in ("sinks", "alibi_slopes")},
+    **{name: _for_more_heads(name) for name in ("sinks", "alibi_slopes")},
     "documents, queries": _documents(1, 0),
     "documents, keys": _documents(0, 1),
     "rank": lambda x: {"key": x["key"][None]},

@@ -17,6 +17,7 @@ from fmha.common import MaskPart
 _EDGES = sized([16, 32, 64, 128, 192, 256, 384], [16, 32, 64, 128])
 lengths = st.integers(0, 9) | st.builds(sum, st.tuples(st.sampled_from(_EDGES), st.integers(-1, 1)))
 _reaches = st.sampled_from([0, 1, 15, 16, 63, 64, 130, 2**40])
+MOST_SEQUENCES = 4
 HEAD_SIZES = [(64, 64), (128, 128), (32, 32), (40, 40), (256, 256), (192, 128), (24, 64), (20, 20)]
 HEAD_SIZES += [(1, 1), (320, 320)]
 
@@ -263,7 +264,7 @@ def calls(draw, op, head_sizes=HEAD_SIZES, dtypes=None, longest=None):
     heads = one((1,), (), (2,), (3,), (1, 2), (2, 1), (2, 3))
     layouts = declared((name, row[-1]) for name, row in _LAYOUTS.items())
     layout = one(*["batched"] * max(len(layouts), 1), *layouts)
-    count = 1 if layout == "batched" else draw(st.integers(1, 4))
+    count = 1 if layout == "batched" else draw(st.integers(1, MOST_SEQUENCES))
     own = lengths if longest is None else lengths.map(lambda n: n % longest)
     pairs = st.tuples(own, own) | own.map(lambda n: (n, n))
     axes = st.tuples(*[st.sampled_from([True, True, False])] * 5)
