@@ -22,7 +22,7 @@ _CACHES = (MaskPart.PADDED, MaskPart.GAPPY, MaskPart.PAGED)
 _SMALLEST_TILE = 16
 _TILES_NOT_WORTH_CUTTING = 3  # A second kernel costs as much as reading these in one block.
 _PIECE_STEPS = 2  # To begin and end a piece takes about as long as this many tiles.
-_MERGE_PASSES = 12  # A merge of many rows takes as long as so many passes over the queries.
+_MERGE_PASSES = 10  # A merge of many rows takes as long as so many passes over the queries.
 _START_ELEMENTS = 16 * 128  # Of the queries of the block that `Rates.start` was measured for.
 
 

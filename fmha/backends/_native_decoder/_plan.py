@@ -22,8 +22,7 @@ from fmha.backends._split_k import Split
 _WORD = 4
 _MAX_ROW_STRIDE = 2**31 - 1  # In bytes.
 _NAMES = {"q": "query", "k": "key", "v": "value"}
-_RATES = Rates(speed=1.03, start=0.07, set_up=7.4, turn=0.29, alone=2.6)
-_WHOLE_MARGIN = 1.1  # An estimate misses that uncut sequences end unevenly.
+_RATES = Rates(speed=0.85, start=0.37, set_up=8.5, turn=0.16, alone=1.4)
 
 
 def _unreadable(problem: Problem) -> Iterator[tuple[str, int]]:
@@ -62,8 +61,7 @@ def split_of(problem: Problem, target: Target, splits: int | None) -> Split:
     # Only plain tensors have lengths that the host knows, and only NVIDIA's kernel has rates.
     if split.splits or problem.mask.layout is not None or target.vendor != "nvidia":
         return split
-    cut_time, whole_time = (estimate(problem, target, x).microseconds for x in (split, whole))
-    return whole if whole_time * _WHOLE_MARGIN < cut_time else split
+    return min(split, whole, key=lambda way: estimate(problem, target, way).microseconds)
 
 
 def estimate(problem: Problem, target: Target, split: Split) -> Estimate:
