@@ -54,6 +54,14 @@ class Extents(NamedTuple):
         return max(min(self.batch * self.keys / self.sequences, self.typical_keys), 1)
 
     @property
+    def seeing_share(self) -> float:
+        """Of the queries. A band shows no key to those that lie far beyond the keys."""
+        reach = self.window_right if self.bottom_right else self.window_left
+        if reach < 0 or self.queries <= FEW_QUERIES:  # Their keys are counted only roughly.
+            return 1.0
+        return min((self.mean_keys + reach) / self.mean_queries, 1.0)
+
+    @property
     def visible_keys(self) -> int:
         """About the most that one sequence's queries see together."""
         if min(self.window_left, self.window_right) < 0:

@@ -93,11 +93,46 @@ def test_a_walk_counts_about_the_tiles_that_a_band_touches(bias, queries, keys, 
     assert walk.longest == pytest.approx(steps.max().item(), abs=1)
 
 
-@pytest.mark.parametrize(("batch", "keys", "is_cut"), [(120, 250, False), (2, 25000, True)])
-def test_the_decoder_cuts_keys_only_where_that_repays_the_merge(batch, keys, is_cut):
+@pytest.mark.parametrize(("queries", "keys"), [(400, 400), (100, 900), (900, 100), (16, 16)])
+@pytest.mark.parametrize(
+    "bias",
+    [
+        ab.LowerTriangularMask(),
+        ab.LowerTriangularFromBottomRightMask(),
+        ab.LocalAttentionFromBottomRightMask(70, 50),
+    ],
+    ids=repr,
+)
+def test_the_share_of_queries_that_see_a_key(bias, queries, keys):
+    q, k = (torch.empty(2, n, 1, 8, device="meta") for n in (queries, keys))
+    sees = (bias.materialize((queries, keys)) == 0).any(-1)
+    share = Extents.of(fmha.Inputs(q, k, k, bias).to_problem()).seeing_share
+    assert share == pytest.approx(sees.float().mean().item())
+
+
+def test_a_backward_is_not_charged_for_queries_that_it_skips():
+    causal = ab.LowerTriangularFromBottomRightMask()
+    assert decide(5, 3655, 212, (8, 4), causal, head=128).backward is fmha.cutlass.BwOp
+
+
+def decoding(op, batch, keys, heads, head=128):
     q, k = (
-        torch.empty(batch, n, 1, heads, 128, dtype=torch.bfloat16, device="meta")
-        for n, heads in ((1, 16), (keys, 1))
+        torch.empty(batch, n, heads[0], h, head, dtype=torch.bfloat16, device="meta")
+        for n, h in ((1, heads[1]), (keys, 1))
     )
-    decision = fmha.explain(q, k, k, op=(fmha.decoder.FwOp, None), target="sm90")
-    assert (decision.workspace_bytes > 0) == is_cut
+    return fmha.explain(q, k, k, op=(op, None), target="sm90")
+
+
+@pytest.mark.parametrize(
+    ("call", "is_cut"),
+    [
+        ((120, 250, (1, 16)), False),
+        ((16, 256, (2, 8)), False),  # Most multiprocessors idle, but not for long.
+        ((128, 1024, (2, 8), 64), False),
+        ((16, 4096, (2, 8)), True),
+        ((2, 25000, (1, 16)), True),
+    ],
+    ids=str,
+)
+def test_the_decoder_cuts_keys_only_where_that_repays_the_merge(call, is_cut):
+    assert (decoding(fmha.decoder.FwOp, *call).workspace_bytes > 0) == is_cut

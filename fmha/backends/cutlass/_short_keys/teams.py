@@ -114,7 +114,8 @@ def estimate_of(
     alone = rates.first_wait + rounds * strip * rates.warps_to_fill
     waits = Estimate(math.ceil(teams / slots) * alone, "waiting for memory")
 
-    moved = rates.traffic * (traffic.backward if is_backward else traffic.forward)
+    unread = traffic.q * (1 - call.seeing_share)
+    moved = rates.traffic * (traffic.backward if is_backward else traffic.forward - unread)
     launches = Estimate(rates.set_up, "launches")
     if is_backward and splits > 1:  # They add to float32 sums, which torch zeroes and narrows.
         moved, launches = moved + splits * _SUM_PASSES * traffic.kv, launches.then(cost.launches(4))

@@ -117,7 +117,8 @@ def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
         Traffic.of(call, problem.q.itemsize),
     )
     pace = _RATES.pace(card, (queries, keys), columns, cost.dtype_speed(problem))
-    pace, streamed = pace._replace(step=pace.step * call.heads), traffic.backward + 3 * traffic.q
+    pace = pace._replace(step=pace.step * call.heads)
+    streamed = (5 * traffic.q + 2 * traffic.out) * call.seeing_share + 2 * traffic.kv
     main = estimate_of(walk.tiles * call.groups, walk, division.query_splits, pace, card, streamed)
     row_passes = card.memory(2 * traffic.out + 5 * traffic.q)
     return main.then(row_passes).then(cost.launches(4 * division.accumulates))

@@ -35,7 +35,7 @@ def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
     call, card, (queries, keys, *_) = Extents.of(problem), machine.card, variant.backward_tuning
     columns = 3 * variant.key_dim + 2 * variant.value_dim
     traffic = Traffic.of(call, 2)
-    streamed = 3 * traffic.q + traffic.out + 2 * traffic.kv
+    streamed = (3 * traffic.q + traffic.out) * call.seeing_share + 2 * traffic.kv
     pace = _RATES.pace(card, (queries, keys), columns, card.newest)
     division = by_keys(call, card, pace, streamed, 1 if problem.deterministic else MOST_SPLITS)
     if division.splits > 1 or problem.deterministic or problem.mask.parts:
