@@ -32,6 +32,9 @@ _LARGEST_TILE = (64, 256)
 _ACCUMULATORS = 8192  # Rows times head size that stay in registers.
 _STAGE_BYTES = 32 * 1024
 _MOST_RESIDENT = 4
+# The warps whose registers fit an NVIDIA multiprocessor; more with the smallest tiles, by their
+# accumulators. Workers that do not all run at once would leave a second round half empty.
+_RESIDENT_WARPS, _MORE_RESIDENT_WARPS = 8, {256: 16, 512: 16, 1024: 12}
 _MOST_AMD_STAGES = 2  # Its loads go through registers, where a third stage would spill.
 _MOST_WARPS = 8
 # Large enough to take every path that a GPU does.
@@ -89,7 +92,12 @@ def tiling_of(problem: Problem, target: Target, tuning: Tuning) -> Tiling:
     masks = (x.itemsize for x in (problem.mask.bias, problem.mask.dense) if x is not None)
     key_bytes = 4 * block_size + block_rows * sum(masks)
     block_keys, stages, used = _fit(tuning, target, key_bytes, 4 * block_rows * block_size)
-    resident = max(min(target.shared_memory // used, _MOST_RESIDENT), 1)
+    warps = _MOST_WARPS if block_rows * block_size == _ACCUMULATORS else tuning.warps
+    most = _MOST_RESIDENT
+    if target.vendor == "nvidia":
+        size = block_rows * block_size // (2 if format_of(problem) is Format.INT4 else 1)
+        most = min(most, _MORE_RESIDENT_WARPS.get(size, _RESIDENT_WARPS) // warps)
+    resident = max(min(target.shared_memory // used, most), 1)
     split = Split.of(
         extents, tuning.splits, target.multiprocessors * resident, block_rows, block_keys
     )
@@ -103,7 +111,6 @@ def tiling_of(problem: Problem, target: Target, tuning: Tuning) -> Tiling:
         fp8_factor=128.0 if target.vendor == "amd" else 256.0,
         converts_fp8=(target.capability or (0, 0)) >= (8, 9),
     )
-    warps = _MOST_WARPS if block_rows * block_size == _ACCUMULATORS else tuning.warps
     return Tiling(config, split, warps, stages)
 
 
