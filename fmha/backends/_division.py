@@ -31,6 +31,7 @@ class Rates(NamedTuple):
     least: float = 0.0  # For a block's work, however little that is.
     lag: float = 0.0  # The share of a work by which blocks that wait for each other fall behind.
     idle: float = 1.0  # What a strip of a tile that holds no query costs, as a share of a full one.
+    packing: float = 1.0  # How much slower a step is where heads share the tile.
 
     def pace(self, card: Card, tile: tuple[int, int], columns: int, speed: float = 1.0) -> "Pace":
         """For a tile of queries and keys whose products sum over `columns`."""
@@ -84,7 +85,8 @@ def by_queries(
             walk = Walk.of(call, pace.queries // pack, pace.keys)
             works = walk.tiles * call.groups * math.ceil(call.heads / pack)
             empty = max(1 - strips * _STRIP / (works * pace.queries), 0)
-            own = pace._replace(step=pace.step * (1 - empty * (1 - pace.rates.idle)))
+            step = pace.step * (pace.rates.packing if pack > 1 else 1)
+            own = pace._replace(step=step * (1 - empty * (1 - pace.rates.idle)))
             for splits in _worth_trying(works, min(walk.longest, most_splits), card):
                 estimate = estimate_of(works, walk, splits, own, card, traffic)
                 if splits > 1:  # Each leaves float32 results, which another kernel reads.

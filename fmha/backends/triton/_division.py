@@ -19,7 +19,7 @@ _MANY_HEADS = 512  # Of all sequences. For fewer, short tiles would not repay th
 _WGMMA_ROWS = 64
 _START_ELEMENTS = 64 * 128  # Of the block that `start` was measured for.
 _SHORT_TILE_SPEED = 0.4  # Of the usual tiles', on the same instructions.
-_FORWARD = Rates(speed=0.65, start=1.0, set_up=8.2, alone=1.55)
+_FORWARD = Rates(speed=0.65, start=1.0, set_up=8.2, alone=1.55, packing=1.05)
 _BACKWARD = Rates(speed=0.6, start=0.76, set_up=6.9, alone=2.3)  # Of each kernel.
 
 
