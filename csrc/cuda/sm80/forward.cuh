@@ -27,6 +27,9 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   using Scores = WarpScores<C, ScoreGrid>;
   constexpr int kThreads = C::kWarps * kWarpSize, kFragments = ScoreGrid::kFragments;
   constexpr bool kTwoStages = C::kStages == 2;
+  // A bias mostly makes rows peaked, and searches that no branch separates overlap each other.
+  // Wider heads have no registers for that.
+  constexpr bool kMayCoast = C::kScores != kStagedBias || C::kKeyDim > 64;
 
   const Sequences call = params.call();
   UnownedRows(call, threadIdx.x, kThreads).clear_output<Element>();
@@ -59,7 +62,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   Range seen = BandMask::of(call.problem, work.site.sequence).seen({row, row + ScoreGrid::kHeight});
   seen = {seen.begin - C::kTileKeys + 1, has_rows ? seen.end : 0};
   Sums<OutputGrid> output;
-  OnlineSoftmax<Element, C::kTileKeys, Scores::kNatural> softmax[kFragments];
+  OnlineSoftmax<Element, C::kTileKeys, Scores::kNatural, kMayCoast> softmax[kFragments];
   bool coasts[kFragments] = {};
   FMHA_UNROLL
   for (int f = 0; f < kFragments; ++f) softmax[f].reset(work.rows.end - row - f * kFragmentRows);
@@ -96,11 +99,12 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
       FMHA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
         auto& own = probabilities.fragments[f];
-        if (FMHA_RARELY(!coasts[f] || !softmax[f].try_add(scores[f], log2_scale, own))) {
+        if (!kMayCoast ||
+            FMHA_RARELY(!coasts[f] || !softmax[f].try_add(scores[f], log2_scale, own))) {
           const auto found = softmax[f].search(scores[f], log2_scale);
           output[f].scale_rows(found.factors);
           softmax[f].add(scores[f], found, log2_scale, own);
-          coasts[f] = softmax[f].choose() == SoftmaxWay::kCoast;
+          if constexpr (kMayCoast) coasts[f] = softmax[f].choose() == SoftmaxWay::kCoast;
         }
         scores.drop(dropout, f, own);
       }
