@@ -9,6 +9,7 @@ import torch
 from fmha._spec.cost import Estimate
 from fmha._spec.formats import dtype_name, is_quantized, output_size
 from fmha._spec.mask import MaskPart
+from fmha._spec.pages import has_page_axis
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.scores import MODIFIERS, scores_of
 from fmha._spec.target import Target
@@ -52,6 +53,8 @@ class Capabilities:
     SUPPORTS_PARTIAL: ClassVar[bool] = False
     SUPPORTS_ATTN_BIAS_GRAD: ClassVar[bool] = False
     SUPPORTS_QUANTIZED_KV: ClassVar[bool] = False
+    SUPPORTS_FLOAT8_KV: ClassVar[bool] = False
+    SUPPORTS_PAGE_AXIS: ClassVar[bool] = False  # A paged cache as [pages, page_size, G, K].
     SUPPORTS_SOFTCAP: ClassVar[bool] = False
     SUPPORTS_ALIBI: ClassVar[bool] = False
     FUSES_SINKS: ClassVar[bool] = False  # `run` reads Problem.sinks. Other ops get a second pass.
@@ -162,6 +165,8 @@ def _dtype_reasons(op: type[Capabilities], question: Question) -> Iterator[str]:
         yield f"dtype is {dtype_name(dtype)}; needs {either(map(dtype_name, op.SUPPORTED_DTYPES))}"
     if is_quantized(question.problem.k) and not op.SUPPORTS_QUANTIZED_KV:
         yield f"key and value are quantized (int32); needs {dtype_name(dtype)}"
+    if question.problem.k_scale is not None and not op.SUPPORTS_FLOAT8_KV:
+        yield f"key and value are {dtype_name(question.problem.k.dtype)}; needs {dtype_name(dtype)}"
     if wanted != dtype and not op.SUPPORTS_OUTPUT_DTYPE and op._DIRECTION == "forward":
         yield f"output dtype is {dtype_name(wanted)}; only writes the query's, {dtype_name(dtype)}"
 
@@ -179,6 +184,8 @@ def _feature_reasons(op: type[Capabilities], question: Question) -> Iterator[str
     yield from modifier_reasons(op, problem)
     if problem.deterministic and not op.IS_DETERMINISTIC:
         yield "is not deterministic, as torch.use_deterministic_algorithms or the call asks"
+    if has_page_axis(problem) and not op.SUPPORTS_PAGE_AXIS:
+        yield "the cache's pages have a stride of their own; needs them end to end"
     if inputs.query.ndim == 5 and not op.SUPPORTS_BMGHK:
         yield "does not support grouped heads (rank 5)"
     if op._DIRECTION == "backward" and question.needs_bias_grad and not op.SUPPORTS_ATTN_BIAS_GRAD:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fmha._spec.mask import MaskPart
+from fmha._spec.pages import key_rows
 from fmha._spec.problem import Problem
 
 LONGEST_REACH = 2**30
@@ -15,7 +16,7 @@ class Extents(NamedTuple):
     """The fields have the names that they have in the C structs."""
 
     batch: int
-    queries: int  # Axis 1 of the query, and of the key.
+    queries: int  # Axis 1 of the query, and the rows of the key.
     keys: int
     groups: int
     heads: int  # In each group.
@@ -31,7 +32,7 @@ class Extents(NamedTuple):
     @staticmethod
     def of(problem: Problem) -> "Extents":
         batch, queries, groups, heads, key_dim = problem.q.shape
-        _, keys, _, value_dim = problem.v.shape
+        keys, value_dim = key_rows(problem), problem.v.shape[-1]
         layout, bounds = problem.mask.layout, (batch, queries, keys)
         if layout is not None:
             bounds = layout.num_sequences, layout.max_q, layout.max_k

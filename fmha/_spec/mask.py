@@ -77,6 +77,8 @@ class Layout(NamedTuple):
     max_k: int
     pages: torch.Tensor | None = None
     page_size: int = 0
+    # So many first keys are likely to be the same pages in all sequences. It changes no result.
+    shared_prefix: int = 0
 
     @property
     def num_sequences(self) -> int:
@@ -89,7 +91,8 @@ class Layout(NamedTuple):
     @property
     def form(self) -> LayoutForm:
         shares_starts = self.k_start is self.q_start
-        return LayoutForm(self.kind.name, self.max_q, self.max_k, self.page_size, shares_starts)
+        sizes = self.max_q, self.max_k, self.page_size
+        return LayoutForm(self.kind.name, *sizes, shares_starts, self.shared_prefix)
 
 
 class LayoutForm(NamedTuple):
@@ -100,6 +103,7 @@ class LayoutForm(NamedTuple):
     max_k: int
     page_size: int
     shares_starts: bool  # Each sequence's queries and keys have the same rows.
+    shared_prefix: int = 0
 
 
 class Tiles(NamedTuple):
@@ -202,7 +206,8 @@ class MaskSpec(NamedTuple):
             q_start, k_len, pages = tensors["q_start"], tensors.get("k_len"), tensors.get("pages")
             k_start = q_start if form.shares_starts else tensors.get("k_start")
             kind, bounds = MaskPart[form.kind], (form.max_q, form.max_k)
-            layout = Layout(kind, q_start, k_start, k_len, *bounds, pages, form.page_size)
+            paging = pages, form.page_size, form.shared_prefix
+            layout = Layout(kind, q_start, k_start, k_len, *bounds, *paging)
         if "cells" in tensors:
             tiles = Tiles(tensors["cells"], tensors["by_query"], tensors["by_key"])
         if "range_start" in tensors:

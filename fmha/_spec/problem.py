@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     """
 
     q: torch.Tensor  # [B, M, G, H, K]
-    k: torch.Tensor  # [B, N, G, K]
+    k: torch.Tensor  # [B, N, G, K]; see pages.py for a paged cache.
     v: torch.Tensor  # [B, N, G, Kv]
     mask: MaskSpec
     scale: float  # Zero, or of either sign and a normal number in the dtype of the LSE.
@@ -35,6 +35,10 @@ class Problem(NamedTuple):
     # slope * |i + keys - queries - j|, with positions and counts taken within the sequence.
     alibi_slopes: torch.Tensor | None = None
     wants_lse: bool = True  # With False, the forward may return any tensor in its place.
+    # With a float8 key and value, both are present: float32, shaped as the cache's first three
+    # axes, and expanded where a tensor or a head has one scale.
+    k_scale: torch.Tensor | None = None
+    v_scale: torch.Tensor | None = None
 
     def tensors(self) -> Tensors:
         own = {name: x for name, x in self._asdict().items() if isinstance(x, torch.Tensor)}

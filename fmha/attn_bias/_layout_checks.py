@@ -40,11 +40,12 @@ def check_layout(layout: Layout, queries: int, keys: int) -> None:
 
 def checked_when_run(layout: Layout, queries: int, keys: int) -> Layout:
     """For a traced call on a CPU: the graph runs `check_layout` on each call's values."""
-    kind, q_start, k_start, k_len, _, max_k, pages, page_size = layout
+    kind, q_start, k_start, k_len, _, max_k, pages, page_size, _ = layout
     sizes = [queries, keys, max_k, page_size]
     checked = _checked_starts(q_start, k_start, k_len, pages, sizes, kind.name)
     k_start = checked if k_start is q_start else k_start
-    return Layout(kind, checked, k_start, k_len, layout.max_q, max_k, pages, page_size)
+    paging = pages, page_size, layout.shared_prefix
+    return Layout(kind, checked, k_start, k_len, layout.max_q, max_k, *paging)
 
 
 @torch.library.custom_op("fmha::checked_starts", mutates_args=())
