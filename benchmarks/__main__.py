@@ -30,6 +30,7 @@ from benchmarks import (
     plot,
     report,
     ring,
+    serving,
     values,
     wide,
 )
@@ -42,6 +43,7 @@ SUITES = (
     wide.SUITE,
     density.SUITE,
     decoding.SUITE,
+    serving.SUITE,
     merge.SUITE,
     ring.SUITE,
     overlap.SUITE,

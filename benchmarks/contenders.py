@@ -141,13 +141,17 @@ def _flex(workload: Workload) -> Calls:
     return _through_autograd(attend, workload, _swap_heads, _swap_heads)
 
 
-def _fa3(workload: Workload) -> Calls:
+def fa3_operators() -> Any:
     """The raw operators, as the xFormers 0.0.34 wheel or FlashAttention-3's own registers them."""
     try:
         importlib.import_module("xformers.flash_attn_3._C")
     except ModuleNotFoundError:
         importlib.import_module("flash_attn_3._C")
-    shape, ops = workload.shape, torch.ops.flash_attn_3
+    return torch.ops.flash_attn_3
+
+
+def _fa3(workload: Workload) -> Calls:
+    shape, ops = workload.shape, fa3_operators()
     if shape.dropout:
         raise NotImplementedError("has no dropout")
     tensors = (workload.q, workload.k, workload.v, workload.grad_out)

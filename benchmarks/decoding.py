@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 
-from benchmarks import caches, timing
+from benchmarks import caches, replays
 from benchmarks.caches import Attend, Cache, CacheShape
 from benchmarks.contenders import NO_NVCC
-from benchmarks.suite import FORWARD, Bar, Figures, Options, Result, Suite, describe_failure
+from benchmarks.suite import FORWARD, Bar, Options, Result, Suite
 
 _RAGGED = (*(256 + i * 2654435761 % 3841 for i in range(60)), 32768, 16384, 12000, 9000)
 _LARGE = (4096,) * 64
@@ -39,17 +38,13 @@ ROWS: dict[str, tuple[CacheShape, float, Sequence[str]]] = {
     "dec-3x9k-d256": (CacheShape((9001,) * 3, heads=16, size=256), 0, []),
 }
 
-_GRAPH_BYTES = 2**30  # So many that the launch of the graph itself weighs little.
-_TOLERANCE = torch.finfo(torch.bfloat16).eps
-
 
 def copies_of(shape: CacheShape) -> list[Cache]:
-    """One for each call of a graph, so that no call finds anything in L2."""
-    return [Cache(shape) for _ in range(max(-(-_GRAPH_BYTES // shape.bytes_read), 2))]
+    return [Cache(shape) for _ in range(replays.copies_needed(shape.bytes_read))]
 
 
-def _after_a_kernel(call: Attend) -> Attend:
-    counter = torch.zeros(1, device="cuda")
+def _after_a_kernel(prepare: Callable[[Cache], Attend], cache: Cache) -> Attend:
+    call, counter = prepare(cache), torch.zeros(1, device="cuda")
 
     def both() -> torch.Tensor:
         counter.add_(1)
@@ -58,29 +53,11 @@ def _after_a_kernel(call: Attend) -> Attend:
     return both
 
 
-def capture(calls: Sequence[Attend]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-    """A graph that goes through the calls in turn, and its first output."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        calls[0]()
-        stream.synchronize()
-        graph.capture_begin()
-        try:
-            outputs = [call() for call in calls]
-        finally:
-            graph.capture_end()
-    graph.replay()
-    return graph, outputs[0]
-
-
-def _contenders(
-    row: str, options: Options
-) -> dict[str, tuple[Callable[[Cache], Attend], list[Cache]]]:
+def _contenders(row: str, options: Options) -> dict[str, replays.Entrant]:
     shape, _, rivals = ROWS[row]
     copies = copies_of(shape)
     ours = functools.partial(caches.through_fmha, None)
-    entries: dict[str, tuple[Callable[[Cache], Attend], list[Cache]]] = {
+    entries: dict[str, replays.Entrant] = {
         "fmha": (ours, copies),
         "triton_splitk": (functools.partial(caches.through_fmha, "triton_splitk"), copies),
     }
@@ -98,29 +75,11 @@ def _contenders(
 
 def _measure(row: str, options: Options) -> Result:
     shape, speedup, rivals = ROWS[row]
-    figures, steps, counts = {}, {}, {}
-    held = []  # A graph does not keep its inputs alive.
-    for name, (prepare, copies) in _contenders(row, options).items():
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # SDPA warns once for each backend that it skips.
-                calls = [prepare(cache) for cache in copies]
-                held.append([*map(_after_a_kernel, calls)] if row.endswith("-apart") else calls)
-                graph, out = capture(held[-1])
-        except Exception as refusal:
-            figures[name] = Figures(failure=describe_failure(refusal))
-            continue
-        error = copies[0].error(out)
-        if error <= _TOLERANCE:
-            figures[name] = Figures(error=error, bytes_read=copies[0].shape.bytes_read)
-            steps[name], counts[name] = graph.replay, len(copies)
-        else:
-            failure = f"WRONG RESULT: error {error:.2g}, allowed {_TOLERANCE:.2g}"
-            figures[name] = Figures(error=error, failure=failure, wrong=True)
-    for name, milliseconds in timing.device_ms(
-        steps, options.repeats, flush_by_reading=True
-    ).items():
-        figures[name].times[FORWARD] = 1e3 * milliseconds / counts[name]
+    entrants = _contenders(row, options)
+    if row.endswith("-apart"):
+        for name, (prepare, copies) in entrants.items():
+            entrants[name] = functools.partial(_after_a_kernel, prepare), copies
+    figures = replays.measure(entrants, options.repeats)
     if rivals:
         figures["fmha"].bar = Bar(speedup, rivals, [FORWARD])
     return Result(row, str(shape), "us", figures)
