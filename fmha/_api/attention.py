@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 from fmha._call.attend import attend
 from fmha._call.chunks import KeysAfter, checked_keys_after
 from fmha._ops.base import AttentionOp, FwOpType
+from fmha._spec.float8 import Scale
 from fmha._spec.formats import ScaleShift
 from fmha._spec.scores import Scores
 from fmha._spec.validation import refuse_dropout
@@ -30,6 +31,8 @@ def memory_efficient_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     fp8_scale_shift: ScaleShift | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
 ) -> Tensor:
     """``dropout(softmax(scale * query @ key.T + attn_bias), p) @ value``, for each head.
 
@@ -39,7 +42,7 @@ def memory_efficient_attention(
     Args:
         query: ``[B, M, H, K]``; ``[B, M, K]`` for one head; ``[B, M, G, H, K]`` for grouped heads.
         key: ``[B, N, ..., K]``, in the query's rank. With grouped heads, ``[B, N, G, 1, K]`` or
-            that expanded along ``H``.
+            that expanded along ``H``. With a paged mask, it may be ``[pages, page_size, ..., K]``.
         value: As the key, with a head size ``Kv`` of its own.
         attn_bias: One of `fmha.attn_bias`, or a tensor that broadcasts to ``[B, (G,) H, M, N]``:
             added to the scores or, if bool, True where a query may attend.
@@ -53,6 +56,9 @@ def memory_efficient_attention(
         sinks: ``[(G,) H]``: one more score in each head's softmax, with a value of zero. It is not
             scaled or capped, counts in the LSE, and is differentiable.
         fp8_scale_shift: The coefficients of the key and of the value, from `quantize_fp8`.
+        k_scale: For a float8 key, whose values are ``code * k_scale``: a number, a tensor with one
+            for each head, or one that broadcasts to ``key.shape[:-1]``. By default 1.
+        v_scale: The same for the value.
 
     Returns:
         A contiguous tensor shaped as the query, with ``Kv`` last.
@@ -65,6 +71,8 @@ def memory_efficient_attention(
     if not (softcap is alibi_slopes is sinks is fp8_scale_shift is None):
         keywords = {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
         keywords["fp8_scale_shift"] = fp8_scale_shift
+    if k_scale is not None or v_scale is not None:
+        keywords = {**(keywords or {}), "k_scale": k_scale, "v_scale": v_scale}
     return attend(query, key, value, attn_bias, p, scale, op, output_dtype, keywords)[0]
 
 
@@ -79,10 +87,12 @@ def memory_efficient_attention_forward(
     op: AttentionOp | FwOpType | str | None = None,
     output_dtype: torch.dtype | None = None,
     fp8_scale_shift: ScaleShift | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     **scores: Unpack[Scores],
 ) -> Tensor:
     """`memory_efficient_attention` for inference: it records no graph, whatever its inputs."""
-    keywords = _keywords(scores, fp8_scale_shift)
+    keywords = _keywords(scores, fp8_scale_shift, k_scale, v_scale)
     with torch.set_grad_enabled(False):
         return attend(query, key, value, attn_bias, p, scale, op, output_dtype, keywords)[0]
 
@@ -98,12 +108,14 @@ def memory_efficient_attention_forward_requires_grad(
     op: AttentionOp | FwOpType | str | None = None,
     output_dtype: torch.dtype | None = None,
     fp8_scale_shift: ScaleShift | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     **scores: Unpack[Scores],
 ) -> tuple[Tensor, Tensor]:
     """The output and its log-sum-exp, ``[B, (G,) H, M]``: what a manual backward call needs."""
     refuse_dropout(p, "memory_efficient_attention_forward_requires_grad")
     arguments = query, key, value, attn_bias, p, scale, op, output_dtype
-    return attend(*arguments, _keywords(scores, fp8_scale_shift), wants_lse=True)
+    return attend(*arguments, _keywords(scores, fp8_scale_shift, k_scale, v_scale), wants_lse=True)
 
 
 def memory_efficient_attention_partial(
@@ -117,6 +129,8 @@ def memory_efficient_attention_partial(
     op: AttentionOp | FwOpType | str | None = None,
     output_dtype: torch.dtype | None = None,
     fp8_scale_shift: ScaleShift | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     keys_after: KeysAfter | None = None,
     **scores: Unpack[Scores],
 ) -> tuple[Tensor, Tensor]:
@@ -131,9 +145,13 @@ def memory_efficient_attention_partial(
     refuse_dropout(p, "memory_efficient_attention_partial")
     after = checked_keys_after(keys_after, scores.get("alibi_slopes"), is_required=True)
     arguments = query, key, value, attn_bias, p, scale, op, output_dtype
-    keywords = _keywords(scores, fp8_scale_shift)
+    keywords = _keywords(scores, fp8_scale_shift, k_scale, v_scale)
     return attend(*arguments, keywords, wants_lse=True, is_partial=True, keys_after=after)
 
 
-def _keywords(scores: Any, fp8_scale_shift: ScaleShift | None) -> Any:
-    return scores if fp8_scale_shift is None else {**scores, "fp8_scale_shift": fp8_scale_shift}
+def _keywords(
+    scores: Any, fp8_scale_shift: ScaleShift | None, k_scale: Scale | None, v_scale: Scale | None
+) -> Any:
+    if fp8_scale_shift is None and k_scale is None and v_scale is None:
+        return scores
+    return {**scores, "fp8_scale_shift": fp8_scale_shift, "k_scale": k_scale, "v_scale": v_scale}

@@ -88,7 +88,8 @@ def _as_backward(
     is_packed = True
     usual = (shape[0], *(shape[2:-1] or (1,)), shape[1]) if len(shape) > 2 else None
     if torch.compiler.is_compiling() or not isinstance(lse, Tensor) or lse.shape != usual:
-        check_tensors(query, tensors["k"], tensors["v"])
+        page_size = request.layout.page_size if request.layout else 0
+        check_tensors(query, tensors["k"], tensors["v"], page_size)
         geometry = Geometry.of(query, tensors["k"], tensors["v"])
         check_results(geometry.out_shape, query.device, results)
         is_packed = lse.ndim == 0 or lse.shape[0] == shape[0]
@@ -172,7 +173,7 @@ def _memory_efficient_attention_backward(
 def _described(inputs: Inputs, op: Any, needs_gradient: bool) -> tuple[Inputs, Request, Tensors]:
     inputs._check_arguments()
     inputs = inputs._plain()
-    keywords = scores_of(inputs)
+    keywords = scores_of(inputs) | inputs._given_scales()
     if isinstance(inputs, InputsFp8):
         keywords["fp8_scale_shift"] = inputs._scale_shift()
     arguments = inputs.query, inputs.key, inputs.value, inputs.attn_bias, inputs.p, inputs.scale

@@ -15,6 +15,8 @@ from fmha._api.explain import explain
 from fmha._call import autocast
 from fmha._ops.base import AttentionOp, BwOpType, FwOpType
 from fmha._ops.xformers.inputs import Inputs, bias_tensor, with_bias_tensor
+from fmha._spec.float8 import Scale, is_scaled
+from fmha._spec.formats import ScaleShift, is_quantized
 from fmha._spec.geometry import is_expanded
 from fmha._spec.scores import Scores
 from fmha.attn_bias._base import Bias
@@ -83,6 +85,9 @@ def compare(
     *,
     needs_gradient: bool | None = None,
     repeats: int = 10,
+    fp8_scale_shift: ScaleShift | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     **scores: Unpack[Scores],
 ) -> Comparison:
     """Runs every capable backend on these inputs, for its error, time and peak memory.
@@ -97,6 +102,7 @@ def compare(
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
     modifiers: dict[str, Any] = dict(scores)
+    modifiers.update(fp8_scale_shift=fp8_scale_shift, k_scale=k_scale, v_scale=v_scale)
     decision = explain(
         query, key, value, attn_bias, p, scale, **modifiers, needs_gradient=needs_gradient
     )
@@ -124,7 +130,10 @@ class _Trial:
         for name, x in {"bias": bias_tensor(inputs.attn_bias), **modifiers}.items():
             if trains and isinstance(x, Tensor) and x.requires_grad:
                 leaves[f"d{name}"] = x
-        self._leaves = {name: x.detach().requires_grad_(trains) for name, x in leaves.items()}
+        self._leaves = {
+            name: x.detach().requires_grad_(trains and x.is_floating_point())
+            for name, x in leaves.items()
+        }
         oracle = explain(**self._arguments(self._leaves), op=reference)
         self._reference_fits = oracle.workspace_bytes <= _REFERENCE_BYTES
 
@@ -162,10 +171,14 @@ class _Trial:
 
     @functools.cached_property
     def _expected(self) -> Sequence[Tensor]:
+        query, key = self._inputs.query, self._inputs.key
+        has_codes = is_quantized(key) or is_scaled(query, key)  # The op widens those itself.
         leaves = {
             name: x.detach().double().requires_grad_(self._trains)
             for name, x in self._leaves.items()
+            if not (has_codes and name in ("dk", "dv"))
         }
+        leaves = self._leaves | leaves
         oracle = reference if self._reference_fits else portable
         return self._seeded(leaves, (oracle.FwOp, oracle.BwOp))
 

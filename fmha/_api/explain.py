@@ -10,6 +10,7 @@ from fmha._call.describe import describe
 from fmha._call.lowering import examine
 from fmha._call.repeats import expansion_of
 from fmha._ops.capability import Question, hardware_reasons
+from fmha._spec.float8 import SCALE_TENSORS, Scale
 from fmha._spec.formats import ScaleShift
 from fmha._spec.geometry import Geometry, Heads, is_expanded
 from fmha._spec.scores import Scores
@@ -32,6 +33,8 @@ def explain(
     op: Any = None,
     output_dtype: torch.dtype | None = None,
     fp8_scale_shift: ScaleShift | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     is_partial: bool = False,
     keys_after: chunks.KeysAfter | None = None,
     needs_gradient: bool | None = None,
@@ -53,7 +56,12 @@ def explain(
     query, key, value = autocast.cast_inputs(query, key, value)
     if is_partial:
         refuse_dropout(p, "memory_efficient_attention_partial")
-    keywords = {**scores, "fp8_scale_shift": fp8_scale_shift}
+    keywords = {
+        **scores,
+        "fp8_scale_shift": fp8_scale_shift,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+    }
     arguments = query, key, value, attn_bias, p, scale, op, output_dtype, keywords, is_partial
     request, tensors = describe(*arguments, lowers=True)
     if needs_gradient is not None:
@@ -90,9 +98,10 @@ def explain(
 
 
 def _add_resources(decision: Decision, question: Question, geometry: Geometry) -> None:
-    copies = []
-    if geometry.heads is Heads.DISTINCT:
-        inputs, problem = question[:2]
+    (inputs, problem), copies = question[:2], []
+    if not geometry.keeps_pages and geometry.in_place(inputs._tensors()).keeps_pages:
+        copies.append("key and value: their pages are laid end to end, as gradients are needed")
+    elif geometry.heads is Heads.DISTINCT:
         for name, given, lowered in zip(
             ("query", "key", "value"),
             (inputs.query, inputs.key, inputs.value),
@@ -103,6 +112,10 @@ def _add_resources(decision: Decision, question: Question, geometry: Geometry) -
                 copies.append(
                     f"{name}: its G and H axes are merged, and their strides do not allow a view"
                 )
+    for name in SCALE_TENSORS:
+        scale = getattr(inputs, name)
+        if scale is not None and scale.dtype != torch.float32:
+            copies.append(f"{name}: it is cast to float32")
     for op in (decision.forward, decision.backward):
         if op is not None:
             resources = op.resources(question.problem, question.target)

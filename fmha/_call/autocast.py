@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fmha._call.repeats import SumOverHeads, expansion_of
+from fmha._spec.float8 import is_float8
 from fmha._spec.geometry import is_expanded
 from fmha._spec.validation import check_types, refuse_forward_mode
 
@@ -24,6 +25,8 @@ def cast_inputs(
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, is_key: bool = False) -> torch.Tensor:
     if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+        return tensor
+    if is_key and is_float8(tensor):  # These are codes, which ops widen as they read them.
         return tensor
     # A plain cast stores an expanded head once for each repeat.
     if not (is_key and is_expanded(tensor)) or torch._C._are_functorch_transforms_active():

@@ -8,19 +8,23 @@ from typing import Any
 
 import torch
 
+from fmha._call.schema import as_number_tensor
+from fmha._spec import float8
+from fmha._spec.float8 import SCALE_TENSORS
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, check_scale_shift
 from fmha._spec.problem import Tensors
 from fmha._spec.request import LENGTH_FIRST, Request
-from fmha._spec.scalars import python_number
+from fmha._spec.scalars import is_numpy, python_number
 from fmha._spec.scores import MODIFIERS
 from fmha._spec.validation import check_tensors
 from fmha.attn_bias._base import Bias
-from fmha.attn_bias._lowering import as_given, gather
+from fmha.attn_bias._lowering import as_given, gather, page_size_of
 from fmha.dispatch._overrides import Settings, state, with_rule
 from fmha.dispatch._registry import split_ops
 
 Tensor = torch.Tensor
 _NO_MASK = None, None
+_CACHE_KEYWORDS = ("fp8_scale_shift", *SCALE_TENSORS)
 # The forward and the backward op, or else a rule; then a `Request` from `numbers` to `bias_type`.
 Sorted = tuple[Any, Any, str | Settings | None, Any, Any, Any, bool, type]
 
@@ -39,7 +43,7 @@ def describe(
     lowers: bool = False,
     may_pad: bool = False,
 ) -> tuple[Request, Tensors]:
-    """`keywords` are the score modifiers and ``fp8_scale_shift``. See `sort` for the last two."""
+    """`keywords` are the score modifiers and a cache's scales. See `sort` for the last two."""
     tensors: Tensors = {"q": query, "k": key, "v": value}
     rest = sort(attn_bias, op, keywords, tensors, LENGTH_FIRST, lowers, may_pad)
     options = p, scale, output_dtype, is_partial, True, LENGTH_FIRST, rest
@@ -64,7 +68,7 @@ def sort(
     forward, backward, rule = None, None, op
     if op is not None and not isinstance(op, (str, Settings)):
         (forward, backward), rule = split_ops(op), None
-    numbers = _sort_keywords(keywords, tensors) if keywords else ()
+    numbers = _sort_keywords(keywords, tensors, attn_bias) if keywords else ()
     given = _NO_MASK if attn_bias is None else None if lowers else as_given(attn_bias, tensors)
     band, layout = given or _NO_MASK
     if given is None and not axes:
@@ -72,7 +76,8 @@ def sort(
         try:
             band, layout = gather(attn_bias, query, key, tensors, not lowers, may_pad)
         except Exception:
-            check_tensors(query, key, tensors["v"])  # A fault in these is the one to report.
+            # A fault in these is the one to report.
+            check_tensors(query, key, tensors["v"], page_size_of(attn_bias))
             raise
     return forward, backward, rule, numbers, band, layout, lowers or given is None, type(attn_bias)
 
@@ -99,11 +104,13 @@ def request_of(
     )  # fmt: skip
 
 
-def _sort_keywords(keywords: Mapping[str, Any], tensors: Tensors) -> tuple[tuple[str, Any], ...]:
+def _sort_keywords(
+    keywords: Mapping[str, Any], tensors: Tensors, attn_bias: Bias
+) -> tuple[tuple[str, Any], ...]:
     """Puts those that are tensors into `tensors`, and returns the others."""
     numbers = []
     for name, given in keywords.items():
-        if name not in MODIFIERS and name != "fp8_scale_shift":
+        if name not in MODIFIERS and name not in _CACHE_KEYWORDS:
             known = ", ".join(MODIFIERS)
             raise TypeError(f"{name} is no argument of this call; the score modifiers are {known}.")
         if given is None:
@@ -111,11 +118,25 @@ def _sort_keywords(keywords: Mapping[str, Any], tensors: Tensors) -> tuple[tuple
         if name == "fp8_scale_shift":
             is_pair = isinstance(given, (tuple, list)) and len(given) == 2
             if not (is_pair and isinstance(given[0], Tensor) and isinstance(given[1], Tensor)):
-                check_tensors(tensors["q"], tensors["k"], tensors["v"])
+                check_tensors(tensors["q"], tensors["k"], tensors["v"], page_size_of(attn_bias))
                 check_scale_shift(given, tensors["q"], tensors["k"], tensors["v"])
             tensors[SCALE_SHIFT_TENSORS[0]], tensors[SCALE_SHIFT_TENSORS[1]] = given
+        elif name in SCALE_TENSORS:
+            tensors[name] = _scale_tensor(name, given, tensors["q"], tensors["k"])
         elif MODIFIERS[name].is_tensor and isinstance(given, Tensor):
             tensors[name] = given
         else:  # Validation refuses what is no number, or should have been a tensor.
             numbers.append((name, given if type(given) is float else python_number(given)))
     return tuple(numbers)
+
+
+def _scale_tensor(name: str, scale: Any, query: Tensor, key: Tensor) -> Tensor:
+    """A number travels as a tensor too, so that one plan serves layers whose numbers differ."""
+    float8.check_is_scaled(name, query, key)
+    if not torch.compiler.is_compiling():
+        return float8.on_device(name, scale, key.device)
+    if isinstance(scale, Tensor):
+        return scale
+    if not is_numpy(scale):
+        float8.check_number(name, scale)
+    return as_number_tensor(scale)  # The operator finds its constant on the device.

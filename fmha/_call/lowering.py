@@ -15,6 +15,7 @@ from fmha._ops.capability import Question
 from fmha._ops.xformers.inputs import Inputs, InputsFp8
 from fmha._ops.xformers.rebuild import rebuild_bias
 from fmha._spec import flat_heads
+from fmha._spec.float8 import SCALE_TENSORS
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, kernel_output_dtype, lse_dtype
 from fmha._spec.geometry import Geometry
 from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, MaskSpec, Tiles
@@ -45,7 +46,7 @@ class Lowering(NamedTuple):
 
     @staticmethod
     def of(request: Request, inputs: Inputs) -> "Lowering":
-        geometry = Geometry.of(inputs.query, inputs.key, inputs.value, request.per_head)
+        geometry = inputs._geometry(request.needs_gradient or request.is_backward, request.per_head)
         return Lowering(request, geometry, inputs.query.dtype)
 
     def standard(self, name: str, x: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ class Lowering(NamedTuple):
         """With a bias object, even where the caller's is not at hand."""
         inputs = inputs_of(self.request, tensors, origin)
         if origin is None:
-            sizes = inputs.query.ndim, inputs.key.shape[1]
+            sizes = inputs.query.ndim, self.geometry.key_rows
             inputs.attn_bias = rebuild_bias(self.mask(tensors), *sizes)
         return inputs
 
@@ -93,10 +94,11 @@ def inputs_of(request: Request, tensors: Tensors, origin: Origin) -> Inputs:
         check_types(query, key, value)
         query, key, value, origin = in_rank_five(query, key, value, origin, request.axes)
     arguments = query, key, value, without_causal_bias(origin, query, key), *request[:4]
-    scores = dict(request.numbers) | {name: tensors[name] for name in tensors.keys() & MODIFIERS}
+    named = tensors.keys() & (*MODIFIERS, *SCALE_TENSORS)
+    keywords = dict(request.numbers) | {name: tensors[name] for name in named}
     if SCALE_SHIFT_TENSORS[0] in tensors:
-        return InputsFp8(*arguments, *map(tensors.get, SCALE_SHIFT_TENSORS), **scores)
-    return Inputs(*arguments, **scores)
+        return InputsFp8(*arguments, *map(tensors.get, SCALE_SHIFT_TENSORS), **keywords)
+    return Inputs(*arguments, **keywords)
 
 
 def in_rank_five(
@@ -131,7 +133,7 @@ def examine(request: Request, tensors: Tensors, origin: Origin) -> tuple[Lowerin
     """Validates a call, and lowers it for the dispatcher."""
     with torch.set_grad_enabled(request.needs_gradient and not request.is_backward):
         inputs = inputs_of(request, tensors, origin)
-        inputs._check_arguments()
+        inputs._check_arguments(request.layout.page_size if request.layout else 0)
         if not request.is_lowered:
             lower(inputs.attn_bias, inputs.query, inputs.key)  # For its checks.
         lowering = Lowering.of(request, inputs)

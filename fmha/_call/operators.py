@@ -12,7 +12,9 @@ import torch
 from fmha._call import plans, second_order
 from fmha._call.lowering import RESULT_TENSORS, examine
 from fmha._call.schema import SCHEMA, from_arguments, to_arguments
+from fmha._spec import float8
 from fmha._spec.formats import lse_dtype, output_dtype_of, output_size
+from fmha._spec.geometry import cache_rows
 from fmha._spec.mask import MaskSpec
 from fmha._spec.memory import are_plain, resolved
 from fmha._spec.problem import BackwardInputs, Tensors
@@ -71,9 +73,11 @@ def runnable(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
         number = float(tensors.pop(name))
         changed: Any = {"numbers": tuple((dict(request.numbers) | {name: number}).items())}
         request = request._replace(**changed if name in MODIFIERS else {name: number})
+    for name in tensors.keys() & float8.SCALE_TENSORS:
+        tensors[name] = float8.on_device(name, tensors[name], tensors["k"].device)
     if request.layout is not None and tensors["q_start"].is_cpu:
         layout: Any = MaskSpec.of(None, request.layout, tensors).layout
-        check_sequences(layout, tensors["q"].shape[1], tensors["k"].shape[1])
+        check_sequences(layout, tensors["q"].shape[1], cache_rows(tensors["q"], tensors["k"]))
     return request, tensors
 
 

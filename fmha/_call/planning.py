@@ -14,7 +14,9 @@ from fmha._ops.capability import Question
 from fmha._ops.draft import Draft, Step
 from fmha._ops.xformers import adapter
 from fmha._ops.xformers.inputs import Context
+from fmha._spec.constants import constant
 from fmha._spec.dropout import draw_seed
+from fmha._spec.float8 import SCALE_TENSORS
 from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import Heads
 from fmha._spec.mask import MaskPart, Tiles
@@ -124,6 +126,9 @@ def _add_forward_steps(
     if problem.p and "seed" not in tensors:
         plan.steps.append(_seeding(op, problem.q.device))
         tensors["seed"] = problem.q.new_empty(1, dtype=torch.int64)
+    if problem.k_scale is not None and (absent := set(SCALE_TENSORS) - tensors.keys()):
+        plan.steps.append(add_ones := _adding_ones(absent, problem.q.device))
+        add_ones(tensors)
     if _keeps_tiles(plan.decision, problem) and not geometry.is_empty:
         plan.steps.append(classify := _classifying(lowering))
         classify(tensors)
@@ -193,7 +198,10 @@ def _draft(
             copied.append(name)
         elif given.shape != example.shape or given.stride() != example.stride():
             draft.stand_ins.add(name)
-    draft.is_tied_to_length = "k" in copied or "v" in copied
+    # A guard for any length would let the cache outgrow the scales of its rows.
+    scales = [tensors[name] for name in SCALE_TENSORS if name in draft.examples]
+    has_row_scales = any(x.ndim == tensors["k"].ndim - 1 and x.shape[1] > 1 for x in scales)
+    draft.is_tied_to_length = "k" in copied or "v" in copied or has_row_scales
     out_dtype = None if saved is None else tensors["out"].dtype
 
     def make_copies(tensors: Tensors) -> None:
@@ -214,6 +222,14 @@ def _seeding(op: Any, device: torch.device) -> Step:
     return step
 
 
+def _adding_ones(names: set[str], device: torch.device) -> Step:
+    def step(tensors: Tensors) -> None:
+        for name in names:
+            tensors[name] = constant(name, 1.0, device)
+
+    return step
+
+
 def _keeps_tiles(decision: Decision, problem: Problem) -> bool:
     """Whether the backward is left a dense mask's tiles, so that the mask is read only once."""
     ops = decision.forward, decision.backward
@@ -227,7 +243,7 @@ def _keeps_tiles(decision: Decision, problem: Problem) -> bool:
 
 
 def _classifying(lowering: Lowering) -> Step:
-    sizes = lowering.geometry.q_shape[1], lowering.geometry.k_shape[1]
+    sizes = lowering.geometry.q_shape[1], lowering.geometry.key_rows
 
     def step(tensors: Tensors) -> None:
         tiles = _tiles.classify(lowering.standard("dense", tensors.pop("dense")), *sizes)._asdict()

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from fmha._call import chunks, derivatives, repeats, sharded
 from fmha._call.schema import as_number_tensor
-from fmha._spec import validation
+from fmha._spec import float8, validation
 from fmha._spec.dropout import draw_seed
 from fmha._spec.formats import (
     SCALE_SHIFT_TENSORS,
@@ -51,7 +51,9 @@ def attend(
     is_plain_cache = query.ndim == 5 and SCALE_SHIFT_TENSORS[0] not in tensors
     if is_plain_cache and not repeats.may_train(tensors["k"], tensors["v"]):
         for name in "k", "v":  # So that no compiler stores the repeats.
-            if is_expanded(tensors[name]):
+            scale = tensors.get(f"{name}_scale")
+            has_one_scale = scale is None or scale.ndim == 0 or scale.shape[3] == 1
+            if is_expanded(tensors[name]) and has_one_scale:
                 tensors[name] = tensors[name].narrow(3, 0, 1)
     if request.p > 0 and "seed" not in tensors:
         tensors["seed"] = draw_seed(query.device)
@@ -67,7 +69,8 @@ def _attend_by_shard(
     def run(request: Request, local: Tensors) -> tuple[Tensor, Tensor]:
         return attend(request, local, local.pop("keys_after", keys_after))
 
-    checked(request, tensors.copy())
+    standard = checked(request, tensors.copy())[1]
+    tensors = tensors | {name: standard[name] for name in float8.SCALE_TENSORS if name in standard}
     shape, size = tensors["q"].shape, output_size(tensors["q"], tensors["v"])
     results = {"out": (*shape[:-1], size), "lse": (shape[0], *(shape[2:-1] or (1,)), shape[1])}
     out, lse = sharded.locally(run, request, sharded.by_head(tensors, keys_after), results)
@@ -80,7 +83,7 @@ def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
     if torch.compiler.is_compiling() and forward_ad._current_level >= 0:
         validation.refuse_forward_mode()
     query, key, value = tensors["q"], tensors["k"], tensors["v"]
-    validation.check_tensors(query, key, value)
+    validation.check_tensors(query, key, value, request.layout.page_size if request.layout else 0)
     scores = {name: x for name, x in tensors.items() if name in MODIFIERS}
     numbers = {"p": request.p, "scale": request.scale, **dict(request.numbers)}
     for name, number in list(numbers.items()):
@@ -91,6 +94,11 @@ def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
     check_scores({**numbers, **scores}, query, MaskSpec.of(None, request.layout, tensors).layout)
     if SCALE_SHIFT_TENSORS[0] in tensors:
         check_scale_shift([tensors[name] for name in SCALE_SHIFT_TENSORS], query, key, value)
+    for name in float8.SCALE_TENSORS:
+        if name in tensors:
+            float8.check_scale(name, tensors[name], tensors[name[0]])
+            if tensors[name].ndim:  # The operator takes rank 0, or that of the cache's rows.
+                tensors[name] = float8.broadcastable(tensors[name], tensors[name[0]].shape)
     for name, x in scores.items():
         if MODIFIERS[name].by_sequence:  # The operator takes [sequences or 1, heads].
             tensors[name] = MODIFIERS[name].lower(x.detach(), math.prod(query.shape[2:-1]))

@@ -9,7 +9,7 @@ import torch
 from fmha._spec.cost import Estimate
 from fmha._spec.formats import dtype_name, is_quantized, output_size
 from fmha._spec.mask import MaskPart
-from fmha._spec.pages import has_page_axis
+from fmha._spec.pages import has_page_axis, key_rows
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.scores import MODIFIERS, scores_of
 from fmha._spec.target import Target
@@ -103,6 +103,14 @@ class Capabilities:
         return (f"does not support {part.value}" for part in MaskPart if part in lacking)
 
     @classmethod
+    def _cache_reasons(cls, problem: Problem) -> Iterator[str]:
+        if problem.k_scale is not None and not cls.SUPPORTS_FLOAT8_KV:
+            found, needed = dtype_name(problem.k.dtype), dtype_name(problem.q.dtype)
+            yield f"key and value are {found}; needs {needed}"
+        if has_page_axis(problem) and not cls.SUPPORTS_PAGE_AXIS:
+            yield "the cache's pages have a stride of their own; needs them end to end"
+
+    @classmethod
     def _wanted_dtype(cls, question: Question) -> torch.dtype:
         """Of the output."""
         return question.problem.out_dtype
@@ -133,11 +141,12 @@ def hardware_reasons(op: type[Capabilities], target: Target) -> list[str]:
 def declared_reasons(op: type[Capabilities], question: Question) -> list[str]:
     """Every obstacle that the attributes and hooks of `op` state."""
     problem, target = question.problem, question.target
-    q, k, v = problem[:3]
+    q, v, keys = problem.q, problem.v, key_rows(problem)
     reasons = [
         *hardware_reasons(op, target),
         *_dtype_reasons(op, question),
-        *op.shape_not_supported_reasons(q.shape[1], k.shape[1], q.shape[-1], output_size(q, v)),
+        *op.shape_not_supported_reasons(q.shape[1], keys, q.shape[-1], output_size(q, v)),
+        *op._cache_reasons(problem),
         *op._mask_reasons(question),
         *_feature_reasons(op, question),
     ]
@@ -165,8 +174,6 @@ def _dtype_reasons(op: type[Capabilities], question: Question) -> Iterator[str]:
         yield f"dtype is {dtype_name(dtype)}; needs {either(map(dtype_name, op.SUPPORTED_DTYPES))}"
     if is_quantized(question.problem.k) and not op.SUPPORTS_QUANTIZED_KV:
         yield f"key and value are quantized (int32); needs {dtype_name(dtype)}"
-    if question.problem.k_scale is not None and not op.SUPPORTS_FLOAT8_KV:
-        yield f"key and value are {dtype_name(question.problem.k.dtype)}; needs {dtype_name(dtype)}"
     if wanted != dtype and not op.SUPPORTS_OUTPUT_DTYPE and op._DIRECTION == "forward":
         yield f"output dtype is {dtype_name(wanted)}; only writes the query's, {dtype_name(dtype)}"
 
@@ -184,8 +191,6 @@ def _feature_reasons(op: type[Capabilities], question: Question) -> Iterator[str
     yield from modifier_reasons(op, problem)
     if problem.deterministic and not op.IS_DETERMINISTIC:
         yield "is not deterministic, as torch.use_deterministic_algorithms or the call asks"
-    if has_page_axis(problem) and not op.SUPPORTS_PAGE_AXIS:
-        yield "the cache's pages have a stride of their own; needs them end to end"
     if inputs.query.ndim == 5 and not op.SUPPORTS_BMGHK:
         yield "does not support grouped heads (rank 5)"
     if op._DIRECTION == "backward" and question.needs_bias_grad and not op.SUPPORTS_ATTN_BIAS_GRAD:

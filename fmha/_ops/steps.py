@@ -9,6 +9,7 @@ from fmha import _tiles
 from fmha._ops.draft import Draft, Step
 from fmha._spec.formats import lse_dtype, output_size
 from fmha._spec.mask import RANGE_TENSORS, MaskSpec, Ranges
+from fmha._spec.pages import key_rows
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Tensors
 from fmha.native._triton import Launch, bind
 
@@ -104,14 +105,14 @@ def is_small_row_mask(problem: Problem) -> bool:
 
 def classify(draft: Draft) -> None:
     """Replaces a dense mask by its tiles."""
-    sizes = draft.problem.q.shape[1], draft.problem.k.shape[1]
+    sizes = draft.problem.q.shape[1], key_rows(draft.problem)
     if "dense" in draft.examples:
         draft.derive(lambda dense: _tiles.classify(dense, *sizes)._asdict(), "dense")
 
 
 def summarize(draft: Draft) -> None:
     """Adds "range_bounds" and "range_reach" to key ranges, whose two tensors get equal strides."""
-    keys = draft.problem.k.shape[1]
+    keys = key_rows(draft.problem)
 
     def with_summary(start: Tensor, end: Tensor) -> Tensors:
         if start.stride() != end.stride():

@@ -2,10 +2,13 @@
 
 import enum
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
+from fmha._spec.addressing import unexpanded
+from fmha._spec.float8 import SCALE_TENSORS, broadcastable
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, output_size
 from fmha._spec.mask import SCORE_TENSORS, Layout
 from fmha._spec.scores import MODIFIERS
@@ -29,6 +32,16 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return tensor.ndim > 3 and tensor.stride(-2) == 0 and tensor.shape[-2] > 1
 
 
+def cache_rows(query: torch.Tensor, key: torch.Tensor) -> int:
+    """The keys of one batch entry, or of all pages: what a mask's columns count."""
+    return key.shape[0] * key.shape[1] if query.shape[0] == 1 else key.shape[1]
+
+
+def joined_pages(x: torch.Tensor) -> torch.Tensor:
+    """``[1, rows, ...]`` from ``[pages, page_size, ...]``, which is a copy unless they lie so."""
+    return x.flatten(0, 1).unsqueeze(0)
+
+
 class Geometry(NamedTuple):
     """The shapes of one call, in the caller's rank."""
 
@@ -39,6 +52,7 @@ class Geometry(NamedTuple):
     out_shape: tuple[int, ...]
     lse_shape: tuple[int, ...]
     is_empty: bool
+    keeps_pages: bool = False  # Otherwise a page axis is joined with the next, by copy if need be.
 
     @classmethod
     def of(
@@ -57,6 +71,25 @@ class Geometry(NamedTuple):
         lse = (q[0], *(q[2:-1] or (1,)), q[1])
         return cls(heads, q, k, v, out, lse, is_empty=0 in out or 0 in k)
 
+    def in_place(self, tensors: Mapping[str, torch.Tensor]) -> "Geometry":
+        """The geometry that copies no pages of these `tensors`; see `fmha._spec.pages`."""
+        if not self.has_page_axis or self.is_empty or self.k_shape[1] == 1:
+            return self
+        by_key = [tensors[name] for name in tensors.keys() & ("k", "v", *SCALE_SHIFT_TENSORS)]
+        for name in tensors.keys() & SCALE_TENSORS:
+            shape = self._cache_shape(name)
+            by_key.append(broadcastable(tensors[name], shape).expand(shape[:-1]))
+        is_apart = any(x.stride(0) != x.shape[1] * x.stride(1) for x in by_key)
+        return self._replace(keeps_pages=is_apart)
+
+    @property
+    def has_page_axis(self) -> bool:
+        return self.k_shape[0] != self.q_shape[0]
+
+    @property
+    def key_rows(self) -> int:
+        return self.k_shape[1] * (self.k_shape[0] if self.has_page_axis else 1)
+
     @property
     def sums_repeats(self) -> bool:
         """Whether an expanded key or value counts as its one head, and so has one gradient."""
@@ -68,13 +101,15 @@ class Geometry(NamedTuple):
         if name in ("q", "out", "grad_out"):
             return self._lower_query(x)
         if name in ("k", "v"):
-            return self._lower_key(x)
+            return self._lower_pages(self._lower_key(x))
         if name in ("lse", "grad_lse"):
             return self._lower_lse(x)
         if name in SCORE_TENSORS:
             return self._regroup(x)
         if name in SCALE_SHIFT_TENSORS:
-            return self._lower_key(x.unsqueeze(-1)).squeeze(3)
+            return self._lower_pages(self._lower_key(x.unsqueeze(-1)).squeeze(3))
+        if name in SCALE_TENSORS:
+            return self._lower_pages(self._lower_scale(x, self._cache_shape(name)))
         if name in MODIFIERS:
             return MODIFIERS[name].lower(x, *self.groups_and_heads)
         return x
@@ -84,7 +119,7 @@ class Geometry(NamedTuple):
         if self.heads is _DISTINCT and x.numel() != math.prod(shape):
             if name == "dbias":
                 return x.squeeze(2).unflatten(1, self.q_shape[2:4]).sum_to_size(shape)
-            return x.unflatten(2, self.q_shape[2:4]).sum_to_size(shape)
+            return x.reshape(*shape[:2], *self.q_shape[2:4], x.shape[-1]).sum_to_size(shape)
         return x.reshape(shape)
 
     def result_shape(self, name: str) -> tuple[int, ...]:
@@ -134,6 +169,17 @@ class Geometry(NamedTuple):
         if self.heads is _NONE:
             return x.unsqueeze(2)
         return x.expand(-1, -1, -1, self.q_shape[3], -1).flatten(2, 3)
+
+    def _lower_pages(self, x: torch.Tensor) -> torch.Tensor:
+        return joined_pages(x) if self.has_page_axis and not self.keeps_pages else x
+
+    def _cache_shape(self, scale: str) -> tuple[int, ...]:
+        return self.k_shape if scale == "k_scale" else self.v_shape
+
+    def _lower_scale(self, x: torch.Tensor, cache: tuple[int, ...]) -> torch.Tensor:
+        """The rows are expanded last, so that no cast or copy stores their repeats."""
+        by_head = unexpanded(broadcastable(x, cache)).float().expand(-1, -1, *cache[2:-1])
+        return self._lower_key(by_head.unsqueeze(-1)).squeeze(3).expand(*cache[:2], -1)
 
     def _lower_lse(self, x: torch.Tensor) -> torch.Tensor:
         if self.heads is _GROUPED:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from fmha._spec.float8 import is_scaled
 from fmha._spec.formats import is_quantized
 
 _LAYOUTS = {3: "[B, M, K]", 4: "[B, M, H, K]", 5: "[B, M, G, H, K]"}
@@ -27,7 +28,10 @@ def check_types(query: object, key: object, value: object) -> None:
             )
 
 
-def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+def check_tensors(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, page_size: int = 0
+) -> None:
+    """`page_size` is that of a paged mask, with which the key and value may have a page axis."""
     check_types(query, key, value)
     if query.ndim not in _LAYOUTS or not query.ndim == key.ndim == value.ndim:
         layouts = ", or all ".join(_LAYOUTS.values())
@@ -38,15 +42,32 @@ def check_tensors(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
             f"{key.device} and {value.device}. Move them with .to(query.device)."
         )
     quantized = is_quantized(key) and is_quantized(value)
-    if not (quantized or query.dtype == key.dtype == value.dtype):
+    if is_scaled(query, key) or is_scaled(query, value):
+        _check_float8(key, value)
+    elif not (quantized or query.dtype == key.dtype == value.dtype):
         raise ValueError(
             f"query, key and value must have one dtype, but have {query.dtype}, {key.dtype} and "
             f"{value.dtype}. Cast them, or call inside torch.autocast."
         )
     if not query.dtype.is_floating_point:
         raise ValueError(f"query must have a floating-point dtype, not {query.dtype}.")
-    if problem := _shape_problem(query, key, value, quantized):
+    problem = _batch_problem(query.shape, key.shape, value.shape, page_size)
+    if problem := problem or _shape_problem(query, key, value, quantized):
         raise ValueError(f"{problem}{_shapes(query, key, value)}")
+
+
+def _check_float8(key: torch.Tensor, value: torch.Tensor) -> None:
+    if key.dtype != value.dtype:
+        raise ValueError(
+            f"key and value must have one dtype, but have {key.dtype} and {value.dtype}. Store "
+            "both in one float8 format, or cast both to the query's dtype."
+        )
+    for name, x in (("key", key), ("value", value)):
+        if type(x).__name__ == "ScaledTensor":
+            raise ValueError(
+                f"{name} is a ScaledTensor, whose scale no op would apply. Pass its data, and its "
+                f"scale as {name[0]}_scale."
+            )
 
 
 def check_options(p: float, scale: float | None, output_dtype: torch.dtype | None) -> None:
@@ -109,12 +130,30 @@ def _shapes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> str:
     )
 
 
+def _batch_problem(q: torch.Size, k: torch.Size, v: torch.Size, page_size: int) -> str | None:
+    if q[0] == k[0] == v[0]:
+        return None
+    if not page_size:
+        return (
+            "The batch sizes (axis 0) differ. Nothing broadcasts: use .expand(). Only with a paged "
+            "mask may key and value be [pages, page_size, ...]."
+        )
+    if q[0] != 1:
+        return "With a paged mask, the query's batch (axis 0) must be 1: its sequences end to end."
+    if k[0] != v[0]:
+        return "key and value must have the same number of pages (axis 0)."
+    if k[1] != page_size or v[1] != page_size:
+        return (
+            f"Axis 1 of key and value must be the mask's page_size, {page_size}, as in [pages, "
+            "page_size, ...]. If the heads come before it, use .transpose(1, 2)."
+        )
+    return None
+
+
 def _shape_problem(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, quantized: bool
 ) -> str | None:
     q, k, v = query.shape, key.shape, value.shape
-    if not q[0] == k[0] == v[0]:
-        return "The batch sizes (axis 0) differ. Nothing broadcasts: use .expand()."
     if k[1] != v[1]:
         return "key and value must have the same length (axis 1)."
     if quantized and k[-1] != v[-1]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fmha._spec.addressing import unexpanded
+from fmha._spec.geometry import cache_rows
 
 Shape = tuple[int, ...]
 
@@ -13,7 +14,7 @@ _MEANINGS = {"B": "batch", "G": "groups", "H": "heads", "Mq": "queries", "Mk": "
 
 
 def score_shape(query: torch.Tensor, key: torch.Tensor) -> Shape:
-    return (query.shape[0], *query.shape[2:-1], query.shape[1], key.shape[1])
+    return (query.shape[0], *query.shape[2:-1], query.shape[1], cache_rows(query, key))
 
 
 def check_strided(name: str, tensor: torch.Tensor) -> None:

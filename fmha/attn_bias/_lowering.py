@@ -7,6 +7,7 @@ import torch
 
 from fmha._spec.addressing import unexpanded
 from fmha._spec.formats import lse_dtype
+from fmha._spec.geometry import cache_rows
 from fmha._spec.mask import Band, LayoutForm, MaskSpec
 from fmha._spec.memory import PLAIN_TYPES
 from fmha._spec.problem import Tensors
@@ -23,6 +24,7 @@ from fmha.attn_bias._key_ranges import KeyRangeMask, intersection
 from fmha.attn_bias._laid_out import LaidOut
 from fmha.attn_bias._masked import MaskedBias, materialized
 from fmha.attn_bias._packed import BlockDiagonalMask
+from fmha.attn_bias._paged import PagedBias
 from fmha.attn_bias._tile_mask import TileMask, both_tiles, classified
 from fmha.attn_bias._varlen import VarlenBias
 
@@ -81,7 +83,7 @@ def gather(
     mask = None
     is_ours = getattr(type(attn_bias), "materialize", None) is AttentionBias.materialize
     if is_ours and isinstance(attn_bias, VarlenBias) and query.shape[0] == 1:
-        sizes = query.shape[1], key.shape[1], query.device
+        sizes = query.shape[1], cache_rows(query, key), query.device
         if is_eager:
             form, held = attn_bias._remembered_layout(*sizes)
             tensors.update(held)
@@ -92,6 +94,17 @@ def gather(
     mask = lower(attn_bias, query, key) if mask is None else mask
     tensors.update(mask.tensors())
     return mask.band, None if mask.layout is None else mask.layout.form
+
+
+def page_size_of(attn_bias: Bias) -> int:
+    """0 unless the bias lowers to a paged layout."""
+    if getattr(type(attn_bias), "materialize", None) is not AttentionBias.materialize:
+        return 0
+    if isinstance(attn_bias, MaskedBias):
+        return page_size_of(attn_bias.base)
+    if isinstance(attn_bias, LaidOut):
+        return attn_bias.form.page_size
+    return attn_bias.page_size if isinstance(attn_bias, PagedBias) else 0
 
 
 def lower_tensor(name: str, x: torch.Tensor, rank: int, dtype: torch.dtype, trains: bool) -> Any:
@@ -133,7 +146,7 @@ def lower(attn_bias: Bias, query: torch.Tensor, key: torch.Tensor) -> MaskSpec:
                 f"{type(attn_bias).__name__} needs its sequences end to end in a batch of 1, but "
                 f"query is {list(query.shape)}; pass x.flatten(0, 1)[None] for query, key and value"
             )
-        layout = attn_bias._layout(query.shape[1], key.shape[1], query.device)
+        layout = attn_bias._layout(query.shape[1], cache_rows(query, key), query.device)
     held = attn_bias._tensor()
     if held is None:
         return MaskSpec(layout, attn_bias._band())
@@ -153,12 +166,12 @@ def _lower_arbitrary(attn_bias: AttentionBias, query: torch.Tensor, key: torch.T
     if isinstance(mask, torch.Tensor):
         _check_tensor("mask", mask, query, key)
         dense = lower_tensor("dense", mask, query.ndim, query.dtype, False)
-        spec = _both(spec, MaskSpec(dense=dense), key.shape[1])
+        spec = _both(spec, MaskSpec(dense=dense), cache_rows(query, key))
     elif mask is not None:
-        spec = _both(spec, lower(mask, query, key), key.shape[1])
+        spec = _both(spec, lower(mask, query, key), cache_rows(query, key))
     if attn_bias.bias is not None:
         own = MaskSpec(None, None, *_tensor_parts(attn_bias.bias, query, key, "bias"))
-        spec = _both(spec, own, key.shape[1])
+        spec = _both(spec, own, cache_rows(query, key))
     return spec
 
 

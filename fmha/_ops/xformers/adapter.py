@@ -22,10 +22,10 @@ from fmha._ops.xformers.inputs import (
 )
 from fmha._spec.dropout import draw_seed
 from fmha._spec.formats import kernel_output_dtype, lse_dtype
-from fmha._spec.geometry import Geometry
+from fmha._spec.geometry import Geometry, cache_rows
 from fmha._spec.mask import Layout
 from fmha._spec.memory import resolved
-from fmha._spec.problem import BackwardInputs, Tensors
+from fmha._spec.problem import BackwardInputs, Problem, Tensors
 from fmha._spec.sinks import add_sinks
 from fmha._spec.target import on_device
 
@@ -50,13 +50,15 @@ def _inputs_for(op: Any, inputs: Inputs) -> Inputs:
     inputs.sinks = None  # They are added afterwards.
     held = bias_tensor(inputs.attn_bias)
     inputs.normalize_bmhk()
+    inputs._join_pages()
     query, tensor = inputs.query, bias_tensor(inputs.attn_bias)
     if not op._style.has_run:
         inputs.key, inputs.value = (
             x.expand(-1, -1, *query.shape[2:-1], -1) for x in (inputs.key, inputs.value)
         )
         if tensor is not None:
-            scores = (query.shape[0], *query.shape[2:-1], query.shape[1], inputs.key.shape[1])
+            rows = cache_rows(query, inputs.key)
+            scores = (query.shape[0], *query.shape[2:-1], query.shape[1], rows)
             tensor = tensor.to(query.dtype).expand(scores)
     if tensor is not None and held is not None and tensor is not held:
         tensor = tensor.detach().requires_grad_(held.requires_grad)
@@ -125,7 +127,8 @@ def backward(
     results = {}
     for name, x in ("dq", inputs.query), ("dk", inputs.key), ("dv", inputs.value):
         result = getattr(grads, name)
-        results[name] = (result.squeeze(2) if x.ndim == 3 else result).sum_to_size(x.shape)
+        result = result.squeeze(2) if x.ndim == 3 else result
+        results[name] = result.reshape(*x.shape[:2], *result.shape[2:]).sum_to_size(x.shape)
     if bias is None:
         return results
     if (db := grads.db) is None:
@@ -135,16 +138,23 @@ def backward(
     return results | {"dbias": db.reshape(bias)}
 
 
+def _refuse_scales(op: Any, problem: Problem) -> None:
+    """A direct call of `apply` has not been through the dispatcher."""
+    if problem.k_scale is not None and not op.SUPPORTS_FLOAT8_KV:
+        raise ValueError(f"key and value are {problem.k.dtype}, which {op.NAME} cannot read.")
+
+
 def forward_by_run(
     op: Any, inputs: Inputs, needs_gradient: bool
 ) -> tuple[torch.Tensor, Context | None]:
     inputs._check_arguments()
     inputs = inputs._plain()
     mask = resolved("attn_bias", inputs._lower_mask())  # A user's bias makes a tensor of its own.
-    geometry = Geometry.of(inputs.query, inputs.key, inputs.value)
+    geometry = inputs._geometry(joins_pages=not op.SUPPORTS_PAGE_AXIS)
     with torch.no_grad(), torch._C._DisableAutocast(), on_device(inputs.device):
         seed = draw_seed(inputs.device) if inputs.p else None
         problem = inputs._problem(geometry, mask)._replace(seed=seed, sinks=None)
+        _refuse_scales(op, problem)
         run = steps.empty_results if geometry.is_empty else op.run
         out, lse = run(problem, needs_gradient)
         out, lse = out.view(geometry.out_shape), lse.view(geometry.lse_shape)
@@ -161,7 +171,7 @@ def backward_by_run(op: Any, context: Context, inputs: Inputs, grad: torch.Tenso
     inputs, context, grad = inputs._plain(), resolved("ctx", context), resolved("grad", grad)
     with torch.enable_grad():  # So that the lowered bias tells whether it needs a gradient.
         mask = resolved("attn_bias", inputs._lower_mask())
-    geometry = Geometry.of(inputs.query, inputs.key, inputs.value, per_head=True)
+    geometry = inputs._geometry(joins_pages=True, per_head=True)
     dtype = kernel_output_dtype(inputs.query.dtype, context.out.dtype)
     with torch.no_grad(), torch._C._DisableAutocast(), on_device(inputs.device):
         lse = geometry.packed_lse(context.lse, mask.layout).to(lse_dtype(dtype))
@@ -173,6 +183,7 @@ def backward_by_run(op: Any, context: Context, inputs: Inputs, grad: torch.Tenso
         )
         problem = inputs._problem(geometry, mask)
         problem = problem._replace(seed=context.rng_state, out_dtype=dtype, sinks=None)
+        _refuse_scales(op, problem)
         *gradients, db = (steps.empty_gradients if geometry.is_empty else op.run)(problem, saved)
         named = zip(("dq", "dk", "dv"), gradients, strict=True)
         dq, dk, dv = (geometry.restore(name, x, geometry.result_shape(name)) for name, x in named)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from fmha._spec import formats, scalars, validation
+from fmha._spec import float8, formats, scalars, validation
+from fmha._spec.float8 import SCALE_TENSORS, Scale
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, ScaleShift
-from fmha._spec.geometry import Geometry
+from fmha._spec.geometry import Geometry, joined_pages
 from fmha._spec.mask import MaskSpec
 from fmha._spec.memory import resolved
 from fmha._spec.problem import Problem, Tensors
@@ -17,7 +18,7 @@ from fmha._spec.scores import MODIFIERS, check_scores, scores_of
 from fmha.attn_bias import LowerTriangularMaskWithTensorBias, MaskedBias, TileMask
 from fmha.attn_bias._base import Bias
 from fmha.attn_bias._causal_bias import without_causal_bias
-from fmha.attn_bias._lowering import lower
+from fmha.attn_bias._lowering import lower, page_size_of
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Inputs:
     softcap: float | None = field(default=None, kw_only=True)
     alibi_slopes: torch.Tensor | None = field(default=None, kw_only=True)
     sinks: torch.Tensor | None = field(default=None, kw_only=True)
+    k_scale: Scale | None = field(default=None, kw_only=True)
+    v_scale: Scale | None = field(default=None, kw_only=True)
 
     @property
     def device(self) -> torch.device:
@@ -68,6 +71,9 @@ class Inputs:
             self.attn_bias = _with_head_axis(self.attn_bias)
             for name, x in self._score_tensors().items():
                 setattr(self, name, x.reshape((-1, 1) if MODIFIERS[name].by_sequence else -1))
+            for name, scale in self._given_scales().items():
+                if isinstance(scale, torch.Tensor) and scale.ndim == 2:
+                    setattr(self, name, scale.unsqueeze(2))
         return out_shape
 
     def get_output_dtype(self) -> torch.dtype:
@@ -79,16 +85,42 @@ class Inputs:
 
     def to_problem(self) -> Problem:
         """Validates the call, and gives the form that an op's `run` takes, without a seed."""
+        return self._checked_problem(is_backward=False)
+
+    def _checked_problem(self, is_backward: bool) -> Problem:
         mask = self._lower_mask()
-        return self._problem(Geometry.of(self.query, self.key, self.value), mask)
+        tensors = self.query, self.key, self.value, *self._score_tensors().values()
+        is_trained = mask.needs_gradient or any(x.requires_grad for x in tensors)
+        joins_pages = is_backward or (is_trained and torch.is_grad_enabled())
+        return self._problem(self._geometry(joins_pages), mask)
+
+    def _geometry(self, joins_pages: bool, per_head: bool = False) -> Geometry:
+        """A call with gradients `joins_pages`: the key's gradient is as large as that copy."""
+        tensors = self._tensors()
+        per_head = per_head or any(
+            float8.varies_within_group(tensors[name], tensors[name[0]].shape)
+            for name in tensors.keys() & SCALE_TENSORS
+        )
+        geometry = Geometry.of(self.query, self.key, self.value, per_head)
+        return geometry if joins_pages else geometry.in_place(tensors)
+
+    def _join_pages(self) -> None:
+        """Makes a cache with a page axis ``[1, rows, ...]``, for an op that takes no scales."""
+        if self.key.shape[0] != self.query.shape[0]:
+            self.key, self.value = joined_pages(self.key), joined_pages(self.value)
 
     def _check_rank(self) -> None:
         if not 3 <= self.query.ndim <= 5:
             raise ValueError(f"query must have rank 3, 4 or 5, not {list(self.query.shape)}.")
 
-    def _check_arguments(self) -> None:
-        validation.check_tensors(self.query, self.key, self.value)
+    def _check_arguments(self, page_size: int = 0) -> None:
+        """`page_size` is for a call that has its mask only in the lowered form."""
+        page_size = page_size or page_size_of(self.attn_bias)
+        validation.check_tensors(self.query, self.key, self.value, page_size)
         validation.check_options(self.p, self.scale, self.output_dtype)
+        for name, scale in self._given_scales().items():
+            float8.check_is_scaled(name, self.query, self.key)
+            float8.check_scale(name, scale, self.key if name == "k_scale" else self.value)
 
     def _check_scores(self, mask: MaskSpec) -> None:
         check_scores(scores_of(self), self.query, mask.layout)
@@ -113,9 +145,16 @@ class Inputs:
     def _score_tensors(self) -> Tensors:
         return {name: x for name, x in scores_of(self).items() if MODIFIERS[name].is_tensor}
 
+    def _given_scales(self) -> dict[str, Scale]:
+        return {name: x for name in SCALE_TENSORS if (x := getattr(self, name)) is not None}
+
     def _tensors(self) -> Tensors:
         """By name, all but those of the bias."""
-        return {"q": self.query, "k": self.key, "v": self.value, **self._score_tensors()}
+        tensors = {"q": self.query, "k": self.key, "v": self.value, **self._score_tensors()}
+        if float8.is_scaled(self.query, self.key):
+            scales = dict.fromkeys(SCALE_TENSORS, 1.0) | self._given_scales()
+            tensors |= {name: float8.on_device(name, x, self.device) for name, x in scales.items()}
+        return tensors
 
     def _problem(self, geometry: Geometry, mask: MaskSpec) -> Problem:
         tensors = self._tensors() | mask.tensors()
@@ -157,8 +196,13 @@ class InputsFp8(Inputs):
         words: Any = (self.k_fp8_scale_shift, self.v_fp8_scale_shift)
         return None if words[0] is None and words[1] is None else words
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
+    def _join_pages(self) -> None:
+        if self.key.shape[0] != self.query.shape[0] and (words := self._scale_shift()):
+            self.k_fp8_scale_shift, self.v_fp8_scale_shift = map(joined_pages, words)
+        super()._join_pages()
+
+    def _check_arguments(self, page_size: int = 0) -> None:
+        super()._check_arguments(page_size)
         if words := self._scale_shift():
             formats.check_scale_shift(words, self.query, self.key, self.value)
 

@@ -13,6 +13,8 @@ from fmha._ops import capability
 from fmha._ops.capability import Capabilities, Question, either
 from fmha._ops.xformers.bias_types import PARTS_OF_BIAS_TYPES, is_listed
 from fmha._ops.xformers.inputs import Inputs, bias_needs_gradient
+from fmha._spec.pages import has_page_axis
+from fmha._spec.problem import Problem
 from fmha._spec.target import assume_target, default_device, target_of
 
 
@@ -77,7 +79,7 @@ class XFormersOp(Capabilities, BaseOperator):
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
         """Every reason why the op cannot run `d`; none means that it can."""
         try:
-            problem = d.to_problem()
+            problem = d._checked_problem(is_backward=cls._DIRECTION == "backward")
         except (ValueError, TypeError) as error:
             return [f"the inputs are invalid: {error}"]
         question = Question(d, problem, target_of(d.device), bias_needs_gradient(d, problem.mask))
@@ -98,7 +100,19 @@ class XFormersOp(Capabilities, BaseOperator):
             if not reasons and has_supports and not cls.supports(question.inputs):
                 reasons.append("its supports() returns False")
         # A check that was written for xFormers cannot know to refuse these.
-        return list(dict.fromkeys([*reasons, *capability.modifier_reasons(cls, question.problem)]))
+        reasons += capability.modifier_reasons(cls, question.problem)
+        return list(dict.fromkeys([*reasons, *cls._cache_reasons(question.problem)]))
+
+    @classmethod
+    def _cache_reasons(cls, problem: Problem) -> Iterator[str]:
+        yield from super()._cache_reasons(problem)
+        if not cls._style.has_apply:
+            return
+        # It may have inherited the attributes from an op whose `run` it no longer calls.
+        if problem.k_scale is not None and cls.SUPPORTS_FLOAT8_KV:
+            yield "its apply() could drop the scales of a float8 cache; needs run()"
+        if has_page_axis(problem) and cls.SUPPORTS_PAGE_AXIS:
+            yield "its apply() takes no pages with a stride of their own; needs run()"
 
     @classmethod
     def _mask_reasons(cls, question: Question) -> Iterator[str]:

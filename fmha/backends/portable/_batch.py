@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from fmha._spec.formats import lse_dtype
-from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
+from fmha._spec.float8 import SCALE_TENSORS, moved
+from fmha._spec.formats import SCALE_SHIFT_TENSORS, lse_dtype
+from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Tensors
 from fmha.backends._seen_keys import reach
 
 ALL = slice(None)
 # From here on, the rounding of a float32 score or LSE shows in ``exp(score - lse)``.
 LARGE_SCORE = 256.0
+_BY_KEY = ("k", "v", *SCALE_SHIFT_TENSORS, *SCALE_TENSORS)
 
 
 class Batch(NamedTuple):
@@ -97,12 +99,9 @@ def within_reach(problem: Problem) -> Batch:
 
 def map_keys(problem: Problem, change: Callable[[torch.Tensor], torch.Tensor]) -> Problem:
     """Applies `change` to every tensor that starts with ``[B, N, G]``."""
-    k_words, v_words = (
-        None if x is None else change(x) for x in (problem.k_scale_shift, problem.v_scale_shift)
-    )
-    return problem._replace(
-        k=change(problem.k), v=change(problem.v), k_scale_shift=k_words, v_scale_shift=v_words
-    )
+    held = {name: getattr(problem, name) for name in _BY_KEY}
+    changed: Tensors = {name: moved(x, change) for name, x in held.items() if x is not None}
+    return problem._replace(**changed)
 
 
 def zero_gradient(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from fmha._spec.formats import output_size
 from fmha._spec.mask import Band, Layout, MaskPart
+from fmha._spec.pages import key_rows
 from fmha._spec.problem import Problem
 from fmha._spec.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
 from fmha.backends._seen_keys import reach
@@ -46,7 +47,7 @@ class _Bounds(NamedTuple):
 
 
 def divide(problem: Problem, layout: Layout) -> Runs:
-    rows = problem.q.shape[1], problem.k.shape[1]
+    rows = problem.q.shape[1], key_rows(problem)
     begin, end = key_spans(layout)
     q_start = layout.q_start.long()
     # For each sequence: its first query, its queries, its first key position and its keys.
@@ -85,7 +86,7 @@ def _avoids_host(problem: Problem, layout: Layout) -> bool:
 
 def _certain_bounds(problem: Problem, layout: Layout) -> _Bounds:
     """Those that only a broken sequence exceeds, whatever has been written to the layout."""
-    keys = problem.k.shape[1]
+    keys = key_rows(problem)
     if layout.pages is not None:
         keys = layout.pages.shape[1] * layout.page_size
     elif layout.kind is MaskPart.PADDED:
@@ -176,7 +177,7 @@ def _padded_runs(
     device = extents.device
     q_offsets, k_offsets = (torch.arange(n, device=device) for n in bounds)
     # A batch gathers no more rows than the inputs have, or than a small call may.
-    fitting = min(problem.q.shape[1] // bounds.queries, problem.k.shape[1] // bounds.keys)
+    fitting = min(problem.q.shape[1] // bounds.queries, key_rows(problem) // bounds.keys)
     step = max(fitting, _SMALL_CALL_ROWS // sum(bounds), 1)
     for span in spans(0, layout.num_sequences, step):
         numbers = torch.arange(span.start, span.stop, device=device)

@@ -36,7 +36,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
     """Tiled PyTorch, for any device and dtype."""
 
     NAME = "portableF"
-    SUPPORTS_QUANTIZED_KV = True
+    SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = True
     _MAY_SKIP_LSE = True
 
     @classmethod

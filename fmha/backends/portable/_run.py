@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from fmha._spec import pages
 from fmha._spec.mask import MaskSpec, Ranges
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import Batch, map_keys
@@ -17,10 +18,12 @@ class RowRuns(NamedTuple):
     valid: torch.Tensor | None = None  # False on padding, which reads as 0 and is never written.
 
     def take(self, x: torch.Tensor) -> torch.Tensor:
-        """``[count, length, ...]``"""
+        """``[count, length, ...]``. A paged cache may also be ``[pages, page_size, ...]``."""
         if isinstance(self.where, int):
             count, length = self.count_and_length
             return x[0].narrow(0, self.where, count * length).unflatten(0, (count, length))
+        if x.shape[0] != 1:
+            return self._without_padding(x[self.where // x.shape[1], self.where % x.shape[1]])
         rows = x[0].index_select(0, self.where.flatten()).unflatten(0, self.count_and_length)
         return self._without_padding(rows)
 
@@ -75,7 +78,7 @@ class Run(NamedTuple):
         if ranges is not None:
             ranges = Ranges(*map(self._by_query, ranges))
         if tiles or ranges:
-            key_rows = self.keys.indices(problem.k.shape[1], problem.k.device)
+            key_rows = self.keys.indices(pages.key_rows(problem), problem.k.device)
         if slopes is not None and len(slopes) > 1:
             slopes = slopes[self.sequences]
         inner = map_keys(problem, self.keys.take)._replace(

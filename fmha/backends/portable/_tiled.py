@@ -13,12 +13,14 @@ import torch
 from fmha._ops.steps import empty_results
 from fmha._spec import dropout, formats
 from fmha._spec.formats import lse_dtype
+from fmha._spec.pages import key_rows
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import (
     ALL,
     LARGE_SCORE,
     Batch,
     band_limits,
+    map_keys,
     part,
     size,
     spans,
@@ -124,7 +126,7 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
 
 def tile_bytes(problem: Problem, on_cpu: bool) -> int:
     """About the most that the temporaries of one tile take."""
-    budget, keys = _CPU_BUDGET if on_cpu else _ACCELERATOR_BUDGET, problem.k.shape[1]
+    budget, keys = _CPU_BUDGET if on_cpu else _ACCELERATOR_BUDGET, key_rows(problem)
     least_rows = max(_LEAST_ROWS, _ROW_STEP * problem.q.shape[3])
     scores = min(problem.q.shape[:-1].numel() * keys, max(budget.scores, least_rows * keys))
     live = _LIVE_TILES * lse_dtype(problem.q.dtype).itemsize
@@ -168,11 +170,12 @@ def _load(problem: Problem, entries: slice, groups: slice, strip: Strip) -> list
     def rows(x: torch.Tensor) -> torch.Tensor:
         return strip.select(x[entries, :, groups].transpose(1, 2), 2).contiguous()
 
-    dtype = lse_dtype(problem.q.dtype)
-    return [
-        formats.real_values(rows(x), None if words is None else rows(words), dtype)
-        for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
-    ]
+    own, dtype = map_keys(problem, rows), lse_dtype(problem.q.dtype)
+    k = formats.real_values(own.k, own.k_scale_shift, dtype)
+    v = formats.real_values(own.v, own.v_scale_shift, dtype)
+    if own.k_scale is None or own.v_scale is None:
+        return [k, v]
+    return [k.mul_(own.k_scale.unsqueeze(-1)), v.mul_(own.v_scale.unsqueeze(-1))]
 
 
 def per_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
-from fmha._spec import dropout, formats
+from fmha._spec import dropout, float8, formats, pages
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._spec.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
 from fmha._spec.target import Target
@@ -44,7 +44,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
     """The formula in float64."""
 
     NAME = "referenceF"
-    SUPPORTS_QUANTIZED_KV = True
+    SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -135,13 +135,20 @@ _over_queries = functools.partial(torch.einsum, "bghmn,bmghd->bngd")
 
 def _rows(problem: Problem, sequence: _Sequence) -> list[torch.Tensor]:
     """The sequence's queries, keys and values. Those that the band hides from all are zero."""
-    rows = sequence.key_rows
+    rows, size = sequence.key_rows, problem.k.shape[1]
     is_seen = _in_band(problem, sequence).any(0)[:, None, None]
-    keys = (
-        formats.real_values(x[:, rows], None if words is None else words[:, rows], torch.float64)
-        for x, words in ((problem.k, problem.k_scale_shift), (problem.v, problem.v_scale_shift))
-    )
-    return [problem.q[:, sequence.rows].double(), *(x.where(is_seen, 0) for x in keys)]
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        return x[rows // size, rows % size][None] if pages.has_page_axis(problem) else x[:, rows]
+
+    def real(x: torch.Tensor, words: Any, scale: torch.Tensor | None) -> torch.Tensor:
+        words = None if words is None else own(words)
+        values = formats.real_values(float8.moved(x, own), words, torch.float64)
+        return (values if scale is None else values * own(scale)[..., None]).where(is_seen, 0)
+
+    k = real(problem.k, problem.k_scale_shift, problem.k_scale)
+    v = real(problem.v, problem.v_scale_shift, problem.v_scale)
+    return [problem.q[:, sequence.rows].double(), k, v]
 
 
 def _in_band(problem: Problem, sequence: _Sequence) -> torch.Tensor:
@@ -159,7 +166,7 @@ def _in_band(problem: Problem, sequence: _Sequence) -> torch.Tensor:
 
 def _block(x: torch.Tensor, problem: Problem, sequence: _Sequence) -> torch.Tensor:
     """The sequence's part of a tensor that broadcasts to the scores."""
-    whole = x.expand(-1, -1, -1, problem.q.shape[1], problem.k.shape[1])
+    whole = x.expand(-1, -1, -1, problem.q.shape[1], pages.key_rows(problem))
     return whole[..., sequence.rows, sequence.key_rows]
 
 
@@ -184,8 +191,8 @@ def _sequences(problem: Problem) -> Iterator[_Sequence]:
         yield _Sequence(range(count), slice(0, queries), key_rows)
         return
     if problem.q.is_cpu:
-        check_sequences(layout, problem.q.shape[1], problem.k.shape[1])
-    broken = broken_sequences(layout, problem.q.shape[1], problem.k.shape[1]).tolist()
+        check_sequences(layout, problem.q.shape[1], pages.key_rows(problem))
+    broken = broken_sequences(layout, problem.q.shape[1], pages.key_rows(problem)).tolist()
     q_start, begin, end = (x.tolist() for x in (layout.q_start, *key_spans(layout)))
     for s in range(layout.num_sequences):
         if not broken[s] and q_start[s] < q_start[s + 1] and begin[s] < end[s]:
@@ -201,7 +208,7 @@ def _broken_rows(problem: Problem) -> list[slice]:
     if (layout := problem.mask.layout) is None:
         return []
     q_start = query_boundaries(layout, problem.q.shape[1]).tolist()
-    broken = broken_sequences(layout, problem.q.shape[1], problem.k.shape[1]).tolist()
+    broken = broken_sequences(layout, problem.q.shape[1], pages.key_rows(problem)).tolist()
     return [slice(q_start[s], q_start[s + 1]) for s, is_broken in enumerate(broken) if is_broken]
 
 
