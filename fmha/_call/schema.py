@@ -45,7 +45,7 @@ def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()
     return [
         *[tensors.get(name) for name in (*leading, *_TENSORS)],
         # Symbolic, so that new lengths do not recompile.
-        [] if layout is None else [layout.max_q, layout.max_k, layout.page_size],
+        [] if layout is None else _extents(layout),
         [] if band is None else [*reaches, int(band.bottom_right)],
         "" if layout is None else layout.kind,
         *[None if x is None else float(x) for x in (request.p, request.scale, softcap)],
@@ -55,6 +55,14 @@ def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()
         request.overrides,
         *((list(others.values()), ",".join(others)) if others else ()),
     ]
+
+
+def _extents(layout: LayoutForm) -> list[int]:
+    """Those at the end are left out where they are 0."""
+    sizes = [layout.max_q, layout.max_k, layout.page_size]
+    if layout.is_stated:
+        return [*sizes, layout.shared_prefix, 1]
+    return sizes if layout.shared_prefix == 0 else [*sizes, layout.shared_prefix]
 
 
 def from_arguments(
@@ -77,9 +85,9 @@ def from_arguments(
         left, right = None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right
         band = Band(left, right, bool(bottom_right))
     if kind:
-        max_q, max_k, page_size = extents
+        max_q, max_k, page_size, prefix, is_stated = (*extents, 0, 0)[:5]
         shares_starts = tensors.get("k_start") is tensors["q_start"]
-        layout = LayoutForm(kind, max_q, max_k, page_size, shares_starts)
+        layout = LayoutForm(kind, max_q, max_k, page_size, shares_starts, prefix, bool(is_stated))
     ops = OPS_BY_KEY[forward] if forward else None, OPS_BY_KEY[backward] if backward else None
     request = Request(
         *(p, scale, output_dtype, is_partial, *ops, overrides),

@@ -48,8 +48,8 @@ class Band(NamedTuple):
 class Layout(NamedTuple):
     """Where the ``S`` sequences of a batch of one lie.
 
-    Sequence ``s`` owns query rows ``q_start[s]:q_start[s + 1]``; together they cover every row.
-    Its keys are positions ``begin:end``:
+    Sequence ``s`` owns query rows ``q_start[s]:q_start[s + 1]``. Rows after the last sequence see
+    no key. The keys of sequence ``s`` are positions ``begin:end``:
 
     ======== ================== ============================ ==============================
     kind     begin              end                          position ``t`` is key row
@@ -79,6 +79,8 @@ class Layout(NamedTuple):
     page_size: int = 0
     # So many first keys are likely to be the same pages in all sequences. It changes no result.
     shared_prefix: int = 0
+    # The caller stated the bounds, and the host has not compared the lengths with them or the rows.
+    is_stated: bool = False
 
     @property
     def num_sequences(self) -> int:
@@ -92,7 +94,7 @@ class Layout(NamedTuple):
     def form(self) -> LayoutForm:
         shares_starts = self.k_start is self.q_start
         sizes = self.max_q, self.max_k, self.page_size
-        return LayoutForm(self.kind.name, *sizes, shares_starts, self.shared_prefix)
+        return LayoutForm(self.kind.name, *sizes, shares_starts, self.shared_prefix, self.is_stated)
 
 
 class LayoutForm(NamedTuple):
@@ -104,6 +106,7 @@ class LayoutForm(NamedTuple):
     page_size: int
     shares_starts: bool  # Each sequence's queries and keys have the same rows.
     shared_prefix: int = 0
+    is_stated: bool = False
 
 
 class Tiles(NamedTuple):
@@ -207,7 +210,7 @@ class MaskSpec(NamedTuple):
             k_start = q_start if form.shares_starts else tensors.get("k_start")
             kind, bounds = MaskPart[form.kind], (form.max_q, form.max_k)
             paging = pages, form.page_size, form.shared_prefix
-            layout = Layout(kind, q_start, k_start, k_len, *bounds, *paging)
+            layout = Layout(kind, q_start, k_start, k_len, *bounds, *paging, form.is_stated)
         if "cells" in tensors:
             tiles = Tiles(tensors["cells"], tensors["by_query"], tensors["by_key"])
         if "range_start" in tensors:

@@ -50,9 +50,11 @@ def check_sequences(layout: Layout, query_rows: int, key_rows: int) -> None:
     """Raises `ValueError` for the first broken sequence. It reads the layout's tensors."""
     for (s,) in _bad_queries(layout, query_rows).nonzero()[:1].tolist():
         first, last = layout.q_start[s : s + 2].tolist()
+        rule = "q_seqinfo.seqstart must rise from 0 to"
+        rule = "cu_seqlens_q must rise from 0 to at most" if layout.is_stated else rule
         raise ValueError(
             f"attn_bias gives sequence {s} the query rows {first}:{last}, but query has "
-            f"{query_rows}; q_seqinfo.seqstart must rise from 0 to that number"
+            f"{query_rows}; {rule} that number"
         )
     for (s,) in _bad_keys(layout, key_rows).nonzero()[:1].tolist():
         begin, end = (int(x[s]) for x in key_spans(layout))
@@ -70,6 +72,33 @@ def check_sequences(layout: Layout, query_rows: int, key_rows: int) -> None:
             raise ValueError(
                 f"block_tables[{s}, {column}] is {int(layout.pages[s, column])}, but key holds "
                 f"{key_rows // layout.page_size} pages of {layout.page_size} rows"
+            )
+    if layout.is_stated:
+        _check_statement(layout, key_rows)
+
+
+def _check_statement(layout: Layout, key_rows: int) -> None:
+    """What the caller of ``from_cu_seqlens`` promised, beyond sequences that fit the tensors."""
+    if first := int(layout.q_start[0]):
+        raise ValueError(
+            f"cu_seqlens_q starts at {first}; it must be 0 and then the running sum of the lengths"
+        )
+    begin, end = key_spans(layout)
+    for name, what, lengths, bound in (
+        ("max_seqlen_q", "queries", layout.q_start.diff(), layout.max_q),
+        ("max_seqlen_k", "keys", end - begin, layout.max_k),
+    ):
+        for (s,) in (lengths > bound).nonzero()[:1].tolist():
+            raise ValueError(
+                f"attn_bias gives sequence {s} {int(lengths[s])} {what}, but {name} is {bound}; "
+                "state a bound that holds for every sequence"
+            )
+    if layout.kind is MaskPart.GAPPY and layout.k_start is not None:
+        last = int(layout.k_start[-1])
+        if not 0 <= last <= key_rows:
+            raise ValueError(
+                f"kv_seqstarts ends with {last}; it must end with a number of key rows, of which "
+                f"key has {key_rows}"
             )
 
 

@@ -32,7 +32,7 @@ from fmha.attn_bias._paged import (
     PagedBlockDiagonalGappyKeysMask,
     PagedBlockDiagonalPaddedKeysMask,
 )
-from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
+from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _PagedSpanInfo, _SeqLenInfo
 from fmha.attn_bias._tile_mask import TileMask
 
 VARLEN_BIASES = (
@@ -75,3 +75,4 @@ __all__ = [
 ]
 
 _pytree.register(globals()[x] for x in __all__ if x not in ("VARLEN_BIASES", "AttentionBias"))
+_pytree.register([_PagedSpanInfo])

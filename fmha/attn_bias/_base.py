@@ -10,7 +10,7 @@ from typing_extensions import Self
 from fmha._spec.addressing import unexpanded
 from fmha._spec.mask import Band, Layout
 from fmha.attn_bias._broadcast import widened
-from fmha.attn_bias._positions import as_integer
+from fmha.attn_bias._positions import as_host_integer, as_integer
 
 Device = torch.device | str | int
 
@@ -150,6 +150,16 @@ def two_sided_window(window_left: int, window_right: int) -> Band:
 
 def _reach(name: str, value: int, least: int) -> int:
     return min(as_integer(name, value, least), _LONGEST_REACH)
+
+
+def narrowed_reach(name: str, reach: int | None, own: int | None) -> int | None:
+    """The shorter of a caller's `reach` and a mask's `own`. None is no limit."""
+    if reach is None:
+        return own
+    reach = as_host_integer(name, reach, -(2**63))
+    if reach < 0:
+        raise ValueError(f"{name} is {reach}; it must be at least 0, or None for no limit")
+    return own if reach >= _LONGEST_REACH else narrower(reach, own)
 
 
 def narrower(reach: int, other: int | None) -> int:

@@ -17,8 +17,15 @@ from fmha.attn_bias._base import (
     narrower,
     two_sided_window,
 )
-from fmha.attn_bias._positions import as_integer, as_lengths, kernel_ready
-from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
+from fmha.attn_bias._positions import (
+    INT32_MAX,
+    as_host_integer,
+    as_integer,
+    as_lengths,
+    check_lengths_tensor,
+    kernel_ready,
+)
+from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _PagedSpanInfo, _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
 
 _PagedT = TypeVar("_PagedT", bound=VarlenBias)
@@ -69,14 +76,8 @@ def _paged_class(mask: VarlenBias, paged_type: Any, unpaged_base: type) -> Any:
         )
     mask._check_derivable("make_paged")
     band = mask._band()
-    if band is None:
+    if band is None or band.right != 0:
         return paged_type
-    if band != CAUSAL_FROM_BOTTOM_RIGHT:
-        raise ValueError(
-            f"this {type(mask).__name__} has a window, which no paged class can hold. Page a mask "
-            "without it; with one query a sequence, the kv_seqstarts of "
-            "PagedBlockDiagonalGappyKeysMask can skip the keys behind the window"
-        )
     causal_type = vars(paged_type).get("_CAUSAL_TYPE", paged_type)
     if not issubclass(causal_type, paged_type._CAUSAL_TYPE):
         raise ValueError(
@@ -84,6 +85,29 @@ def _paged_class(mask: VarlenBias, paged_type: Any, unpaged_base: type) -> Any:
             "not; pass a causal one"
         )
     return causal_type
+
+
+def _within_pages(info: _GappySeqInfo, notional_padding: int, capacity: int) -> _GappySeqInfo:
+    if info._is_stated:
+        tensors = info._seqstart[:-1], info._seqlen
+        return _PagedSpanInfo._of_keys(*tensors, info._count(), notional_padding)
+    starts, lengths = info._values()
+    offsets = [start - s * notional_padding for s, start in enumerate(starts[:-1])]
+    for index, offset in enumerate(offsets):
+        if not 0 <= offset < capacity:
+            raise ValueError(
+                f"sequence {index} starts at row {starts[index]}, outside the "
+                f"{capacity} rows from {index} * notional_padding that its pages stand for"
+            )
+    device = info._seqstart.device
+    return _GappySeqInfo.from_seqlens_gappy(offsets, lengths, paged=True, device=device)
+
+
+def _with_window_of(mask: VarlenBias, paged: _PagedT) -> _PagedT:
+    band = mask._band()
+    if band is None or (band.left is None and band.right == 0):  # The class says it all.
+        return paged
+    return paged.with_window(band.left, band.right)
 
 
 @dataclass(eq=False)
@@ -109,6 +133,26 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
             raise TypeError(f"{cls.__name__} needs a window: call from_seqlens_local")
         return cls(*padded_infos(q_seqlen, kv_padding, kv_seqlen, device))
 
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens_q: torch.Tensor,
+        kv_padding: int,
+        kv_seqlen: torch.Tensor,
+        *,
+        max_seqlen_q: int,
+    ) -> Self:
+        """As `from_seqlens`, on tensors such as `BlockDiagonalMask.from_cu_seqlens` takes."""
+        cls._check_needs_no_window()
+        q_info = _SeqLenInfo._of_queries(cu_seqlens_q, max_seqlen_q)
+        count, padding = cu_seqlens_q.shape[0] - 1, as_host_integer("kv_padding", kv_padding, 0)
+        if count * padding > INT32_MAX:
+            raise ValueError(
+                f"{count} slots of kv_padding={padding} reach row {count * padding}; the limit is "
+                f"{INT32_MAX}"
+            )
+        return cls(q_info, _PaddedSeqLenInfo._of_keys(kv_seqlen, count, padding))
+
     def make_local_attention(
         self, window_left: int, window_right: int
     ) -> BlockDiagonalLocalAttentionPaddedKeysMask:
@@ -130,7 +174,7 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
         k_info.padding = table_capacity(block_tables, page_size)
         # Each can now be updated through the other.
         k_info._is_lent = self.k_seqinfo._is_lent = True
-        return paged_type(self.q_seqinfo, k_info, block_tables, page_size)
+        return _with_window_of(self, paged_type(self.q_seqinfo, k_info, block_tables, page_size))
 
     def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
         q_start, info = self._query_starts(device), self.k_seqinfo
@@ -145,10 +189,8 @@ class BlockDiagonalPaddedKeysMask(VarlenBias):
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
     """Padded keys; causal, with each sequence's last query aligned to its last used key."""
 
+    _RULE = CAUSAL_FROM_BOTTOM_RIGHT
     causal_diagonal: Any = None  # Accepted and unused.
-
-    def _band(self) -> Band:
-        return CAUSAL_FROM_BOTTOM_RIGHT
 
 
 @dataclass(eq=False)
@@ -218,6 +260,23 @@ class BlockDiagonalGappyKeysMask(VarlenBias):
         """`kv_seqstarts` has each sequence's first key row, and then the number of key rows."""
         return cls(*gappy_infos(q_seqlen, kv_seqstarts, kv_seqlen, paged=False, device=device))
 
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens_q: torch.Tensor,
+        kv_seqstarts: torch.Tensor,
+        kv_seqlen: torch.Tensor,
+        *,
+        max_seqlen_q: int,
+        max_seqlen_k: int | None = None,
+    ) -> Self:
+        """As `from_seqlens`, on tensors such as `BlockDiagonalMask.from_cu_seqlens` takes."""
+        q_info = _SeqLenInfo._of_queries(cu_seqlens_q, max_seqlen_q)
+        check_lengths_tensor("kv_seqstarts", kv_seqstarts, cu_seqlens_q.shape[0])
+        check_lengths_tensor("kv_seqlen", kv_seqlen, cu_seqlens_q.shape[0] - 1)
+        bound = None if max_seqlen_k is None else as_host_integer("max_seqlen_k", max_seqlen_k, 0)
+        return cls(q_info, _GappySeqInfo._stated(kv_seqstarts, kv_seqlen, bound))
+
     def make_paged(
         self,
         block_tables: torch.Tensor,
@@ -235,18 +294,8 @@ class BlockDiagonalGappyKeysMask(VarlenBias):
                 "Notional padding should be divisible by the page size, but notional_padding is "
                 f"{notional_padding} and page_size is {page_size}"
             )
-        starts, lengths = info._values()
-        offsets = [start - s * notional_padding for s, start in enumerate(starts[:-1])]
-        for index, offset in enumerate(offsets):
-            if not 0 <= offset < capacity:
-                raise ValueError(
-                    f"sequence {index} starts at row {starts[index]}, outside the "
-                    f"{capacity} rows from {index} * notional_padding that its pages stand for"
-                )
-        k_info = _GappySeqInfo.from_seqlens_gappy(
-            offsets, lengths, paged=True, device=info._seqstart.device
-        )
-        return paged_type(self.q_seqinfo, k_info, block_tables, page_size)
+        k_info = _within_pages(info, notional_padding, capacity)
+        return _with_window_of(self, paged_type(self.q_seqinfo, k_info, block_tables, page_size))
 
     def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
         q_start, info = self._query_starts(device), self.k_seqinfo
@@ -258,5 +307,4 @@ class BlockDiagonalGappyKeysMask(VarlenBias):
 class BlockDiagonalCausalWithOffsetGappyKeysMask(BlockDiagonalGappyKeysMask):
     """Gappy keys; causal, with each sequence's last query aligned to its last key."""
 
-    def _band(self) -> Band:
-        return CAUSAL_FROM_BOTTOM_RIGHT
+    _RULE = CAUSAL_FROM_BOTTOM_RIGHT

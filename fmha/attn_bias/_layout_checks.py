@@ -40,7 +40,7 @@ def check_layout(layout: Layout, queries: int, keys: int) -> None:
 
 def checked_when_run(layout: Layout, queries: int, keys: int) -> Layout:
     """For a traced call on a CPU: the graph runs `check_layout` on each call's values."""
-    kind, q_start, k_start, k_len, _, max_k, pages, page_size, _ = layout
+    kind, q_start, k_start, k_len, _, max_k, pages, page_size, *_ = layout
     sizes = [queries, keys, max_k, page_size]
     checked = _checked_starts(q_start, k_start, k_len, pages, sizes, kind.name)
     k_start = checked if k_start is q_start else k_start

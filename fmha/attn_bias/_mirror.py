@@ -12,14 +12,14 @@ from typing_extensions import Self
 from fmha._spec.memory import is_intercepted
 from fmha.attn_bias import _positions
 from fmha.attn_bias._base import Movable
-from fmha.attn_bias._positions import SIZE_OFFSET, Device, vary_sizes
+from fmha.attn_bias._positions import INT32_MAX, SIZE_OFFSET, Device, vary_sizes
 
 Tensor = torch.Tensor
 _FEWEST_PADDED_STARTS = 16
 # What a compiled function needs of a `Mirror`. torch 2.11 cannot trace a walk over `vars`.
 _STATE = (
     *("_seqstart", "_seqstart_py", "_seqlen", "_seqlen_py", "_max_seqlen", "_min_seqlen"),
-    *("padding", "_extent_sizes", "_is_lent", "_padded"),
+    *("padding", "_extent_sizes", "_is_lent", "_padded", "_is_stated", "_bound"),
 )
 
 
@@ -39,6 +39,8 @@ class Mirror(Movable):
     the host's numbers stand until a tensor is replaced or its version moves. From then on they are
     never trusted again, as a CUDA graph may repeat the update unseen: attention takes bounds that
     always hold, and the lists are read back when asked for.
+
+    A `_stated` descriptor starts out that way, with a bound from the caller that no update undoes.
     """
 
     _TENSORS: ClassVar[tuple[str, ...]] = ("seqstart",)
@@ -55,6 +57,30 @@ class Mirror(Movable):
     _reading: Reading | None = None
     _padded: Tensor | None = None  # See `_pad`.
     _memo: Any = None  # See `VarlenBias._remembered_layout`.
+    _extent_sizes: Any = None  # See `_watch`.
+    _is_stated = False
+    _bound = INT32_MAX  # The stated one.
+
+    @classmethod
+    def _stated(
+        cls, seqstart: Tensor, seqlen: Tensor | None = None, bound: int | None = None
+    ) -> Self:
+        """Of the caller's own tensors, which are neither read nor marked."""
+        mirror = object.__new__(cls)
+        mirror._seqstart, mirror._is_stated = seqstart, True
+        if seqlen is not None:
+            mirror._seqlen = seqlen
+        if bound is not None:
+            mirror._state_bound(bound)
+        return mirror
+
+    def _state_bound(self, bound: int) -> None:
+        """0 counts as 1, so that no kernel's grid is empty."""
+        if torch.compiler.is_compiling() or is_intercepted():
+            self._bound, self._extent_sizes = torch.sym_max(bound, 1), None
+        else:
+            self._bound = min(max(bound, 1), INT32_MAX)
+            self._publish_extent()
 
     def __post_init__(self) -> None:
         self._knows_starts = self._knows_lengths = True
@@ -78,6 +104,7 @@ class Mirror(Movable):
             self._knows_starts and not starts.is_inference() and starts._version,
             self._knows_lengths and not lengths.is_inference() and lengths._version,
             *(self._max_seqlen, self._seqstart_py[-1], getattr(self, "padding", None)),
+            self._bound,
         )
 
     def _watch(self) -> None:
@@ -109,7 +136,13 @@ class Mirror(Movable):
         self._watch()
 
     def _publish_extent(self) -> None:
-        sizes = (max(self._seqstart_py[-1], 0) + SIZE_OFFSET, self._max_seqlen + SIZE_OFFSET, 0)
+        total, longest = max(self._seqstart_py[-1], 0), self._max_seqlen
+        if self._is_stated:
+            total, longest = 0, self._bound
+            if longest == INT32_MAX:  # None was stated.
+                self._extent_sizes = None
+                return
+        sizes = (total + SIZE_OFFSET, longest + SIZE_OFFSET, 0)
         self._extent_sizes = vary_sizes(torch.empty(sizes, device=self._seqstart.device))
 
     def _notice_updates(self) -> None:
@@ -155,6 +188,8 @@ class Mirror(Movable):
         return self._read() if is_due else None
 
     def _current_maximum(self) -> int:
+        if self._bound < INT32_MAX:
+            return self._bound
         self._refresh()
         return self._max_seqlen
 
@@ -165,6 +200,10 @@ class Mirror(Movable):
 
     def _extent(self, rows: int) -> tuple[int | None, int]:
         """The last start, if known, and a bound on the lengths in `rows`. It reads no tensor."""
+        if self._is_stated:
+            sizes = self._extent_sizes if torch.compiler.is_dynamo_compiling() else None
+            bound = self._bound if sizes is None else sizes.shape[1] - SIZE_OFFSET
+            return None, torch.sym_min(bound, rows)
         if not self._knows_starts:
             return None, rows
         if torch.compiler.is_compiling():  # Which cannot look at versions.
@@ -214,7 +253,7 @@ class Mirror(Movable):
             tensors = [move(x) for x in self._tensors()]
         if all(new is old for new, old in zip(tensors, self._tensors(), strict=True)):
             return self
-        is_read = self._refresh(if_lent=True) is not None
+        is_read = not self._is_stated and self._refresh(if_lent=True) is not None
         moved = self._sharing_tensors()
         moved._padded = None
         for name, tensor in zip(self._TENSORS, tensors, strict=True):
@@ -239,9 +278,12 @@ class Mirror(Movable):
     __copy__ = _sharing_tensors
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refresh(if_lent=True)
+        if not self._is_stated:
+            self._refresh(if_lent=True)
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         stored = {x.name: getattr(self, f"_{x.name}", vars(self).get(x.name)) for x in fields}
+        if self._is_stated:
+            return stored | {"_is_stated": True, "_bound": self._bound}
         return stored | {"_knows_starts": True, "_knows_lengths": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -295,6 +337,9 @@ class DerivedField(Field):
         """A list stands until its tensor next changes. A maximum may be raised, to make room."""
         if self.name == "max_seqlen":
             value = _positions.as_integer(self.name, value, 0)
+            if mirror._is_stated:
+                mirror._state_bound(value)
+                return
         if not mirror._stamps:  # Still in the constructor.
             setattr(mirror, self.stored, value)
             return

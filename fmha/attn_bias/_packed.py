@@ -18,7 +18,12 @@ from fmha.attn_bias._base import (
     causal_window,
     narrowed_window,
 )
-from fmha.attn_bias._positions import as_lengths, kernel_ready
+from fmha.attn_bias._positions import (
+    as_host_integer,
+    as_lengths,
+    check_lengths_tensor,
+    kernel_ready,
+)
 from fmha.attn_bias._seqinfo import _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
 
@@ -49,6 +54,30 @@ class BlockDiagonalMask(VarlenBias):
         for info in (q_info, k_info)[is_shared:]:
             info._pad()
         return cls(q_info, k_info)
+
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens_q: torch.Tensor,
+        cu_seqlens_k: torch.Tensor | None = None,
+        *,
+        max_seqlen_q: int,
+        max_seqlen_k: int | None = None,
+    ) -> Self:
+        """From running sums of the lengths, ``[sequences + 1]``, which stay on their device.
+
+        The mask holds the tensors themselves, and the maxima must bound whatever is written to
+        them. The keys default to the queries' lengths. Rows after the last sequence give zeros.
+        """
+        cls._check_needs_no_window()
+        q_info = _SeqLenInfo._of_queries(cu_seqlens_q, max_seqlen_q)
+        bound = None if max_seqlen_k is None else as_host_integer("max_seqlen_k", max_seqlen_k, 0)
+        if cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q:
+            if bound is not None:
+                q_info._state_bound(torch.sym_min(bound, q_info._bound))
+            return cls(q_info, q_info)
+        check_lengths_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0])
+        return cls(q_info, _SeqLenInfo._stated(cu_seqlens_k, None, bound))
 
     def to(self, device: Device, non_blocking: bool = False) -> Self:
         moved = super().to(device, non_blocking)
@@ -133,8 +162,8 @@ class BlockDiagonalMask(VarlenBias):
         return BlockDiagonalCausalLocalAttentionMask(*shared, window)
 
     def _unequal_lengths(self) -> Iterator[tuple[int, int, int]]:
-        """Index, queries and keys of each sequence with more queries than keys."""
-        if self.q_seqinfo is not self.k_seqinfo:
+        """Index, queries and keys of each sequence with more queries than keys, if known."""
+        if self.q_seqinfo is not self.k_seqinfo and not self.q_seqinfo._is_stated:
             spans = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=True)
             for index, ((q_start, q_end), (k_start, k_end)) in enumerate(spans):
                 if q_end - q_start > k_end - k_start:
@@ -164,13 +193,14 @@ class BlockDiagonalMask(VarlenBias):
 class BlockDiagonalCausalMask(BlockDiagonalMask):
     """Causal within each sequence."""
 
-    def _band(self) -> Band:
-        return CAUSAL
+    _RULE = CAUSAL
 
 
 @dataclass(eq=False)
 class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
     """Causal within each sequence, whose last query is aligned to its last key."""
+
+    _RULE = CAUSAL_FROM_BOTTOM_RIGHT
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,9 +209,6 @@ class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
                 f"sequence {index} has {queries} queries and {keys} keys; aligned to the bottom "
                 "right, it needs at least as many keys as queries"
             )
-
-    def _band(self) -> Band:
-        return CAUSAL_FROM_BOTTOM_RIGHT
 
 
 @dataclass(eq=False)

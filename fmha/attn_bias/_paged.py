@@ -1,21 +1,22 @@
 """Biases over packed queries whose keys lie in the pages that a table lists."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from typing_extensions import Self
 
-from fmha._spec.mask import Band, Layout, MaskPart
+from fmha._spec.mask import Layout, MaskPart
 from fmha.attn_bias import _cached
 from fmha.attn_bias._base import CAUSAL_FROM_BOTTOM_RIGHT, AttentionBias, Device
 from fmha.attn_bias._mirror import Reading
-from fmha.attn_bias._positions import INT32_MAX, as_integer, kernel_ready
-from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
+from fmha.attn_bias._positions import INT32_MAX, as_host_integer, as_integer, kernel_ready
+from fmha.attn_bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _PagedSpanInfo, _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
 
 
+@dataclass(eq=False)
 class PagedBias(VarlenBias):
     """`materialize` takes the width that the tables address, and returns that of the cache."""
 
@@ -25,11 +26,14 @@ class PagedBias(VarlenBias):
     k_seqinfo: _PaddedSeqLenInfo | _GappySeqInfo
     block_tables: torch.Tensor
     page_size: int
+    _shared_prefix: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.page_size = as_integer("page_size", self.page_size, 1)
         capacity, info = self._capacity(), self.k_seqinfo
+        if info._is_stated:
+            return
         if self._is_on_host():
             info._read()
         # Lengths that have changed on a GPU are left to the kernels.
@@ -42,6 +46,20 @@ class PagedBias(VarlenBias):
                 "block_tables more pages"
             )
 
+    def with_shared_prefix(self, n: int) -> Self:
+        """Says that the first `n` tokens are the same pages for all sequences, to be read once.
+
+        It is a hint, which changes no result even where it is false. The result shares this mask's
+        tensors.
+        """
+        n, capacity = as_host_integer("n", n, 0), self._capacity()
+        if n > capacity:
+            raise ValueError(
+                f"n is {n}, but a row of block_tables holds {capacity} tokens; a shared prefix can "
+                "be no longer"
+            )
+        return self._with(_shared_prefix=n)
+
     def _capacity(self) -> int:
         capacity = _cached.table_capacity(self.block_tables, self.page_size)
         rows, count = self.block_tables.shape[0], self.q_seqinfo._seqstart.shape[0] - 1
@@ -49,30 +67,33 @@ class PagedBias(VarlenBias):
             raise ValueError(f"block_tables has {rows} rows for {count} sequences; give one each")
         return capacity
 
-    def _first_positions(self) -> torch.Tensor | None:
-        """Where each sequence begins within its pages, unless all begin at 0."""
-        return self.k_seqinfo._seqstart if isinstance(self.k_seqinfo, _GappySeqInfo) else None
+    def _positions(self, device: torch.device) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """Where each sequence begins within its pages, unless all begin at 0, and where it ends."""
+        info = self.k_seqinfo
+        if isinstance(info, _PagedSpanInfo):
+            return info._positions_on(device)
+        first = kernel_ready(info._seqstart, device) if isinstance(info, _GappySeqInfo) else None
+        return first, kernel_ready(info._seqlen, device)
 
     def _arranged(self, max_q: int, max_k: int, keys: int, device: torch.device) -> Layout:
         capacity, page_size = self._capacity(), as_integer("page_size", self.page_size, 1)
         if keys % page_size:
             raise ValueError(f"key has {keys} rows, which is not whole pages of {page_size}")
-        first = self._first_positions()
         return Layout(
             MaskPart.PAGED,
             self._query_starts(device),
-            None if first is None else kernel_ready(first, device),
-            kernel_ready(self.k_seqinfo._seqlen, device),
+            *self._positions(device),
             max_q,
             capacity,  # Decoding loops advance `seqlen` on the device, past `max_seqlen`.
             kernel_ready(self.block_tables, device),
             page_size,
+            self._shared_prefix,
         )
 
     def _page_state(self) -> tuple[object, ...]:
         table = self.block_tables
         form = isinstance(table, torch.Tensor) and (table.shape, table.stride())
-        return id(table), form, self.page_size
+        return id(table), form, self.page_size, self._shared_prefix
 
     def _is_on_host(self) -> bool:
         return super()._is_on_host() and self.block_tables.is_cpu
@@ -101,8 +122,11 @@ class PagedBias(VarlenBias):
 
     def _key_rows(self, device: torch.device) -> Iterable[torch.Tensor]:
         table, size = self.block_tables.to(device, torch.int64), self.page_size
-        starts, ends = self.k_seqinfo._values()
-        begins = [0] * len(ends) if self._first_positions() is None else starts
+        info = self.k_seqinfo
+        starts, ends = values = info._values()
+        begins = starts if isinstance(info, _GappySeqInfo) else [0] * len(ends)
+        if isinstance(info, _PagedSpanInfo):
+            begins, ends = info._spans(values)
         positions = (torch.arange(*span, device=device) for span in zip(begins, ends, strict=False))
         return (
             pages[t // size] * size + t % size for pages, t in zip(table, positions, strict=True)
@@ -134,15 +158,29 @@ class PagedBlockDiagonalPaddedKeysMask(PagedBias):
         infos = _cached.padded_infos(q_seqlen, capacity, kv_seqlen, device)
         return cls(*infos, block_tables, page_size)
 
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens_q: torch.Tensor,
+        kv_seqlen: torch.Tensor,
+        block_tables: torch.Tensor,
+        page_size: int,
+        *,
+        max_seqlen_q: int,
+    ) -> Self:
+        """As `from_seqlens`, on tensors such as `BlockDiagonalMask.from_cu_seqlens` takes."""
+        q_info = _SeqLenInfo._of_queries(cu_seqlens_q, max_seqlen_q)
+        capacity = _cached.table_capacity(block_tables, page_size)
+        k_info = _PaddedSeqLenInfo._of_keys(kv_seqlen, cu_seqlens_q.shape[0] - 1, capacity)
+        return cls(q_info, k_info, block_tables, page_size)
+
 
 @dataclass(eq=False)
 class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(PagedBlockDiagonalPaddedKeysMask):
     """Paged keys; causal, with each sequence's last query aligned to its last key."""
 
     _UNPAGED_TYPE = _cached.BlockDiagonalCausalWithOffsetPaddedKeysMask
-
-    def _band(self) -> Band:
-        return CAUSAL_FROM_BOTTOM_RIGHT
+    _RULE = CAUSAL_FROM_BOTTOM_RIGHT
 
 
 @dataclass(eq=False)
@@ -172,15 +210,29 @@ class PagedBlockDiagonalGappyKeysMask(PagedBias):
         infos = _cached.gappy_infos(q_seqlen, kv_seqstarts, kv_seqlen, paged=True, device=device)
         return cls(*infos, block_tables, page_size)
 
+    @classmethod
+    def from_cu_seqlens(
+        cls,
+        cu_seqlens_q: torch.Tensor,
+        kv_seqstarts: torch.Tensor,
+        kv_seqlen: torch.Tensor,
+        block_tables: torch.Tensor,
+        page_size: int,
+        *,
+        max_seqlen_q: int,
+    ) -> Self:
+        """As `from_seqlens`, on tensors such as `BlockDiagonalMask.from_cu_seqlens` takes."""
+        q_info = _SeqLenInfo._of_queries(cu_seqlens_q, max_seqlen_q)
+        k_info = _PagedSpanInfo._of_keys(kv_seqstarts, kv_seqlen, cu_seqlens_q.shape[0] - 1)
+        return cls(q_info, k_info, block_tables, page_size)
+
 
 @dataclass(eq=False)
 class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(PagedBlockDiagonalGappyKeysMask):
     """Paged keys from an offset; causal, with the last query aligned to the last key."""
 
     _UNPAGED_TYPE = _cached.BlockDiagonalCausalWithOffsetGappyKeysMask
-
-    def _band(self) -> Band:
-        return CAUSAL_FROM_BOTTOM_RIGHT
+    _RULE = CAUSAL_FROM_BOTTOM_RIGHT
 
 
 PagedBlockDiagonalPaddedKeysMask._CAUSAL_TYPE = PagedBlockDiagonalCausalWithOffsetPaddedKeysMask

@@ -38,6 +38,16 @@ def as_integer(name: str, value: Any, least: int) -> int:
     return value
 
 
+def as_host_integer(name: str, value: Any, least: int) -> int:
+    """`as_integer`, for code that must neither wait for a device nor fix a symbolic size."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        raise ValueError(
+            f"{name} is a tensor on {value.device}, which the host would have to wait for; pass a "
+            "Python integer"
+        )
+    return value if isinstance(value, torch.SymInt) else as_integer(name, value, least)  # type: ignore[return-value]
+
+
 def as_lengths(name: str, values: Iterable[int]) -> list[int]:
     """`values` as a new list of non-negative integers."""
     if isinstance(values, Tensor):
@@ -114,6 +124,22 @@ def check_integers(name: str, tensor: Tensor) -> None:
     dtype = tensor.dtype
     if dtype == torch.bool or dtype.is_floating_point or dtype.is_complex:
         raise ValueError(f"{name} is {dtype}; it must hold integers: pass {name}.int()")
+
+
+def check_lengths_tensor(name: str, tensor: Any, entries: int | None) -> None:
+    """It has so many `entries`, or is the running sum for at least one sequence."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(
+            f"{name} is a {type(tensor).__name__}; it must be an int32 tensor. For lists of "
+            "lengths, call from_seqlens"
+        )
+    if tensor.dtype != torch.int32:
+        check_integers(name, tensor)
+    shape = tensor.shape
+    if len(shape) != 1 or (shape[0] < 2 if entries is None else shape[0] != entries):
+        wanted = "[sequences + 1], for at least one sequence, which may be empty"
+        wanted = wanted if entries is None else f"[{entries}], to go with cu_seqlens_q"
+        raise ValueError(f"{name} is {list(shape)}; it must be {wanted}")
 
 
 def kernel_ready(tensor: Tensor, device: torch.device) -> Tensor:

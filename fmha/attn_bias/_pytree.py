@@ -1,6 +1,7 @@
 """Makes the mask classes known to PyTorch: as pytrees of their tensors, and to `torch.load`.
 
 A tree's structure holds no length, so a program exported with one mask takes any other of its kind.
+A bound that the caller stated is no length, and is part of the structure.
 """
 
 import dataclasses
@@ -25,7 +26,9 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     TileMask: ("_cells", "_by_query", "_by_key", "_shape"),
     KeyRangeMask: ("start", "end"),
 }
-_NUMBERS = ("padding", "page_size", "_window_size", "window_left", "window_right")
+# These are part of a tree's structure only where they differ from the class's default.
+_OPTIONAL = ("_window", "_shared_prefix", "_is_stated", "_bound")
+_NUMBERS = ("padding", "page_size", "_window_size", "window_left", "window_right", *_OPTIONAL)
 # They follow the lengths, or nothing reads them. The classes have defaults for them.
 _LEFT_OUT = ("_batch_sizes", "causal_diagonal")
 
@@ -62,7 +65,7 @@ class _Source:
 
 class _Context(NamedTuple):
     children: tuple[str, ...]  # Without "k_seqinfo" if that is the queries' own.
-    numbers: tuple[tuple[str, int | None], ...]
+    numbers: tuple[tuple[str, Any], ...]
     source: _Source
 
 
@@ -70,7 +73,8 @@ def register(classes: Iterable[type]) -> None:
     for cls in classes:
         if issubclass(cls, Mirror):
             names = [f"_{name}" for name in cls._TENSORS]
-            _FIELDS[cls] = (*names, *["padding"] * ("padding" in cls.__annotations__))
+            names += ["padding"] * ("padding" in cls.__annotations__)
+            _FIELDS[cls] = (*names, "_is_stated", "_bound")
         elif dataclasses.is_dataclass(cls):
             _FIELDS[cls] = tuple(x.name for x in dataclasses.fields(cls) if x.name not in _LEFT_OUT)
         _FIELDS.setdefault(cls, ())
@@ -95,6 +99,9 @@ def _register(cls: type) -> None:
 
 def _flatten(mask: Any) -> tuple[list[Any], _Context]:
     fields = {name: getattr(mask, name) for name in _FIELDS[type(mask)]}
+    for name in _OPTIONAL:
+        if name in fields and fields[name] == getattr(type(mask), name):
+            del fields[name]
     if "k_seqinfo" in fields and fields["k_seqinfo"] is fields["q_seqinfo"]:
         del fields["k_seqinfo"]
     absent = [name for name, x in fields.items() if x is None and type(mask) is MaskedBias]
@@ -127,4 +134,5 @@ def _unflatten(cls: type, children: list[Any], context: _Context) -> Any:
 
 def _loaded(text: str) -> _Context:
     children, numbers = json.loads(text)
-    return _Context(tuple(children), tuple(map(tuple, numbers)), _Source())
+    numbers = [(name, tuple(x) if isinstance(x, list) else x) for name, x in numbers]
+    return _Context(tuple(children), tuple(numbers), _Source())

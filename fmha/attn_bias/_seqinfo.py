@@ -7,11 +7,23 @@ import operator
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from fmha.attn_bias._mirror import DerivedField, Mirror, TensorField
-from fmha.attn_bias._positions import Device, as_integer, as_lengths, default_device, int32_tensor
+from fmha.attn_bias._positions import (
+    INT32_MAX,
+    Device,
+    as_host_integer,
+    as_integer,
+    as_lengths,
+    check_lengths_tensor,
+    default_device,
+    int32_tensor,
+    kernel_ready,
+    with_version_counters,
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -40,12 +52,19 @@ class _SeqLenInfo(Mirror):
         seqstart = int32_tensor(starts, default_device(device))
         return cls(seqstart, max(lengths or [0]), min(lengths or [0]), starts)
 
+    @staticmethod
+    def _of_queries(cu_seqlens_q: torch.Tensor, max_seqlen_q: int) -> _SeqLenInfo:
+        check_lengths_tensor("cu_seqlens_q", cu_seqlens_q, None)
+        bound = as_host_integer("max_seqlen_q", max_seqlen_q, 0)
+        return _SeqLenInfo._stated(cu_seqlens_q, None, bound)
+
     def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
         """Overwrites the lengths where they are stored, for the next replay of a CUDA graph."""
         lengths = self._replacement_lengths(seqlens)
-        if lengths and max(lengths) > self._max_seqlen:
+        bound = self._bound if self._is_stated else self._max_seqlen
+        if lengths and max(lengths) > bound:
             raise ValueError(
-                f"seqlens holds {max(lengths)}, above max_seqlen={self._max_seqlen}; "
+                f"seqlens holds {max(lengths)}, above max_seqlen={bound}; "
                 "first build the mask with the longest length it will ever hold"
             )
         self._min_seqlen = min([self._min_seqlen, *lengths])
@@ -69,6 +88,8 @@ class _SeqLenInfo(Mirror):
     ) -> list[torch.Tensor]:
         """``[1, total, ...]`` as ``[batch size, length, ...]`` pieces; batch sizes default to 1."""
         starts = self._values()[0]
+        if self._is_stated and x.ndim >= 2:
+            x = x[:, : max(starts[-1], 0)]
         if x.ndim < 2 or x.shape[0] != 1 or x.shape[1] != starts[-1]:
             raise ValueError(f"the tensor is {list(x.shape)}; it must be [1, {starts[-1]}, ...]")
         count = len(starts) - 1
@@ -146,6 +167,21 @@ class _PaddedSeqLenInfo(_SeqLenInfo):
             padding=padding,
         )
 
+    @classmethod
+    def _of_keys(cls, kv_seqlen: torch.Tensor, count: int, padding: int) -> _PaddedSeqLenInfo:
+        """For `count` sequences. Only a paged mask, which never uses its starts, may need int64."""
+        check_lengths_tensor("kv_seqlen", kv_seqlen, count)
+        dtype = torch.int32 if (count + 1) * padding <= INT32_MAX else torch.int64
+        like: dict[str, Any] = {"dtype": dtype, "device": kv_seqlen.device}
+        with with_version_counters():
+            if padding == 0 or torch.compiler.is_compiling():
+                starts = torch.arange(count + 1, **like) * padding
+            else:  # One launch.
+                starts = torch.arange(0, (count + 1) * padding, padding, **like)
+        info = cls._stated(starts, kv_seqlen)
+        info.padding = padding
+        return info
+
     def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
         raise RuntimeError("padded sequences keep their starts: call from_seqlens_padded_inplace")
 
@@ -219,6 +255,45 @@ class _GappySeqInfo(_SeqLenInfo):
         self, x: torch.Tensor, batch_sizes: Sequence[int] | None = None
     ) -> list[torch.Tensor]:
         raise NotImplementedError("gappy sequences cannot be split: slice by intervals()")
+
+
+@dataclass(eq=False, repr=False)
+class _PagedSpanInfo(_GappySeqInfo):
+    """Paged gappy keys in the caller's own tensors: one start and one length for each sequence.
+
+    Sequence ``s`` begins at position ``seqstart[s] - s * padding`` of its pages.
+    """
+
+    padding: int
+
+    @classmethod
+    def _of_keys(
+        cls, kv_seqstarts: torch.Tensor, kv_seqlen: torch.Tensor, count: int, padding: int = 0
+    ) -> _PagedSpanInfo:
+        check_lengths_tensor("kv_seqstarts", kv_seqstarts, count)
+        check_lengths_tensor("kv_seqlen", kv_seqlen, count)
+        info = cls._stated(kv_seqstarts, kv_seqlen)
+        info.padding = padding
+        return info
+
+    def _count(self) -> int:
+        count = self._seqstart.numel()
+        check_lengths_tensor("seqstart", self._seqstart, count)
+        check_lengths_tensor("seqlen", self._seqlen, count)
+        return count
+
+    def _spans(self, values: list[list[int]]) -> tuple[list[int], list[int]]:
+        starts = [start - s * self.padding for s, start in enumerate(values[0])]
+        return starts, list(map(operator.add, starts, values[1]))
+
+    def _positions_on(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """As a `Layout` has them. Each call works them out, so they follow the tensors."""
+        starts = kernel_ready(self._seqstart, device)
+        if self.padding:
+            slots = torch.arange(starts.shape[0], device=device)
+            starts = kernel_ready(starts - slots * self.padding, device)
+        # A sum that wraps around is negative, which breaks its sequence as it should.
+        return starts, starts + kernel_ready(self._seqlen, device)
 
 
 def _add_fields(cls: type, tensor: str, *derived: str) -> None:

@@ -1,14 +1,19 @@
 """What the biases over several sequences in a batch of one have in common."""
 
+import copy
+import dataclasses
 from collections.abc import Iterable
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
+from typing_extensions import Self
 
-from fmha._spec.mask import Layout, LayoutForm, MaskPart, MaskSpec
+from fmha._spec.mask import Band, Layout, LayoutForm, MaskPart, MaskSpec
 from fmha._spec.memory import is_intercepted
+from fmha._spec.sequences import check_sequences
 from fmha.attn_bias import _layout_checks
-from fmha.attn_bias._base import AttentionBias, band_matrix
+from fmha.attn_bias._base import AttentionBias, band_matrix, narrowed_reach
 from fmha.attn_bias._mirror import Reading
 from fmha.attn_bias._positions import kernel_ready
 from fmha.attn_bias._seqinfo import _SeqLenInfo
@@ -16,14 +21,61 @@ from fmha.attn_bias._seqinfo import _SeqLenInfo
 _CPU = torch.device("cpu")
 
 
+@dataclass(eq=False)
 class VarlenBias(AttentionBias):
     _KIND: ClassVar[MaskPart]
+    _RULE: ClassVar[Band | None] = None  # A class with fields for a window overrides `_band`.
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _SeqLenInfo
+    # The reaches to the left and right, where `with_window` has made them differ from the rule's.
+    _window: tuple[int | None, int | None] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check_counts()
         self._check_window()
+
+    def with_window(self, left: int | None, right: int | None) -> Self:
+        """What this mask shows from `left` keys before the diagonal to `right` keys after it.
+
+        None is no limit. The diagonal is the mask's own, or else ends at the bottom right. The
+        result shares this mask's tensors.
+        """
+        self._check_derivable("with_window")
+        band = self._band() or Band(None, None, True)
+        left = narrowed_reach("left", left, band.left)
+        right = narrowed_reach("right", right, band.right)
+        # A class's own fields hold the window if they can, as code written for xFormers reads them.
+        if hasattr(self, "_window_size") and left is not None:
+            return self._with(_window_size=left + 1)
+        if hasattr(self, "window_left"):
+            return self._with(window_left=left, window_right=right)
+        is_rule = left is None and right == (None if self._RULE is None else self._RULE.right)
+        return self._with(_window=None if is_rule else (left, right))
+
+    def _with(self, **changes: Any) -> Self:
+        """A shallow copy that checks and reads nothing, and that torch.compile can trace."""
+        if torch.compiler.is_dynamo_compiling():
+            changed = object.__new__(type(self))
+            changes = {x.name: getattr(self, x.name) for x in dataclasses.fields(self)} | changes
+        else:
+            changed = copy.copy(self)
+        for name, value in changes.items():
+            setattr(changed, name, value)
+        return changed
+
+    def _band(self) -> Band | None:
+        rule, window = self._RULE, self._window
+        if window is None:
+            return rule
+        return Band(window[0], window[1], rule is None or rule.bottom_right)
+
+    @classmethod
+    def _check_needs_no_window(cls) -> None:
+        if cls._band is not VarlenBias._band:
+            raise TypeError(
+                f"{cls.__name__} needs a window: call from_cu_seqlens on a class without one, and "
+                "then with_window(left, right)"
+            )
 
     def _check_counts(self) -> None:
         q_info, k_info = self.q_seqinfo, self.k_seqinfo
@@ -48,6 +100,8 @@ class VarlenBias(AttentionBias):
     def _layout(self, queries: int, keys: int, device: torch.device) -> Layout:
         self._check_counts()
         q_info, k_info = self.q_seqinfo, self.k_seqinfo
+        if q_info._is_stated:
+            return self._stated_layout(queries, keys, device)
         if device == _CPU or self._is_on_host():
             if not is_intercepted():
                 q_reading = q_info._read()
@@ -63,6 +117,17 @@ class VarlenBias(AttentionBias):
         k_total, max_k = (q_total, max_q) if k_info is q_info else k_info._extent(keys)
         _layout_checks.check_totals(self._KIND, q_total, k_total, queries, keys)
         return self._arranged(max_q, max_k, keys, device)
+
+    def _stated_layout(self, queries: int, keys: int, device: torch.device) -> Layout:
+        """In a traced call, the operator checks the values that a CPU holds."""
+        if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+            queries, keys = int(queries), int(keys)
+        bounds = self.q_seqinfo._extent(queries)[1], self.k_seqinfo._extent(keys)[1]
+        layout = self._arranged(*bounds, keys, device)._replace(is_stated=True)
+        if (device == _CPU or self._is_on_host()) and not is_intercepted():
+            on_host = layout if device == _CPU else self._arranged(*bounds, keys, _CPU)
+            check_sequences(on_host._replace(is_stated=True), queries, keys)
+        return layout
 
     def _remembered_layout(
         self, queries: int, keys: int, device: torch.device

@@ -107,12 +107,12 @@ def test_a_rule_that_no_class_can_hold_is_refused():
         pass
 
     causal = CausalPadded.from_seqlens([4], 8, [7])
-    with pytest.raises(ValueError, match="has a window, which no paged class can hold"):
-        causal.make_local_attention(1, 0).make_paged(TABLE, 4, Paged)
     with pytest.raises(ValueError, match="is causal, and paged_type, OwnPaged, is not"):
         causal.make_paged(TABLE, 4, OwnPaged)
     with pytest.raises(ValueError, match="has its own materialize"):
         Own.from_seqlens([4], 8, [7]).make_local_attention(1, 0)
+    with pytest.raises(ValueError, match="has its own materialize"):
+        Own.from_seqlens([4], 8, [7]).with_window(1, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -21,6 +21,7 @@ from fmha.attn_bias import (
     _SeqLenInfo,
 )
 from fmha.attn_bias._base import CAUSAL, Bias
+from fmha.attn_bias._seqinfo import _PagedSpanInfo
 
 
 def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int) -> Bias:
@@ -51,15 +52,23 @@ def _positional_bias(mask: MaskSpec, key_rows: int) -> Bias:
         return None
     fields = _band_fields(mask.band)
     if mask.layout is not None:
-        fields |= _layout_fields(mask.layout, key_rows)
+        layout = mask.layout
+        infos = _stated_infos(layout) if layout.is_stated else _read_infos(layout, key_rows)
+        fields |= {"q_seqinfo": infos[0], "k_seqinfo": infos[1], "block_tables": layout.pages}
+        fields |= {"page_size": layout.page_size, "_shared_prefix": layout.shared_prefix}
     is_gappy = isinstance(fields.get("k_seqinfo"), _GappySeqInfo)
     # Two-sided windows come last: where a causal class says the same, more ops list that one.
+    candidates: list[Any] = []
     for cls in sorted(PARTS_OF_BIAS_TYPES, key=lambda cls: "window_right" in _field_names(cls)):
-        if PARTS_OF_BIAS_TYPES[cls] == mask.parts and is_gappy == ("Gappy" in cls.__name__):
-            bias: Any = object.__new__(cls)
+        is_alike = PARTS_OF_BIAS_TYPES[cls] in (mask.parts, mask.parts - {MaskPart.BAND})
+        if is_alike and cls is not type(None) and is_gappy == ("Gappy" in cls.__name__):
+            candidates.append(bias := object.__new__(cls))
             vars(bias).update({name: fields.get(name) for name in _field_names(cls)})
-            if bias._band() == mask.band:
-                return bias
+    if mask.layout is not None and mask.band is not None:  # If no class states the window.
+        candidates += [x.with_window(mask.band.left, mask.band.right) for x in candidates]
+    for bias in candidates:
+        if bias._band() == mask.band:
+            return bias
     raise NotImplementedError(f"No bias class has the parts {mask.parts} and the band {mask.band}.")
 
 
@@ -72,7 +81,26 @@ def _band_fields(band: Band | None) -> dict[str, Any]:
     return {"_window_size": left + 1, "window_left": left, "window_right": right}
 
 
-def _layout_fields(layout: Layout, key_rows: int) -> dict[str, Any]:
+def _stated_infos(layout: Layout) -> tuple[_SeqLenInfo, _SeqLenInfo]:
+    queries = _SeqLenInfo._stated(layout.q_start, None, layout.max_q)
+    starts: Any = layout.k_start
+    if layout.k_len is None:
+        is_shared = starts is layout.q_start
+        return queries, queries if is_shared else _SeqLenInfo._stated(starts, None, layout.max_k)
+    if layout.kind is MaskPart.GAPPY:
+        return queries, _GappySeqInfo._stated(starts, layout.k_len, layout.max_k)
+    count = layout.num_sequences
+    if layout.kind is MaskPart.PAGED and starts is not None:
+        return queries, _PagedSpanInfo._of_keys(
+            starts[:count], layout.k_len - starts[:count], count
+        )
+    keys = _PaddedSeqLenInfo._of_keys(layout.k_len, count, layout.max_k)
+    if starts is not None:
+        keys._seqstart = starts
+    return queries, keys
+
+
+def _read_infos(layout: Layout, key_rows: int) -> tuple[_SeqLenInfo, _SeqLenInfo]:
     device = layout.q_start.device
 
     def packed(starts: torch.Tensor) -> _SeqLenInfo:
@@ -91,9 +119,4 @@ def _layout_fields(layout: Layout, key_rows: int) -> dict[str, Any]:
         keys = _GappySeqInfo.from_seqlens_gappy(starts, lengths, True, device=device)
     else:
         keys = _PaddedSeqLenInfo.from_seqlens_padded(lengths, layout.max_k, device=device)
-    return {
-        "q_seqinfo": packed(layout.q_start),
-        "k_seqinfo": keys,
-        "block_tables": layout.pages,
-        "page_size": layout.page_size,
-    }
+    return packed(layout.q_start), keys
