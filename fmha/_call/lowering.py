@@ -17,7 +17,7 @@ from fmha._ops.xformers.rebuild import rebuild_bias
 from fmha._spec import flat_heads
 from fmha._spec.float8 import SCALE_TENSORS
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, kernel_output_dtype, lse_dtype
-from fmha._spec.geometry import Geometry
+from fmha._spec.geometry import Geometry, cache_rows
 from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, MaskSpec, Tiles
 from fmha._spec.problem import Tensors
 from fmha._spec.request import HEADS_FIRST, LENGTH_FIRST, Request
@@ -109,7 +109,7 @@ def in_rank_five(
         flat_heads.check_heads_last(query, key, value, axes)
     groups, given = flat_heads.groups_of(key, axes), (("q", query), ("k", key), ("v", value))
     q, k, v = (flat_heads.to_rank_five(name, x, axes, groups) for name, x in given)
-    scores = q.shape[0], q.shape[2] * q.shape[3], q.shape[1], k.shape[1]
+    scores = q.shape[0], q.shape[2] * q.shape[3], q.shape[1], cache_rows(q, k)
 
     def converted(part: Any) -> Any:
         if isinstance(part, MaskedBias):

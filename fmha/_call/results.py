@@ -13,9 +13,9 @@ import torch
 from fmha._call.lowering import Lowering
 from fmha._ops.draft import Draft, Form, Step
 from fmha._spec.addressing import Operand, contiguous_strides
-from fmha._spec.flat_heads import ROWS_OF, is_turned
+from fmha._spec.flat_heads import ROWS_OF, is_by_token, is_turned
 from fmha._spec.problem import Tensors
-from fmha._spec.request import HEADS_FIRST_CONTIGUOUS, TOKENS
+from fmha._spec.request import HEADS_FIRST_CONTIGUOUS
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Presenter:
         shape, axes = self.shapes[name], self.lowering.request.axes
         if not axes or name not in ROWS_OF:
             return shape
-        rows = self.given[ROWS_OF[name]].shape[:-2] if axes == TOKENS else shape[:2]
+        rows = self.given[ROWS_OF[name]].shape[:-2] if is_by_token(name, axes) else shape[:2]
         return *rows, shape[2] * shape[3], shape[4]
 
     def _form(self, buffer: Operand) -> Form | None:

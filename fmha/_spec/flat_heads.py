@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fmha._spec.request import HEADS_FIRST, HEADS_FIRST_TO_LAST, TOKENS
+from fmha._spec.request import HEADS_FIRST, HEADS_FIRST_TO_LAST, PAGES, TOKENS
 
 Tensor = torch.Tensor
 # The input whose rows a tensor has.
@@ -30,13 +30,18 @@ def is_turned(name: str, axes: int) -> bool:
     return axes >= HEADS_FIRST and name in ROWS_OF and not is_output
 
 
+def is_by_token(name: str, axes: int) -> bool:
+    """Whether all axes of the caller's tensor before its heads are the rows of a batch of 1."""
+    return axes == TOKENS or (axes == PAGES and ROWS_OF[name] == "q")
+
+
 def to_rank_five(name: str, x: Tensor, axes: int, groups: int) -> Tensor:
     """`groups` is the number of key heads. A tensor without such axes is returned as it is."""
     if name not in ROWS_OF:
         return x
     if is_turned(name, axes):
         x = x.transpose(1, 2)
-    elif axes == TOKENS:
+    elif is_by_token(name, axes):
         x = x.flatten(0, -3).unsqueeze(0)
     if ROWS_OF[name] != "q":
         return x.unsqueeze(3)
@@ -48,7 +53,7 @@ def from_rank_five(name: str, x: Tensor, axes: int, given: Mapping[str, Tensor])
     if name not in ROWS_OF:
         return x
     x = x.flatten(2, 3)
-    if axes == TOKENS:
+    if is_by_token(name, axes):
         return x.reshape(*given[ROWS_OF[name]].shape[:-2], *x.shape[2:])
     return x.transpose(1, 2) if is_turned(name, axes) else x
 
@@ -56,7 +61,8 @@ def from_rank_five(name: str, x: Tensor, axes: int, given: Mapping[str, Tensor])
 def check_heads_last(query: Tensor, key: Tensor, value: Tensor, axes: int) -> None:
     """What must hold for `to_rank_five`. The call's usual checks follow."""
     if key.ndim != value.ndim or any(
-        x.ndim != 4 and not (axes == TOKENS and x.ndim == 3) for x in (query, key)
+        x.ndim != 4 and not (is_by_token(name, axes) and x.ndim == 3)
+        for name, x in (("q", query), ("k", key))
     ):
         form = "[tokens, heads, size]" if axes == TOKENS else "[batch, length, heads, size]"
         raise ValueError(

@@ -10,11 +10,12 @@ from fmha._spec.mask import Band, LayoutForm
 LENGTH_FIRST = 0  # fmha's own: [B, M, ..., K]. In the others, all heads lie on one axis.
 HEADS_LAST = 1  # FlashAttention's: [B, M, heads, K].
 TOKENS = 2  # [..., heads, K], whose leading axes are the rows of a batch of 1.
-HEADS_FIRST = 3  # PyTorch's: [B, heads, M, K]. The output's strides are fmha's to choose.
-HEADS_FIRST_CONTIGUOUS = 4  # The same, with a contiguous output.
-HEADS_FIRST_TO_LAST = 5  # transformers': the same inputs, and the output as in `HEADS_LAST`.
+PAGES = 3  # The query as in `TOKENS`; the key and value [pages, page_size, heads, K].
+HEADS_FIRST = 4  # PyTorch's: [B, heads, M, K]. The output's strides are fmha's to choose.
+HEADS_FIRST_CONTIGUOUS = 5  # The same, with a contiguous output.
+HEADS_FIRST_TO_LAST = 6  # transformers': the same inputs, and the output as in `HEADS_LAST`.
 # What SDPA tries first: one of PyTorch's two, by the query's strides, if nothing has to broadcast.
-AS_IN_SDPA, AS_IN_SDPA_WITH_GROUPS = 6, 7
+AS_IN_SDPA, AS_IN_SDPA_WITH_GROUPS = 7, 8
 
 
 class Request(NamedTuple):

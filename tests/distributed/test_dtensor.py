@@ -67,6 +67,20 @@ def qkv(batch=3, heads=(4,), key_heads=None, **like):
     return [torch.randn(shape, requires_grad=True, **like) for shape in shapes]
 
 
+def judge_float8_pages(mesh):
+    q, codes = torch.randn(1, 2, 4, 64), torch.randn(3, 8, 4, 64).to(torch.float8_e4m3fn)
+    table, scales = torch.tensor([[2, 0]], dtype=torch.int32), {"k_scale": torch.rand(4)}
+    mask = ab.PagedBlockDiagonalPaddedKeysMask.from_seqlens([2], [13], table, 8)
+    own = codes.chunk(2, 2)[mesh.get_local_rank(1)]
+    cache = DTensor.from_local(own, mesh, [WHOLE, Shard(2)], run_check=False)
+    query = spread(q, mesh, [WHOLE, Shard(2)])
+    out = fmha.memory_efficient_attention(query, cache, cache, mask, **scales, v_scale=0.5)
+    real = codes.double().flatten(0, 1)[None]
+    oracle.assert_accurate(
+        {"out": whole(out)}, q, real * scales["k_scale"][:, None], real / 2, mask
+    )
+
+
 def on_placements(size):
     mesh = mesh_of("dp", "tp")
     by_batch_and_head = [Shard(0), Shard(2)]
@@ -77,6 +91,7 @@ def on_placements(size):
     judge(mesh, [Shard(1), Shard(3)], qkv(), CAUSAL, is_local=False)
     packed = ab.BlockDiagonalCausalMask.from_seqlens([3, 7], device="cpu")
     judge(mesh, [WHOLE, Shard(2)], qkv(batch=1), packed, alibi_slopes=torch.rand(2, 4))
+    judge_float8_pages(mesh)
     for shape in (3, 4, 10, 10), (1, 4, 1, 10), (10, 10):
         judge(mesh, by_batch_and_head, qkv(), torch.randn(shape, requires_grad=True))
     visible = torch.rand(3, 4, 10, 10) > 0.3

@@ -1,7 +1,7 @@
 """Attention in FlashAttention's layouts, for both of its interfaces. Dynamo traces this module."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -9,7 +9,7 @@ from fmha._call.attend import attend
 from fmha._spec.flat_heads import check_heads_last
 from fmha._spec.mask import Band, LayoutForm
 from fmha._spec.problem import Tensors
-from fmha._spec.request import HEADS_LAST, TOKENS
+from fmha._spec.request import HEADS_LAST, PAGES, TOKENS
 from fmha._spec.validation import check_types
 from fmha.attn_bias import LocalAttentionFromBottomRightMask, LowerTriangularFromBottomRightMask
 from fmha.attn_bias._laid_out import LaidOut
@@ -94,13 +94,9 @@ def paged(
     wants_lse: bool,
 ) -> tuple[Tensor, Any]:
     """`lengths` has the layout's other tensors."""
-    pages, size = k.shape[:2]
-    k, v, step = as_rows(k, v)
-    if step % size:  # No table could count such steps in pages, so it counts rows.
-        rows = table[..., None].long() * step + torch.arange(size, device=table.device)
-        table, size = rows.masked_fill((table[..., None] >= pages) | (rows < 0), -1).flatten(1), 1
-    elif step != size:
-        table = table.long() * (step // size)
+    size = k.shape[1]
+    if size == 0 or k.shape[:2] != v.shape[:2]:
+        _refuse_caches(k, v)
     form = LayoutForm("PAGED", max_q, table.shape[1] * size, size, False)
     return by_tokens(q, k, v, LaidOut(band, form, lengths | {"pages": table}), options, wants_lse)
 
@@ -117,11 +113,7 @@ def as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     entries, rows = shape[:2]
     (k_entry, k_row, *_), (v_entry, v_row, *_) = k.stride(), v.stride()
     if k.shape[:2] != v.shape[:2] or rows == 0:
-        check_heads_last(k, k, v, HEADS_LAST)
-        raise ValueError(
-            f"the caches are {list(k.shape)} and {list(v.shape)}; their first two axes must "
-            "agree, and hold at least one row."
-        )
+        _refuse_caches(k, v)
     step = k_entry // k_row if k_row else 0
     if step <= rows or (k_entry, v_entry) != (step * k_row, step * v_row) or not entries:
         return k, v, rows
@@ -131,10 +123,19 @@ def as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     return k, v, step
 
 
+def _refuse_caches(k: Tensor, v: Tensor) -> NoReturn:
+    check_heads_last(k, k, v, HEADS_LAST)
+    raise ValueError(
+        f"the caches are {list(k.shape)} and {list(v.shape)}; their first two axes must "
+        "agree, and hold at least one row."
+    )
+
+
 def by_tokens(
     q: Tensor, k: Tensor, v: Tensor, bias: LaidOut, options: Options, wants_lse: bool
 ) -> tuple[Tensor, Any]:
     """The LSE is ``[heads, tokens]``."""
     p, scale, settings, scores = options
-    out, lse = attend(q, k, v, bias, p, scale, settings, None, scores, TOKENS, wants_lse)
+    axes = PAGES if bias.form.page_size else TOKENS
+    out, lse = attend(q, k, v, bias, p, scale, settings, None, scores, axes, wants_lse)
     return out, lse.flatten(0, 2) if wants_lse else None
