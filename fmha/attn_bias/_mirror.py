@@ -67,7 +67,7 @@ class Mirror(Movable):
     ) -> Self:
         """Of the caller's own tensors, which are neither read nor marked."""
         mirror = object.__new__(cls)
-        mirror._seqstart, mirror._is_stated = seqstart, True
+        mirror._seqstart, mirror._is_stated, mirror._extent_sizes = seqstart, True, None
         if seqlen is not None:
             mirror._seqlen = seqlen
         if bound is not None:

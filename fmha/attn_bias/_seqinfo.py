@@ -171,13 +171,13 @@ class _PaddedSeqLenInfo(_SeqLenInfo):
     def _of_keys(cls, kv_seqlen: torch.Tensor, count: int, padding: int) -> _PaddedSeqLenInfo:
         """For `count` sequences. Only a paged mask, which never uses its starts, may need int64."""
         check_lengths_tensor("kv_seqlen", kv_seqlen, count)
-        dtype = torch.int32 if (count + 1) * padding <= INT32_MAX else torch.int64
+        dtype = torch.int32 if count * padding < INT32_MAX else torch.int64
         like: dict[str, Any] = {"dtype": dtype, "device": kv_seqlen.device}
         with with_version_counters():
             if padding == 0 or torch.compiler.is_compiling():
                 starts = torch.arange(count + 1, **like) * padding
             else:  # One launch.
-                starts = torch.arange(0, (count + 1) * padding, padding, **like)
+                starts = torch.arange(0, count * padding + 1, padding, **like)
         info = cls._stated(starts, kv_seqlen)
         info.padding = padding
         return info
