@@ -11,7 +11,7 @@ from fmha._spec.formats import lse_dtype, output_dtype_of, real_values
 from fmha._spec.geometry import Geometry
 from fmha._spec.mask import Layout, MaskSpec
 from fmha._spec.problem import Tensors
-from fmha._spec.sequences import broken_sequences, key_spans
+from fmha._spec.sequences import broken_sequences, key_spans, owned_rows
 from fmha._spec.sinks import add_sinks
 from fmha.attn_bias._key_ranges import covered
 
@@ -39,7 +39,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     geometry = Geometry.of(given["q"], given["k"], given["v"])
     tensors: Tensors = {name: geometry.lower(name, x) for name, x in given.items()}
     q, wide = tensors["q"], lse_dtype(given["q"].dtype)
-    k, v = (real_values(tensors[x], tensors.get(f"{x}_scale_shift"), wide) for x in "kv")
+    k, v = (_real_cache(x, tensors, wide) for x in "kv")
     mask = MaskSpec.of(request.band, request.layout, tensors)
     scale = tensors.get("scale", q.shape[-1] ** -0.5 if request.scale is None else request.scale)
     softcap = tensors.get("softcap", dict(request.numbers).get("softcap"))
@@ -69,10 +69,17 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     if mask.layout is not None:
         is_broken = broken_sequences(mask.layout, q.shape[1], tensors["k"].shape[1])
         is_broken = is_broken[_sequence_of_rows(mask.layout, q.shape[1])]
+        is_broken = is_broken & owned_rows(mask.layout, q.shape[1])
         out = out.masked_fill(is_broken[:, None, None, None], torch.nan)
         lse = lse.masked_fill(is_broken, torch.nan)
     out = out.to(dtype).contiguous().view(geometry.out_shape)
     return out, lse.contiguous().view(geometry.lse_shape)
+
+
+def _real_cache(name: str, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+    values = real_values(tensors[name], tensors.get(f"{name}_scale_shift"), dtype)
+    scale = tensors.get(f"{name}_scale")
+    return values if scale is None else values * scale.to(values.device)[..., None]
 
 
 def _by_pytorch(

@@ -14,13 +14,14 @@ import torch
 
 from fmha import _tiles
 from fmha._call.repeats import may_train
+from fmha._spec import float8
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, lse_dtype
-from fmha._spec.geometry import is_expanded
+from fmha._spec.geometry import cache_rows, is_expanded, joined_pages
 from fmha._spec.mask import Band, Layout, MaskPart, MaskSpec, Ranges
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
 from fmha._spec.scalars import is_numpy
-from fmha._spec.sequences import broken_sequences, key_spans
+from fmha._spec.sequences import broken_sequences, key_spans, owned_rows
 
 Tensor = torch.Tensor
 KeysAfter = int | Tensor
@@ -68,8 +69,23 @@ class Chunk(NamedTuple):
         """The key, the value or their coefficients, as the kernel is to take them."""
         if self.rows is None or self.is_key is None:
             return x
-        copied = x.gather(1, _along_keys(self.rows, x))
-        return torch.where(_along_keys(self.is_key, x), copied, 0)
+        rows, is_key = self.rows, self.is_key[(..., *(None,) * (x.ndim - 2))]
+
+        def copied(x: Tensor) -> Tensor:
+            if self._has_page_axis(x):
+                return torch.where(is_key, x[rows // x.shape[1], rows % x.shape[1]], 0)
+            return torch.where(is_key, x.gather(1, _along_keys(rows, x)), 0)
+
+        return float8.moved(x, copied)
+
+    def scale(self, x: Tensor, cache: Tensor) -> Tensor:
+        """That of a float8 `cache`, to go with its `keys`."""
+        if self.rows is None or x.ndim == 0 or x.shape[:2] == (1, 1):
+            return x
+        return self.keys(x.expand(*cache.shape[:2], *x.shape[2:]))
+
+    def _has_page_axis(self, x: Tensor) -> bool:
+        return self.mask.layout is not None and x.shape[0] != 1
 
     def key_and_value(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """A repeated head is copied once, unless each repeat may be owed a gradient."""
@@ -85,7 +101,9 @@ class Chunk(NamedTuple):
         """The adjoint of `keys`."""
         if self.rows is None:
             return grad
-        return grad.new_zeros(like.shape).scatter_add(1, _along_keys(self.rows, grad), grad)
+        zeros = grad.new_zeros(like.shape)
+        zeros = joined_pages(zeros) if self._has_page_axis(like) else zeros
+        return zeros.scatter_add(1, _along_keys(self.rows, grad), grad).view(like.shape)
 
     def results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """The chunk's own output and LSE, from the kernel's."""
@@ -116,13 +134,16 @@ def placed(request: Request, tensors: Tensors, after: KeysAfter) -> tuple[Chunk,
     moved = {name: x for name, x in tensors.items() if name not in replaced}
     moved["k"], moved["v"] = chunk.key_and_value(tensors["k"], tensors["v"])
     moved.update({name: chunk.keys(moved[name]) for name in SCALE_SHIFT_TENSORS if name in moved})
+    for name in float8.SCALE_TENSORS:
+        if name in moved:
+            moved[name] = chunk.scale(moved[name], tensors[name[0]])
     layout = None if chunk.mask.layout is None else chunk.mask.layout.form
     request = request._replace(band=chunk.mask.band, layout=layout)
     return chunk, request, {**moved, **chunk.mask.tensors()}
 
 
 def _place(query: Tensor, key: Tensor, mask: MaskSpec, slopes: Tensor, after: KeysAfter) -> Chunk:
-    layout, rows = mask.layout, query.shape[1]
+    layout, rows, keys = mask.layout, query.shape[1], cache_rows(query, key)
     following = _following(after, query, layout)
     each = _sequences(query, key, layout)
     is_broken = each.is_broken | (following < 0)
@@ -130,7 +151,7 @@ def _place(query: Tensor, key: Tensor, mask: MaskSpec, slopes: Tensor, after: Ke
     has_one_query = rows == 1 or (layout is not None and layout.max_q == 1)
     is_causal = mask.band is not None and mask.band.right == 0 and mask.band.bottom_right
 
-    if has_one_query or is_causal or rows == 0 or key.shape[1] == 0:
+    if has_one_query or is_causal or rows == 0 or keys == 0:
         hidden = torch.zeros_like(following)
         if not is_causal and layout is not None:
             is_broken = is_broken | (has_one_query & (each.queries > 1))
@@ -138,13 +159,15 @@ def _place(query: Tensor, key: Tensor, mask: MaskSpec, slopes: Tensor, after: Ke
     else:
         hidden = torch.minimum(following, each.queries).clamp(min=0)
         most_hidden = min(after, rows) if isinstance(after, int) and layout is None else rows
-        chunk = _copied(mask, each, hidden, of_query, key.shape[1], most_hidden)
+        chunk = _copied(mask, each, hidden, of_query, keys, most_hidden)
 
     dtype = lse_dtype(query.dtype)
     distance = torch.where(is_broken, torch.nan, (following - hidden).to(dtype))
     by_head = slopes[:, :, None] if layout is None else slopes.T[None]
     penalty = by_head * distance[:, None]
     penalty = penalty.expand(-1, -1, each.queries.shape[1])[:, :, of_query]
+    if layout is not None:
+        penalty = penalty.where(owned_rows(layout, rows), 0)
     return chunk._replace(penalty=penalty.unflatten(1, query.shape[2:-1] or (1,)))
 
 
@@ -167,7 +190,7 @@ def _sequences(query: Tensor, key: Tensor, layout: Layout | None) -> _Sequences:
     if layout is None:
         zero = query.new_zeros((1, 1), dtype=torch.int64)
         return _Sequences(zero + query.shape[1], zero + key.shape[1], zero, zero, zero != 0)
-    is_broken = broken_sequences(layout, query.shape[1], key.shape[1])
+    is_broken = broken_sequences(layout, query.shape[1], cache_rows(query, key))
     starts, (begin, end) = layout.q_start.long(), key_spans(layout)
     queries, keys = (x.masked_fill(is_broken, 0) for x in (starts.diff(), end - begin))
     return _Sequences(*(x[None] for x in (queries, keys, starts[:-1], begin, is_broken)))

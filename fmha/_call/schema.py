@@ -82,7 +82,8 @@ def from_arguments(
     band = layout = None
     if reaches:
         left, right, bottom_right = reaches
-        left, right = None if left == _UNBOUNDED else left, None if right == _UNBOUNDED else right
+        # A symbolic reach is a real one, and its value may not be known yet.
+        left, right = (None if isinstance(x, int) and x == _UNBOUNDED else x for x in (left, right))
         band = Band(left, right, bool(bottom_right))
     if kind:
         max_q, max_k, page_size, prefix, is_stated = (*extents, 0, 0)[:5]

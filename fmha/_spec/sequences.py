@@ -40,6 +40,11 @@ def query_boundaries(layout: Layout, rows: int) -> Tensor:
     return torch.cat([moved[:-1], starts[-1:].masked_fill(~is_inside[-1:], rows)])
 
 
+def owned_rows(layout: Layout, rows: int) -> Tensor:
+    """Bool ``[rows]``: False after the last sequence."""
+    return torch.arange(rows, device=layout.q_start.device) < query_boundaries(layout, rows)[-1]
+
+
 def broken_sequences(layout: Layout, query_rows: int, key_rows: int) -> Tensor:
     """Bool ``[S]``, on the layout's device and without waiting for it."""
     broken = _bad_queries(layout, query_rows) | _bad_keys(layout, key_rows)

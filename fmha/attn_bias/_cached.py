@@ -65,7 +65,8 @@ def table_capacity(block_tables: torch.Tensor, page_size: int) -> int:
             f"block_tables is {block_tables.dtype} {list(block_tables.shape)}; it must be int32 "
             "[sequences, pages per sequence]"
         )
-    return block_tables.shape[1] * as_integer("page_size", page_size, 1)
+    pages = as_host_integer("pages", block_tables.shape[1], 0)  # torch.jit.trace makes a tensor.
+    return pages * as_integer("page_size", page_size, 1)
 
 
 def _paged_class(mask: VarlenBias, paged_type: Any, unpaged_base: type) -> Any:

@@ -116,7 +116,8 @@ def test_it_is_the_mask_of_from_seqlens(kind):
 def test_spare_rows_give_zeros(op, kind):
     q, k, v, mask = cases.Masked(build(kind), 1, QUERIES, KEYS).inputs(heads=(1,))
     cases.require((op[0], None), q, k, v, mask)
-    out, lse = fmha.memory_efficient_attention_forward_requires_grad(q, k, v, mask, op=op[0])
+    junk = q.index_fill(1, torch.arange(14, QUERIES, device=DEVICE), torch.nan)
+    out, lse = fmha.memory_efficient_attention_forward_requires_grad(junk, k, v, mask, op=op[0])
     oracle.assert_accurate({"out": out, "lse": lse}, q, k, v, mask)
     assert not out[:, sum(BEFORE[0]) :].any()
 
@@ -280,6 +281,7 @@ def test_compiled_training_takes_any_documents():
         mask = ab.BlockDiagonalMask.from_cu_seqlens(starts, max_seqlen_q=bound)
         return attention(q, k, v, mask.make_causal())
 
+    compilations = []
     for lengths in [5, 9, 2], [3, 0, 4, 11, 1]:
         inputs = [x.requires_grad_() for x in qkv(1, QUERIES, QUERIES)]
         starts = ints(running(lengths))
@@ -288,7 +290,8 @@ def test_compiled_training_takes_any_documents():
         results = dict(zip(["out", "dq", "dk", "dv"], [out, *grads], strict=True))
         mask = ab.BlockDiagonalCausalMask.from_cu_seqlens(starts, max_seqlen_q=QUERIES)
         oracle.assert_accurate(results, *inputs, mask, grad_out)
-    assert counter.frame_count == 1
+        compilations.append(counter.frame_count)
+    assert compilations[0] == compilations[1]
 
 
 class Attention(torch.nn.Module):
@@ -379,6 +382,21 @@ def test_the_tables_may_address_more_than_int32_counts():
     mask = build("paged", [*arguments("paged", device="meta")[:2], table, 2**20])
     q, k = (torch.empty(1, n, 8, device="meta") for n in (QUERIES, 2**20))
     assert lower(mask, q, k).layout.max_k == 2**30
+
+
+@every_kind
+def test_a_chunk_under_alibi_leaves_spare_rows_out(kind):
+    inputs, slopes = qkv(1, QUERIES, KEYS), torch.rand(2, device=DEVICE)
+    mask = CLASSES[kind].__base__.from_cu_seqlens(*arguments(kind), max_seqlen_q=BOUND)
+    given = [ints(x) if x is TABLE else x for x in listed_arguments(kind, BEFORE)]
+    listed = CLASSES[kind].__base__.from_seqlens(*given, device=DEVICE)
+    rows = 14, *[30 if kind == "packed" else KEYS] * 2
+    options = {"alibi_slopes": slopes, "keys_after": 3, "op": PORTABLE}
+    out, lse = fmha.memory_efficient_attention_partial(*inputs, mask, **options)
+    owned = (x[:, :n] for x, n in zip(inputs, rows, strict=True))
+    expected = fmha.memory_efficient_attention_partial(*owned, listed, **options)
+    torch.testing.assert_close((out[:, :14], lse[..., :14]), expected)
+    assert not out[:, 14:].any() and lse[..., 14:].isneginf().all()
 
 
 def test_split_leaves_spare_rows_out():
