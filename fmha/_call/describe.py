@@ -137,6 +137,8 @@ def _scale_tensor(name: str, scale: Any, query: Tensor, key: Tensor) -> Tensor:
         return float8.on_device(name, scale, key.device)
     if isinstance(scale, Tensor):
         return scale
-    if not is_numpy(scale):
-        float8.check_number(name, scale)
-    return as_number_tensor(scale)  # The operator finds its constant on the device.
+    # These are on the host. The operator checks the value, and finds its constant on the device.
+    if is_numpy(scale):
+        return as_number_tensor(scale)
+    float8.check_is_number(name, scale)
+    return torch.ones((), dtype=torch.float64, device="cpu") * scale  # As a factor it is no guard.

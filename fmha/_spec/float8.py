@@ -68,9 +68,13 @@ def check_scale(name: str, scale: object, cache: Tensor) -> None:
             )
 
 
-def check_number(name: str, number: Any) -> None:
+def check_is_number(name: str, number: object) -> None:
     if not isinstance(number, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, a tensor or None, not {type(number).__name__}.")
+
+
+def check_number(name: str, number: Any) -> None:
+    check_is_number(name, number)
     if not -_LARGEST <= number <= _LARGEST:
         raise ValueError(f"{name} must be finite in float32, not {number}.")
 
@@ -99,9 +103,10 @@ def varies_within_group(scale: Tensor, cache: Sequence[int]) -> bool:
 
 
 def on_device(name: str, scale: Any, device: torch.device) -> Tensor:
-    """Any scale as a tensor where kernels can read it. Only a number is checked."""
+    """Any scale as a tensor where kernels can read it. Only a number's value is checked."""
     if isinstance(scale, Tensor):
-        if device.type == "cpu" or not _is_host_number(scale):
+        # A compiled graph passes its numbers in float64.
+        if not _is_host_number(scale) or (device.type == "cpu" and scale.dtype != torch.float64):
             return scale
         if is_intercepted() or (scale.requires_grad and torch.is_grad_enabled()):
             return scale.to(device)

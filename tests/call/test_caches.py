@@ -276,9 +276,13 @@ def test_gradients_of_pages(key_heads, way):
 def test_a_compiled_call(form):
     torch.compiler.reset()
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
-    for _ in range(3):  # Each has other numbers.
+    for stance in "default", "default", "fail_on_recompile":  # Each call has other numbers.
         given, scales, plain = paged_float8(form)
-        oracle.assert_accurate({"out": compiled(*given, **scales)}, *plain)
+        with torch.compiler.set_stance(stance):
+            oracle.assert_accurate({"out": compiled(*given, **scales)}, *plain)
+    if form == "number":
+        with pytest.raises(ValueError, match="v_scale must be finite"):
+            compiled(*given, k_scale=0.5, v_scale=1e39)
 
 
 def test_vmap_over_caches_and_scales():
