@@ -3,6 +3,7 @@
 import sys as _sys
 
 from fmha import attn_bias, common, cutlass_blackwell, dispatch, distributed, flash3, integrations
+from fmha._api.append import append_to_cache
 from fmha._api.attention import (
     memory_efficient_attention,
     memory_efficient_attention_forward,
@@ -95,6 +96,7 @@ __all__ = [
     "_memory_efficient_attention_forward",
     "_memory_efficient_attention_forward_requires_grad",
     "_set_use_fa3",
+    "append_to_cache",
     "attn_bias",
     "ck",
     "ck_decoder",

@@ -24,6 +24,7 @@ _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
+    torch.float64: "fp64",
     torch.bool: "u8",
     torch.uint8: "u8",
     torch.int32: "i32",

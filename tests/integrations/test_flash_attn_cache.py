@@ -9,7 +9,8 @@ import torch
 from cases import DEVICE, DTYPE, HEAD, randn
 from flash import from_version_2, integers, judge, starts
 
-from fmha._append import launch, pytorch
+from fmha._append import forms_of, launch, pytorch
+from fmha._append.step import Options, describe
 from fmha.integrations.flash_attn import _version2 as two
 from fmha.integrations.flash_attn import _version3 as three
 
@@ -51,7 +52,8 @@ class Server:
 
     def judge(self, out, lse, q, new=0, alibi_slopes=None, **rule):
         for s, length in enumerate(LENGTHS):
-            slots = [self.slot(self.caches, s, t) for t in range(self.first[s], length + new)]
+            end = length + (new if isinstance(new, int) else new[s])
+            slots = [self.slot(self.caches, s, t) for t in range(self.first[s], end)]
             k, v = torch.stack(slots, 1)[:, None] if slots else [q[s][None, :0]] * 2
             slopes = None if alibi_slopes is None else alibi_slopes[s]
             judge(
@@ -167,6 +169,28 @@ def test_packed_queries_over_pages():
     assert torch.equal(same, out)
 
 
+@pytest.mark.parametrize("kind", ["indexed", "paged"])
+def test_packed_queries_with_packed_new_keys(kind):
+    server, counts, (cos, sin) = Server(kind), [5, 0, 2], angles()
+    q, (k, v), expected = randn(7, 4, HEAD), randn(2, 7, 2, HEAD), server.caches.clone()
+    places = [(s, LENGTHS[s] + t) for s, count in enumerate(counts) for t in range(count)]
+    positions = integers([[t for _, t in places]])
+    turned_q, turned_k = (rotated(x[None], positions, cos, sin, True)[0] for x in (q, k))
+    for row, place in enumerate(places):
+        server.slot(expected, *place).copy_(torch.stack([turned_k[row], v[row]]))
+    server.options["page_table"] = server.options.pop("block_table", None)
+    packing = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k_new"], starts(counts))
+    with flash.without_waiting():
+        out, lse = three.flash_attn_with_kvcache(
+            q, *server.caches, k, v, None, cos, sin, **server.options, **packing, max_seqlen_q=5,
+            causal=True, return_softmax_lse=True,
+        )  # fmt: skip
+    torch.testing.assert_close(server.caches, expected, equal_nan=True)
+    server.judge(
+        out.split(counts), lse.split(counts, 1), turned_q.split(counts), counts, causal=True
+    )
+
+
 @pytest.mark.parametrize("length", [None, 7])
 def test_one_length_for_all(length):
     q, (k, v) = randn(2, 1, 4, HEAD), randn(2, 3, 10, 2, HEAD)
@@ -231,33 +255,37 @@ def test_a_token_without_a_place_harms_no_other_sequence(fault):
     torch.testing.assert_close(server.caches, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("place", ["own", "entries", "table"])
+@pytest.mark.parametrize("place", ["own", "entries", "pages"])
 @pytest.mark.parametrize("rotation", [None, "pairs", "halves"])
-def test_the_kernel_appends_as_pytorch_does(place, rotation):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_kernel_appends_as_pytorch_does(place, rotation, is_packed):
     """With more heads than one program takes, odd sizes, and a padded batch."""
     tensors = {
-        "k": randn(3, 2, 9, 24),
-        "v": randn(3, 2, 9, 80)[..., ::2],
+        "k": randn(3, 2, 19, 24),
+        "v": randn(3, 2, 19, 80)[..., ::2],
         "lengths": integers([3, -2, 0]),
     }
     if place != "own":
-        tensors[place] = integers([[4, 1], [-1, -1], [0, 9]] if place == "table" else [4, 4, 0])
+        tensors[place] = integers([[4, 1], [-1, -1], [0, 9]] if place == "pages" else [4, 4, 0])
     if rotation:
         cos, sin = angles(10)
         tensors |= {
             "q": randn(3, 3, 18, 24),
             "cos": cos,
             "sin": sin,
-            "positions": integers([1, 0, 7]),
+            "first_positions": integers([1, 0, 7]),
         }
-    caches = {"k_cache": randn(5, 4 if place == "table" else 6, 9, 24)}
+    caches = {"k_cache": randn(5, 4 if place == "pages" else 6, 19, 24)}
     caches["v_cache"] = randn(*caches["k_cache"].shape[:3], 40)
-    results = []
-    for module in launch, pytorch:
-        own = {name: x.clone() for name, x in caches.items()}
-        results.append(module.append(tensors | own, rotation == "pairs", True) | own)
-    torch.testing.assert_close(*results)
-    assert not torch.equal(results[0]["v_cache"], caches["v_cache"])
+    if is_packed:
+        tensors |= {name: tensors[name].flatten(0, 1)[None] for name in tensors.keys() & {*"qkv"}}
+        tensors |= {"new_start": starts([3, 0, 2]), "q_start": starts([1, 2, 4])}
+    first, second = (tensors | {name: x.clone() for name, x in caches.items()} for _ in "12")
+    forms, options = forms_of(first), Options(rotation == "pairs")
+    first |= launch.append(first, forms, options)
+    second |= pytorch.append(second, describe(forms, options))
+    torch.testing.assert_close(first, second)
+    assert not torch.equal(first["v_cache"], caches["v_cache"])
 
 
 def test_refusals_come_before_the_cache_is_written():
@@ -280,6 +308,6 @@ def test_refusals_come_before_the_cache_is_written():
     for message, change in refusals.items():
         with pytest.raises(ValueError, match=message):
             two.flash_attn_with_kvcache(**call | server.options | change)
-    with pytest.raises(NotImplementedError, match="cu_seqlens_k_new"):
+    with pytest.raises(ValueError, match=r"k must be \[3, 2, "):
         three.flash_attn_with_kvcache(**call, **server.options, cu_seqlens_k_new=starts([1] * 3))
     torch.testing.assert_close(server.caches, before, rtol=0, atol=0, equal_nan=True)

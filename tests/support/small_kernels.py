@@ -8,7 +8,9 @@ import sys
 
 import torch
 
+from fmha._append import forms_of
 from fmha._append import launch as append
+from fmha._append.step import Options, describe
 from fmha._merge import launch as merge
 from fmha._merge.parts import Part
 from fmha._spec.addressing import Operand
@@ -34,17 +36,28 @@ def streaming_launches():
     ]
 
 
+def append_launches():
+    """Between them they have each way to find a token's place, and each format."""
+    new, numbers = torch.zeros(1, 4, 2, 64).bfloat16(), torch.zeros(2, dtype=torch.int32)
+    common = {"k": new, "v": new, "q": new, "cos": torch.zeros(9, 8), "sin": torch.zeros(9, 8)}
+    packed = dict.fromkeys(["q_start", "new_start"], torch.zeros(3, dtype=torch.int32))
+    float8 = new.to(torch.float8_e4m3fn)
+    flash = {"lengths": numbers, "first_positions": numbers, "k_cache": new, "v_cache": float8}
+    paged = {"k_len": numbers, "pages": torch.zeros(2, 2).int(), "k_scale": torch.zeros(1, 4, 1)}
+    paged |= {"k_cache": float8, "v_cache": float8, "v_scale": torch.zeros(2).double()}
+    padded = {"k_len": numbers, "k_start": numbers, "k_scale_shift": new[..., 0].int()}
+    padded |= {"k_cache": new[..., :16].int(), "v_cache": new[..., :10].int()}
+    steps = [(common | flash, Options(True)), (common | packed | paged, Options(page_size=2))]
+    steps.append((common | packed | padded, Options(rotary_start=48)))
+    return [append.plan(describe(forms_of(tensors), options)) for tensors, options in steps]
+
+
 def other_launches():
     start = Operand.of("start", torch.zeros(4, 2, dtype=torch.int32))
-    step = dict.fromkeys(["k", "v", "k_cache", "v_cache", "q"], torch.zeros(2, 3, 2, 64).half())
-    step |= dict.fromkeys(["lengths", "positions"], torch.zeros(2, dtype=torch.int32))
-    step |= {"table": torch.zeros(2, 2).int(), "cos": torch.zeros(9, 8), "sin": torch.zeros(9, 8)}
     return [
         *(tiles.plan_classify(mask(rows, 5))[1] for rows in (1, 5)),
         *tiles.plan_summarize(start, start, 4)[1],
-        append.plan(
-            tuple((name, x.shape, x.stride(), x.dtype) for name, x in step.items()), True, True
-        ),
+        *append_launches(),
     ]
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmha._append import append
+from fmha._append.step import Options as AppendOptions
 from fmha._spec.flat_heads import check_heads_last
 from fmha._spec.mask import Band, LayoutForm
 from fmha._spec.memory import is_intercepted
@@ -40,6 +41,7 @@ class Tokens(NamedTuple):
     sin: Any = None
     is_interleaved: bool = True
     positions: Tensor | None = None  # For the rotation, if not the cache's lengths.
+    starts: Tensor | None = None  # If they are packed.
 
 
 def step(
@@ -71,7 +73,8 @@ def step(
     lengths = _checked_lengths(cache, count, q, new is not None)
     if new is not None:
         _check_options(q, options)
-        q, lengths = _appended(q, cache._replace(k=k, v=v, lengths=lengths), new, band is not None)
+        cache = cache._replace(k=k, v=v, lengths=lengths)
+        q, lengths = _appended(q, ragged and ragged[0], cache, new, band is not None)
 
     slot = stride = 0
     if table is None:
@@ -162,24 +165,32 @@ def _rows_of(table: Tensor, entries: Tensor) -> Tensor:
     return table[inside].masked_fill((inside != entries)[:, None], -1)
 
 
-def _appended(q: Tensor, cache: Any, new: Tokens, is_causal: bool) -> tuple[Tensor, Tensor]:
+def _appended(
+    q: Tensor, q_start: Tensor | None, cache: Any, new: Tokens, is_causal: bool
+) -> tuple[Tensor, Tensor]:
     """The query, rotated if that was asked for, and the lengths with the new tokens."""
-    _check_tokens(q, cache, new)
+    batched = q if q_start is None else q[None]
+    _check_tokens(batched, cache, new)
     tensors = {"k": new.k, "v": new.v, "k_cache": cache.k, "v_cache": cache.v}
-    if new.k.requires_grad or new.v.requires_grad:
-        tensors.update(k=new.k.detach(), v=new.v.detach())
+    if new.starts is not None:
+        tensors.update(k=new.k[None], v=new.v[None], new_start=new.starts)
     tensors["lengths"] = cache.lengths
     if cache.table is not None:
         is_own = cache.entries is None
-        tensors["table"] = cache.table if is_own else _rows_of(cache.table, cache.entries)
+        tensors["pages"] = cache.table if is_own else _rows_of(cache.table, cache.entries)
     elif cache.entries is not None:
         tensors["entries"] = cache.entries
     if new.cos is not None or new.sin is not None:
-        _check_rotary(q, new)
-        positions = cache.lengths if new.positions is None else new.positions
-        tensors.update(q=q, cos=new.cos.detach(), sin=new.sin.detach(), positions=positions)
-    results = append(tensors, bool(new.is_interleaved), is_causal)
-    return results["rotated"] if "q" in tensors else q, results["new_lengths"]
+        _check_rotary(q, new, cache.lengths.shape[0])
+        tensors.update(q=batched, cos=new.cos, sin=new.sin)
+        if q_start is not None:
+            tensors["q_start"] = q_start
+        if new.positions is not None:
+            tensors["first_positions"] = new.positions
+    results = append(tensors, AppendOptions(bool(new.is_interleaved), is_causal))
+    if "q" in tensors:
+        q = results["rotated"] if q_start is None else results["rotated"][0]
+    return q, results["new_lengths"]
 
 
 def _check_options(q: Tensor, options: Options) -> None:
@@ -192,14 +203,18 @@ def _check_options(q: Tensor, options: Options) -> None:
         check_scores(given, q, None)
 
 
-def _check_tokens(q: Tensor, cache: Cache, new: Tokens) -> None:
+def _check_tokens(q: Tensor, cache: Any, new: Tokens) -> None:
     if not (isinstance(new.k, Tensor) and isinstance(new.v, Tensor)):
         raise ValueError(
             f"k is {type(new.k).__name__} and v is {type(new.v).__name__}; give both as tensors. "
             "The rotary embedding applies only where they are given."
         )
     check_heads_last(q, cache.k, cache.v, HEADS_LAST)
-    rows, dtype, device = (q.shape[0], *new.k.shape[1:2]), q.dtype, q.device
+    count, dtype, device = cache.lengths.shape[0], q.dtype, q.device
+    rows = (count, *new.k.shape[1:2])
+    if new.starts is not None:
+        check_integers("cu_seqlens_k_new", new.starts, 1, count + 1, q)
+        rows = new.k.shape[:1]
     if cache.k.shape[:2] != cache.v.shape[:2] or cache.k.shape[3] != q.shape[-1]:
         raise ValueError(
             f"k_cache is {list(cache.k.shape)} and v_cache {list(cache.v.shape)}; their first axes "
@@ -216,17 +231,17 @@ def _check_tokens(q: Tensor, cache: Cache, new: Tokens) -> None:
             )
 
 
-def _check_rotary(q: Tensor, new: Tokens) -> None:
+def _check_rotary(q: Tensor, new: Tokens, count: int) -> None:
     for name, x in ("rotary_cos", new.cos), ("rotary_sin", new.sin):
         if not isinstance(x, Tensor):
             raise ValueError(f"{name} is {x!r:.40}; give rotary_cos and rotary_sin as tensors.")
-        fits = x.ndim == 2 and x.shape == new.cos.shape and 0 < 2 * x.shape[1] <= q.shape[3]
+        fits = x.ndim == 2 and x.shape == new.cos.shape and 0 < 2 * x.shape[1] <= q.shape[-1]
         if not (
             fits and x.shape[0] and x.dtype in (q.dtype, torch.float32) and x.device == q.device
         ):
             raise ValueError(
                 f"{name} is {x.dtype} {list(x.shape)} on {x.device}; both it and its partner must "
-                f"be [positions, at most {q.shape[3] // 2}], {q.dtype} or float32, on {q.device}."
+                f"be [positions, at most {q.shape[-1] // 2}], {q.dtype} or float32, on {q.device}."
             )
     if new.positions is not None:
-        check_integers("rotary_seqlens", new.positions, 1, q.shape[0], q)
+        check_integers("rotary_seqlens", new.positions, 1, count, q)

@@ -156,9 +156,8 @@ def flash_attn_with_kvcache(
     )
     new = None
     if not (k is v is rotary_cos is rotary_sin is None):
-        new = _cache.Tokens(k, v, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
-        if cu_seqlens_k_new is not None or cu_seqlens_q is not None:
-            refuse(cu_seqlens_k_new=cu_seqlens_k_new, **{"cu_seqlens_q with k and v": True})
+        rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
+        new = _cache.Tokens(k, v, *rotary, cu_seqlens_k_new)
     options = 0.0, softmax_scale, settings(False, sm_margin), modifiers(softcap, None)
     ragged = None if cu_seqlens_q is None else (cu_seqlens_q, max_seqlen_q)
     band = band_of(causal, window_size)
