@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._spec.addressing import unexpanded
-from fmha._spec.float8 import SCALE_TENSORS, broadcastable
+from fmha._spec.float8 import SCALE_TENSORS, broadcastable, varies_within_group
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, output_size
 from fmha._spec.mask import SCORE_TENSORS, Layout
 from fmha._spec.scores import MODIFIERS
@@ -70,6 +70,16 @@ class Geometry(NamedTuple):
         out = (*q[:-1], output_size(query, value))
         lse = (q[0], *(q[2:-1] or (1,)), q[1])
         return cls(heads, q, k, v, out, lse, is_empty=0 in out or 0 in k)
+
+    @classmethod
+    def of_call(cls, tensors: Mapping[str, torch.Tensor], per_head: bool = False) -> "Geometry":
+        """Repeats of a float8 head also count as distinct where each has a scale of its own."""
+        per_head = per_head or any(
+            varies_within_group(tensors[name], tensors[name[0]].shape)
+            for name in SCALE_TENSORS
+            if name in tensors
+        )
+        return cls.of(tensors["q"], tensors["k"], tensors["v"], per_head)
 
     def in_place(self, tensors: Mapping[str, torch.Tensor]) -> "Geometry":
         """The geometry that copies no pages of these `tensors`; see `fmha._spec.pages`."""
@@ -178,6 +188,7 @@ class Geometry(NamedTuple):
 
     def _lower_scale(self, x: torch.Tensor, cache: tuple[int, ...]) -> torch.Tensor:
         """The rows are expanded last, so that no cast or copy stores their repeats."""
+        assert self.heads in (_PLAIN, _DISTINCT) or not varies_within_group(x, cache)
         by_head = unexpanded(broadcastable(x, cache)).float().expand(-1, -1, *cache[2:-1])
         return self._lower_key(by_head.unsqueeze(-1)).squeeze(3).expand(*cache[:2], -1)
 

@@ -97,11 +97,7 @@ class Inputs:
     def _geometry(self, joins_pages: bool, per_head: bool = False) -> Geometry:
         """A call with gradients `joins_pages`: the key's gradient is as large as that copy."""
         tensors = self._tensors()
-        per_head = per_head or any(
-            float8.varies_within_group(tensors[name], tensors[name[0]].shape)
-            for name in tensors.keys() & SCALE_TENSORS
-        )
-        geometry = Geometry.of(self.query, self.key, self.value, per_head)
+        geometry = Geometry.of_call(tensors, per_head)
         return geometry if joins_pages else geometry.in_place(tensors)
 
     def _join_pages(self) -> None:
