@@ -7,7 +7,8 @@
 
 #include <stdint.h>
 
-/* In elements. The last axis is contiguous; keys and values have no `head` axis. */
+/* In elements. The last axis is contiguous; keys and values have no `head` axis. In a paged cache,
+ * `batch` is from one page to the next. */
 typedef struct {
   int64_t batch, row, group, head;
 } fmha_strides;
@@ -50,8 +51,9 @@ typedef struct {
   int32_t head_by_head;   /* A key tile finishes one query head before it starts the next. */
   int32_t query_tiles;    /* For each head, in the backward's workspace. */
   /* Blocks that share the keys of one tile of queries. Above 1, a forward has pieces in
-   * `workspace`, and a backward's dq is zeroed float32. */
+   * `workspace`, and a backward's dq is zeroed float32. With an `agenda`, 0 leaves it to that. */
   int32_t key_splits;
+  int32_t piece_rows;   /* How many rows, each of all heads, the pieces have room for. */
   int32_t packed_heads; /* Of one group, in a forward's tile of queries. 0 counts as 1. */
   /* Of csrc/cuda/short_keys: the warps that serve a group of a sequence, and the keys they hold. */
   int32_t team_warps, team_keys;
@@ -61,6 +63,11 @@ typedef struct {
   int32_t accumulate_grad_bias; /* It is zeroed float32, and is added to. */
   /* A sequence with more is broken: it overflows its slot, or a grid. 0 is no limit. */
   int32_t query_limit, key_limit;
+  /* Read only with `pages`. So many first keys may be the same pages in several sequences. */
+  int32_t page_size, table_width, shared_prefix;
+  /* For an `agenda`: the steps of a main loop that it takes all blocks to read a tile of keys each.
+   */
+  float memory_steps;
 } fmha_problem;
 
 typedef struct {
@@ -77,6 +84,10 @@ typedef struct {
   const int32_t *range_start, *range_end, *range_bounds, *range_reach;
 
   uint32_t* counters; /* Two zeroed words, which are left zeroed. */
+
+  /* A forward over a cache alone. */
+  const int32_t* pages; /* [sequences, table_width], or null. */
+  void* agenda;         /* Scratch, which csrc/cuda/cache/agenda.cuh lays out. */
 
   /* The backward alone. */
   const void* grad_out;

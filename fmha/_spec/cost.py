@@ -44,6 +44,10 @@ class Card(NamedTuple):
         card = _CARDS.get(target.arch, _OTHER_CARD)
         return card._replace(multiprocessors=max(target.multiprocessors, 1))
 
+    def for_workers(self, count: int) -> "Card":
+        """The same memory, behind so many places for a work."""
+        return self._replace(bytes=self.bytes * self.multiprocessors / count, multiprocessors=count)
+
     def memory(self, count: float) -> Estimate:
         return Estimate(count / (self.bytes * self.multiprocessors), "memory")
 

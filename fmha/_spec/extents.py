@@ -9,7 +9,7 @@ from fmha._spec.problem import Problem
 LONGEST_REACH = 2**30
 FEW_QUERIES = 16  # With at most these in a sequence, a call may be a step of decoding.
 MANY_KEYS = 256  # Worth splitting. A value of `rough_length`, so no plan serves both sides of it.
-_CACHES = (MaskPart.PADDED, MaskPart.GAPPY, MaskPart.PAGED)
+CACHES = (MaskPart.PADDED, MaskPart.GAPPY, MaskPart.PAGED)
 
 
 class Extents(NamedTuple):
@@ -87,6 +87,6 @@ def _grain(keys: int) -> int:
 def is_decoding(problem: Problem) -> bool:
     """A few queries a sequence, over a cache or many keys."""
     extents, layout = Extents.of(problem), problem.mask.layout
-    is_cache = layout is not None and layout.kind in _CACHES
+    is_cache = layout is not None and layout.kind in CACHES
     is_long = extents.max_keys >= MANY_KEYS
     return extents.max_queries <= FEW_QUERIES and (is_cache or is_long)

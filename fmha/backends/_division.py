@@ -63,10 +63,14 @@ def shares_sparse_mask(problem: Problem) -> bool:
     return not any(addressing.steps(x)[2] for x in tensors)
 
 
-def piece_bytes(problem: Problem, splits: int) -> int:
-    """A forward's workspace: for each split, a float32 output, and two numbers for each row."""
-    rows = problem.q.shape[:-1].numel()
-    return 4 * splits * rows * (problem.v.shape[-1] + 2) if splits > 1 else 0
+def piece_rows(problem: Problem, splits: int) -> int:
+    """Of a forward that splits every sequence alike."""
+    return splits * problem.q.shape[:2].numel() if splits > 1 else 0
+
+
+def piece_bytes(problem: Problem, rows: int) -> int:
+    """A forward's workspace: for each head of each row, a float32 output and two numbers."""
+    return 4 * rows * problem.q.shape[2:4].numel() * (problem.v.shape[-1] + 2)
 
 
 @functools.lru_cache(64)

@@ -12,6 +12,7 @@ from fmha._spec import addressing, dropout
 from fmha._spec.addressing import VECTOR, VECTOR_BYTES, Operand, is_readable, unexpanded
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
+from fmha._spec.pages import page_stride
 from fmha._spec.problem import Problem
 from fmha._spec.scores import MODIFIERS, scores_of
 from fmha.backends._native_launch import Source, new_params
@@ -110,6 +111,10 @@ def params_of(draft: Draft, multiprocessors: int, p: float | None = None, **fiel
         **{name: _by_head(operands[name]) for name in _BY_HEAD if name in operands},
         **{name: x for name, x in scores_of(problem).items() if not MODIFIERS[name].is_tensor},
     }
+    if (layout := problem.mask.layout) is not None and layout.pages is not None:
+        own |= {"page_size": layout.page_size, "table_width": layout.pages.shape[1]}
+        for x in operands["k"], operands["v"]:
+            own[x.name] = (page_stride(x.shape, x.strides, layout.page_size), *own[x.name][1:])
     if "out" in draft.allocated:  # A tensor map that is stored through needs every stride.
         own["out"] = operands["out"].strides[:-1]
     if bias := operands.get("bias") or operands.get("dense"):

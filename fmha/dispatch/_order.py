@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 
 from fmha._spec.cost import Estimate
-from fmha._spec.extents import FEW_QUERIES, is_decoding
+from fmha._spec.extents import FEW_QUERIES, Extents, is_decoding
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
 from fmha.backends import ck
+from fmha.backends.cutlass._caches import has_agenda, shared_prefix
 
 # Each is a package in fmha.backends that exports FwOp and, if it trains, BwOp.
 BUILT_IN = (
@@ -55,6 +56,8 @@ _WIDEST_FAST_FLOAT32 = 64  # The head size up to which Triton's forward beats `e
 _HEAD_START = {"forward": 1.02, "backward": 1.1}
 _TRITON_HOST_TIME = 6.0  # So many microseconds longer than the others' its launches take the host.
 _MOST_DECODED_QUERIES = 64  # The decoders' rates were fitted up to here.
+_WIDEST_DECODED = 256  # The head size up to which there is a native decoder.
+_FEWEST_WGMMA_ROWS = 64  # Queries times the heads of a group, from which mma.sync sets its pace.
 
 
 def built_in_order(
@@ -72,6 +75,8 @@ def built_in_order(
     demoted = _demoted(target, problem, direction)
     general.sort(key=demoted.__contains__)
     usual = [*split_k, *general] if is_decoding(problem) else [*general, *split_k]
+    if target.vendor == "nvidia" and _suits_tiles(problem, target):
+        usual.sort(key=lambda name: name != "cutlass")
     fixed = demoted | _unranked(problem, direction, split_k)
     if target.arch != "sm90":
         fixed.add("triton")  # Its rates are those of Hopper's instructions.
@@ -85,10 +90,18 @@ def built_in_order(
     return (*(next(fastest) if name in times else name for name in usual), fallback)
 
 
+def _suits_tiles(problem: Problem, target: Target) -> bool:
+    """Whether `cutlass` should beat the split-K backends however few the queries are."""
+    call = Extents.of(problem)
+    has_many_rows = call.max_queries * call.heads >= _FEWEST_WGMMA_ROWS and has_agenda(problem)
+    suits_wgmma = target.arch == "sm90" and (has_many_rows or call.key_dim > _WIDEST_DECODED)
+    return suits_wgmma or (shared_prefix(problem) > 0 and call.sequences > 1)
+
+
 def _unranked(problem: Problem, direction: str, split_k: tuple[str, ...]) -> set[str]:
     """The backends that keep their usual place, since an estimate would miss what matters."""
-    if problem.mask.layout is not None:
-        return set(split_k)  # Only they divide a ragged batch by lengths that the host lacks.
+    if problem.mask.layout is not None:  # These divide a batch by lengths that the host lacks.
+        return {*split_k, *["cutlass"] * (direction == "forward" and has_agenda(problem))}
     if problem.q.shape[1] > _MOST_DECODED_QUERIES:
         return set(split_k)
     if direction == "forward" and problem.q.shape[1] <= FEW_QUERIES:

@@ -13,6 +13,7 @@ from fmha.backends.cutlass import _families
 
 FAMILIES = {
     "hopper": _families.HOPPER,
+    "hopper-wide": _families.HOPPER_WIDE,
     "mma-sync": _families.MMA_SYNC,
     "short-keys": _families.SHORT_KEYS,
 }
@@ -24,7 +25,7 @@ def held_to(name):
     ops = fmha.MemoryEfficientAttentionCutlassOp if cases.ON_GPU else warps_on_cpu.simulated("sm90")
     if not (ops in cases.OPS if cases.ON_GPU else shutil.which("g++")):
         pytest.skip("needs an NVIDIA GPU and nvcc, or else g++")
-    if name == "hopper" and not ops[0]._machine(target_of(cases.DEVICE)).has_wgmma:
+    if name.startswith("hopper") and not ops[0]._machine(target_of(cases.DEVICE)).has_wgmma:
         pytest.skip("needs a Hopper GPU")
 
     class Held:

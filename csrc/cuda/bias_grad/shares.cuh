@@ -19,7 +19,7 @@ struct Shares {
 template <class Element>
 __global__ void __launch_bounds__(kShareThreads) attention_add_shares(const Shares params) {
   const int64_t first = int64_t{blockIdx.x} * kShareThreads * kShareRun + threadIdx.x;
-  sm90::wait_for_previous_kernel();
+  wait_for_previous_kernel();
   float sums[kShareRun] = {};
 #pragma unroll 4
   for (int split = 0; split < params.splits; ++split) {

@@ -37,6 +37,30 @@ FMHA_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // Tells the compiler that all lanes hold the same value, so that it may use a uniform register.
 FMHA_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Of the values in this lane and those before it.
+FMHA_DEVICE int running_total(int value) {
+  FMHA_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
+// Programmatic dependent launch, from sm90 on: a kernel sets itself up while the one before it
+// drains, and touches none of that one's memory before this returns.
+FMHA_DEVICE void wait_for_previous_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+FMHA_DEVICE void let_next_kernel_start() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 // One instruction; exp2f adds three more to handle subnormal results.
 FMHA_DEVICE float fast_exp2(float x) {
   float result;

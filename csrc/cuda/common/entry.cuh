@@ -58,6 +58,7 @@ struct LaunchShape {
   int shared_bytes = 0;
   // The kernel may start before the previous one ends, and waits for it itself (sm90 and later).
   bool overlaps_previous = false;
+  unsigned cluster_blocks = 1;  // More also takes sm90.
 };
 
 template <class Params>
@@ -68,15 +69,17 @@ Error launch(void (*kernel)(Params), const Params& params, LaunchShape shape, cu
                                 arguments, shape.shared_bytes, stream),
                "launching a kernel");
 #else
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = shape.overlaps_previous;
+  attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
-  config.attrs = &overlap;
-  config.numAttrs = shape.overlaps_previous ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = shape.cluster_blocks > 1 ? 2 : shape.overlaps_previous;
 
   // A kernel's shared memory must be reserved on each device, which is too slow for every launch.
   static thread_local std::tuple<decltype(kernel), int, int> reserved;

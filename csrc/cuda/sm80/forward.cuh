@@ -3,9 +3,11 @@
 // The warps may serve different heads of a group, which then share the keys that the block loads.
 #pragma once
 
+#include "cuda/cache/merge.cuh"
+#include "cuda/cache/planning.cuh"
 #include "cuda/common/softmax.cuh"
+#include "cuda/sm80/cache.cuh"
 #include "cuda/sm80/results.cuh"
-#include "cuda/sm80/schedule.cuh"
 
 namespace fmha::sm80::forward {
 
@@ -15,6 +17,13 @@ struct Shared {
   Tile<typename C::Element, C::kTileKeys, C::kKeyDim> k[C::kStages];
   Tile<typename C::Element, C::kTileKeys, C::kValueDim> v[C::kStages];
 };
+
+template <class C>
+FMHA_DEVICE Share share_of(const Params<kQueryAxis, C::kTileQueries>& params) {
+  const Sequences call = params.call();
+  if constexpr (C::kCache) return share_of_cache(call, C::kTileQueries / call.problem.packed_heads);
+  return {params.schedule.work(call), params.schedule.splits, Pieces::kWhole, INT_MAX};
+}
 
 // With two stages, the next keys and values arrive during a whole step, behind one barrier. With
 // one, values arrive during Q K^T and the next keys during P V, which takes two.
@@ -33,7 +42,8 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
 
   const Sequences call = params.call();
   UnownedRows(call, threadIdx.x, kThreads).clear_output<Element>();
-  const Work work = params.schedule.work(call);
+  const Share share = share_of<C>(params);
+  const Work& work = share.work;
   if (work.rows.empty()) return;
   Shared<C>& shared = shared_storage<Shared<C>>();
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
@@ -44,17 +54,29 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   const Site site{work.site.sequence, work.site.group, head};
   const Inputs<Element> inputs{call, site};
   const Matrix<Element> k = inputs.k(), v = inputs.v();
-  const auto fetch = [&](auto& tile, const Matrix<Element>& matrix, const Step& step) {
-    if (step.exists()) tile.template fill<kThreads>(matrix.from(step.first));
+  const auto look_up = [&](const Step& step) {
+    if constexpr (C::kCache) {
+      return CacheStep<C::kTileKeys, kThreads>(call, share, step);
+    } else {
+      return step;
+    }
+  };
+  const auto fetch = [&](auto& tile, bool of_keys, const auto& step) {
+    if constexpr (C::kCache) {
+      if (step.exists()) step.fill(tile, call, site.group, of_keys);
+    } else {
+      if (step.exists()) tile.template fill<kThreads>((of_keys ? k : v).from(step.first));
+    }
     commit_copies();
   };
+  constexpr bool kKeys = true, kValues = false;
 
   if (has_rows) shared.q[warp].template fill<kWarpSize>(inputs.q().from(row));
-  Walk<kQueryAxis, C::kTileQueries, C::kTileKeys, C::kSparse> walk(call, work,
-                                                                   params.schedule.splits);
-  Step step = walk.next();
-  fetch(shared.k[0], k, step);
-  if constexpr (kTwoStages) fetch(shared.v[0], v, step);
+  Walk<kQueryAxis, C::kTileQueries, C::kTileKeys, C::kSparse> walk(call, work, share.splits,
+                                                                   share.end_key);
+  auto step = look_up(walk.next());
+  fetch(shared.k[0], kKeys, step);
+  if constexpr (kTwoStages) fetch(shared.v[0], kValues, step);
 
   const Dropout dropout = Dropout::load<C::kDropout>(call.problem, call.buffers);
   const float log2_scale = call.problem.scale * kLog2E;
@@ -72,9 +94,9 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   if constexpr (C::kHoldsQueries) held_queries.load(shared.q[warp], 0);
 
   for (int stage = 0; step.exists(); stage = kTwoStages ? 1 - stage : 0) {
-    const Step next = walk.next();
-    if constexpr (kTwoStages) fetch(shared.k[1 - stage], k, next);
-    fetch(shared.v[kTwoStages ? 1 - stage : 0], v, kTwoStages ? next : step);
+    const auto next = look_up(walk.next());
+    if constexpr (kTwoStages) fetch(shared.k[1 - stage], kKeys, next);
+    fetch(shared.v[kTwoStages ? 1 - stage : 0], kValues, kTwoStages ? next : step);
 
     const bool takes_part = seen.contains(step.first);
     Scores scores(call, site, row, step.first, /*warp=*/0);
@@ -88,7 +110,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
     }
     if constexpr (!kTwoStages) {
       await_copies();
-      fetch(shared.k[0], k, next);
+      fetch(shared.k[0], kKeys, next);
     }
     if (takes_part) {
       scores.spread_bias();
@@ -116,18 +138,33 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   }
 
   if (!has_rows) return;
+  const int piece = C::kCache ? share.piece : Pieces{call}.of(site.sequence, work.split);
   FMHA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    write_share<C>(call, site, work.split, row + f * kFragmentRows, 0, output[f], softmax[f]);
+    write_share<C>(call, site, piece, row + f * kFragmentRows, 0, output[f], softmax[f]);
   }
 }
 
 template <class C>
 Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
   const Sequences call{problem, buffers};
-  const int splits = std::max(problem.key_splits, 1);
-  FMHA_TRY((launch_tiles<C, Shared<C>>(attention_forward<C>, call, 1, splits, stream)));
-  return merge_pieces<C>(call, stream);
+  const MergeParams merge = MergeParams::of<C>(call);
+  if constexpr (C::kCache) {
+    static_assert(sizeof(Shared<C>) <= C::kSharedLimit);
+    const cache::Tiling tiling = tiling_of_cache(problem, C::kTileQueries, C::kTileKeys,
+                                                 C::kResidentBlocks * problem.multiprocessors);
+    Params<kQueryAxis, C::kTileQueries> params{problem, buffers};
+    params.schedule.packed_heads = problem.packed_heads;
+    FMHA_TRY(cache::plan</*kOverlaps=*/false>(call, tiling, stream));
+    FMHA_TRY(launch(attention_forward<C>, params,
+                    {unsigned(tiling.most_works), C::kWarps * kWarpSize, sizeof(Shared<C>)},
+                    stream));
+    return cache::merge<typename C::Element>(merge, stream, /*overlaps_previous=*/false);
+  } else {
+    const int splits = std::max(problem.key_splits, 1);
+    FMHA_TRY((launch_tiles<C, Shared<C>>(attention_forward<C>, call, 1, splits, stream)));
+    return merge_pieces<typename C::Element>(merge, stream);
+  }
 }
 
 }  // namespace fmha::sm80::forward

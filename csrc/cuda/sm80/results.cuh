@@ -58,17 +58,17 @@ FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, const D
   store_lse(call, site, row, has_lse ? to.rows : 0, totals.lse);
 }
 
-// The same, unless the keys are split: then it is one split's piece.
+// The same, unless the sequence's rows have a `piece` to go to.
 template <class C, int kColumns, class Softmax>
-FMHA_DEVICE void write_share(Sequences call, const Site& site, int split, int row, int column,
+FMHA_DEVICE void write_share(Sequences call, const Site& site, int piece, int row, int column,
                              Fragment<kColumns>& output, const Softmax& softmax) {
-  if (call.problem.key_splits <= 1) {
+  if (piece == Pieces::kWhole) {
     return write_output<C>(call, site, row, output_destination(call, site, row, column),
                            column == 0, output, softmax.finish(call.problem.scale));
   }
-  const Destination to = Pieces{call}.destination(site, split, row, column);
+  const Destination to = Pieces{call}.destination(site, piece, row, column);
   store_as<float>(output, to);
-  Pieces{call}.store_totals(site, split, row, column == 0 ? to.rows : 0, softmax);
+  Pieces{call}.store_totals(site, piece, row, column == 0 ? to.rows : 0, softmax);
 }
 
 }  // namespace fmha::sm80

@@ -148,10 +148,12 @@ class Walk {
   LiveTiles live_;
 
  public:
-  FMHA_DEVICE Walk(Sequences call, const Work& work, int splits)
+  // It goes no further than position `end`.
+  FMHA_DEVICE Walk(Sequences call, const Work& work, int splits, int end = INT_MAX)
       : call_(call),
         work_(work),
-        tiles_(tiles_over<kTile>(reach(call, work)).share(work.split, splits)),
+        tiles_(tiles_over<kTile>(intersect(reach(call, work), {INT_MIN, end}))
+                   .share(work.split, splits)),
         heads_(kOwned == kQueryAxis ? 1 : call.problem.heads),
         step_{tiles_.begin * kTile, tiles_.empty() ? heads_ : 0, false},
         live_(heads_ * (tiles_.end - tiles_.begin)) {}

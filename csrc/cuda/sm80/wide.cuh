@@ -4,6 +4,7 @@
 // backward needs no scratch for dQ, dK or dV, and without splits it adds in a fixed order.
 #pragma once
 
+#include "cuda/common/merge.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm80/row_passes.cuh"
 #include "cuda/sm80/stream.cuh"
@@ -135,8 +136,8 @@ FMHA_DEVICE void write_slice(Sequences call, const Work& work, Sums<typename C::
     softmax.pool_sums();
     FMHA_UNROLL
     for (int f = 0; f < Grid::kFragments; ++f) {
-      write_share<C>(call, work.site, work.split, row + f * kFragmentRows, column, sums[f],
-                     softmax[f]);
+      write_share<C>(call, work.site, Pieces{call}.of(work.site.sequence, work.split),
+                     row + f * kFragmentRows, column, sums[f], softmax[f]);
     }
   } else if constexpr (C::kPass == kQueryGradient) {
     write_gradient<Element>(
@@ -207,7 +208,8 @@ Error run_pass(const fmha_problem& problem, const fmha_buffers& buffers, cudaStr
   FMHA_TRY(
       (launch_tiles<C, Shared<C>>(attention_wide<C>, {problem, buffers},
                                   ceil_div(C::result_dim(problem), C::kSlice), splits, stream)));
-  if constexpr (kPass == kOutput) return merge_pieces<C>({problem, buffers}, stream);
+  if constexpr (kPass == kOutput)
+    return merge_pieces<typename C::Element>(MergeParams::of<C>({problem, buffers}), stream);
   return nullptr;
 }
 

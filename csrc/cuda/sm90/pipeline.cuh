@@ -168,11 +168,6 @@ struct Turns {
   }
 };
 
-// Programmatic dependent launch: a kernel sets itself up while the one before it drains, and
-// touches no global memory before this returns.
-FMHA_DEVICE void wait_for_previous_kernel() { cudaGridDependencySynchronize(); }
-FMHA_DEVICE void let_next_kernel_start() { cudaTriggerProgrammaticLaunchCompletion(); }
-
 // What the block was launched with, less the producer's share, among the consumers.
 constexpr int consumer_registers(int warpgroups, int producer_registers) {
   const int at_launch = 65536 / ((warpgroups + 1) * kWarpgroupThreads) / 8 * 8;

@@ -30,6 +30,14 @@ struct Assignment {
   int place;
 };
 
+// Heads with equally many tiles, and a ticket counted from the first of those.
+struct Share {
+  int sequence;  // Negative when the work has run out.
+  int heads;
+  int tiles;
+  int ticket;
+};
+
 // A block finds its first tile from a cold instruction cache, and a plain division is long.
 using Divisor = cutlass::FastDivmod;
 
@@ -99,39 +107,6 @@ class Scheduler {
             found.place};
   }
 
- private:
-  // Heads with equally many tiles, and a ticket counted from the first of those.
-  struct Share {
-    int sequence;  // Negative when the work has run out.
-    int heads;
-    int tiles;
-    int ticket;
-  };
-
-  // With equal lengths, the batch is more heads of one sequence.
-  FMHA_DEVICE static Share whole_batch(const Schedule& schedule, int ticket) {
-    const int heads = schedule.batch * schedule.heads;
-    ticket += min(ticket, schedule.whole_sections * schedule.tiles) * (schedule.section_heads - 1);
-    return {ticket < heads * schedule.tiles ? 0 : -1, heads, schedule.tiles, ticket};
-  }
-
-  template <class CountTiles>
-  FMHA_DEVICE Share find_sequence(const Schedule& schedule, int ticket, CountTiles count_tiles) {
-    for (; window_sequence_ < schedule.sequences; window_sequence_ += kWarpSize) {
-      const int own = window_sequence_ + lane_index();
-      const int tiles = own < schedule.sequences ? count_tiles(own) : 0;
-      const int end = window_ticket_ + running_total(tiles) * schedule.heads;
-      const int passed = __popc(__ballot_sync(kAllLanes, end <= ticket));
-      if (passed < kWarpSize) {
-        const int found_tiles = __shfl_sync(kAllLanes, tiles, passed);
-        const int begin = __shfl_sync(kAllLanes, end, passed) - found_tiles * schedule.heads;
-        return {window_sequence_ + passed, schedule.heads, found_tiles, ticket - begin};
-      }
-      window_ticket_ = __shfl_sync(kAllLanes, end, kWarpSize - 1);
-    }
-    return {-1};
-  }
-
   FMHA_DEVICE static Assignment locate(const Schedule& schedule, const Share& share) {
     const unsigned tiles = share.tiles, sections = schedule.section_heads.divide(share.heads);
     const unsigned draining = min(ceil_div(schedule.drain_slots, tiles), sections);
@@ -156,13 +131,29 @@ class Scheduler {
     return {share.sequence, head, int(place)};
   }
 
-  FMHA_DEVICE static int running_total(int value) {
-    FMHA_UNROLL
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane_index() >= distance) value += before;
+ private:
+  // With equal lengths, the batch is more heads of one sequence.
+  FMHA_DEVICE static Share whole_batch(const Schedule& schedule, int ticket) {
+    const int heads = schedule.batch * schedule.heads;
+    ticket += min(ticket, schedule.whole_sections * schedule.tiles) * (schedule.section_heads - 1);
+    return {ticket < heads * schedule.tiles ? 0 : -1, heads, schedule.tiles, ticket};
+  }
+
+  template <class CountTiles>
+  FMHA_DEVICE Share find_sequence(const Schedule& schedule, int ticket, CountTiles count_tiles) {
+    for (; window_sequence_ < schedule.sequences; window_sequence_ += kWarpSize) {
+      const int own = window_sequence_ + lane_index();
+      const int tiles = own < schedule.sequences ? count_tiles(own) : 0;
+      const int end = window_ticket_ + running_total(tiles) * schedule.heads;
+      const int passed = __popc(__ballot_sync(kAllLanes, end <= ticket));
+      if (passed < kWarpSize) {
+        const int found_tiles = __shfl_sync(kAllLanes, tiles, passed);
+        const int begin = __shfl_sync(kAllLanes, end, passed) - found_tiles * schedule.heads;
+        return {window_sequence_ + passed, schedule.heads, found_tiles, ticket - begin};
+      }
+      window_ticket_ = __shfl_sync(kAllLanes, end, kWarpSize - 1);
     }
-    return value;
+    return {-1};
   }
 };
 

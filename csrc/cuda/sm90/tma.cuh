@@ -32,7 +32,8 @@ struct TensorView {
   fmha_strides strides;
   int batch, rows, groups, heads, dim;
   bool ragged;
-  int skipped = 0;  // Leading rows that count as outside it. Not if it is ragged.
+  int skipped = 0;    // Leading rows that count as outside it. Not if it is ragged.
+  int64_t place = 0;  // If not 0, what the batch axis of a ragged map steps by, `rows` times.
 
   static TensorView of_queries(Sequences call, const void* data, fmha_strides strides, int dim) {
     const fmha_problem& p = call.problem;
@@ -110,7 +111,7 @@ struct TensorMap {
   int rewind;  // The position on the last axis.
 
   // The rows may be shared by several heads, one after another, if those are `head_step` 1 apart.
-  Error encode(const TensorView& view, unsigned heads = 1) {
+  Error encode(const TensorView& view, unsigned heads = 1, unsigned rows = kRows) {
     constexpr int64_t kElementBytes = 2;
     const fmha_strides& s = view.strides;
     const int64_t head_stride = view.heads > 1 ? s.head : 0,
@@ -127,6 +128,7 @@ struct TensorMap {
     rewind = view.ragged ? kRaggedRows : 0;
 
     const cuuint64_t row_bytes = s.row * kElementBytes;
+    const cuuint64_t place_bytes = view.place ? view.place * kElementBytes : row_bytes;
     const cuuint64_t sizes[] = {cuuint64_t(view.dim),
                                 cuuint64_t(view.ragged ? kRaggedRows : view.rows - view.skipped),
                                 cuuint64_t(units),
@@ -135,9 +137,9 @@ struct TensorMap {
                                                         : 1),
                                 cuuint64_t(rewind + 1)};
     const cuuint64_t strides[] = {row_bytes, cuuint64_t(unit * kElementBytes),
-                                  view.ragged ? row_bytes : s.batch * kElementBytes,
+                                  view.ragged ? place_bytes : s.batch * kElementBytes,
                                   view.ragged ? UINT64_MAX / kRaggedRows + 1 - row_bytes : 0};
-    const cuuint32_t box[] = {Tile::kPanelColumns, kRows / heads, heads, 1, 1};
+    const cuuint32_t box[] = {Tile::kPanelColumns, rows / heads, heads, 1, 1};
     const cuuint32_t steps[] = {1, 1, 1, 1, 1};
     constexpr CUtensorMapSwizzle kSwizzle = Tile::kRowBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                             : Tile::kRowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

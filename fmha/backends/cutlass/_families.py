@@ -18,6 +18,10 @@ from fmha.backends.cutlass._sm90 import backward as sm90_backward
 from fmha.backends.cutlass._sm90 import forward as sm90_forward
 from fmha.backends.cutlass._sm90 import tuning as sm90_tuning
 from fmha.backends.cutlass._sm90 import variants as sm90_variants
+from fmha.backends.cutlass._sm90_wide import forward as wide_forward
+from fmha.backends.cutlass._sm90_wide import variants as wide_variants
+
+_SHORT_PAGE_RUN = 8  # Pages that are no multiple of this come to TMA in small pieces.
 
 
 class Pass(Protocol):
@@ -34,14 +38,14 @@ class Pass(Protocol):
 class Family(NamedTuple):
     """Kernels that are written together, for one generation of instructions or one kind of call.
 
-    A variant is one compiled form of them. It has `scores`, `forward_unit()` and
-    `backward_unit(deterministic)`.
+    A variant is one compiled form of them. It has `scores`, `forward_unit()` and, unless the
+    family has no backward, `backward_unit(deterministic)`.
     """
 
     variant_for: Callable[[Needs, Machine], Any]  # None where the family cannot serve.
     head_sizes: Sequence[tuple[int, int]]  # Those that it has variants of.
     forward: Pass
-    backward: Pass
+    backward: Pass | None
     always_wins: tuple[str, ...] = ()  # The directions in which later families need not be asked.
     head_start: float = 1.0  # By this factor another must be faster, to be worth its compile.
 
@@ -53,6 +57,9 @@ HOPPER = Family(
     sm90_backward,
     always_wins=("forward",),
     head_start=1.08,
+)
+HOPPER_WIDE = Family(
+    wide_variants.variant_for, wide_variants.HEAD_SIZES, wide_forward, None, head_start=1.08
 )
 MMA_SYNC = Family(
     sm80_variants.variant_for,
@@ -73,9 +80,11 @@ def able(
 ) -> Iterator[tuple[Family, Any]]:
     """Those that could run a call of some length, each with its variant."""
     for family in families:
-        if (variant := family.variant_for(needs, machine)) is not None:
+        if getattr(family, direction) and (variant := family.variant_for(needs, machine)):
             yield family, variant
-            if direction in family.always_wins:
+            is_usual = needs.page_size % _SHORT_PAGE_RUN == 0
+            # Under a forced split count, the rest of the batch may not decide the kernel.
+            if machine.forced_splits or (direction in family.always_wins and is_usual):
                 return
 
 

@@ -10,6 +10,7 @@ from fmha._spec.mask import MaskSpec
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
 from fmha.backends._native_training import ScoreKind, score_kind
+from fmha.backends.cutlass import _caches
 
 # Bytes of shared memory that a block may use: sm86, sm89 and sm120; sm80; sm90 and sm100.
 SMALL, MEDIUM, LARGE = SHARED_LIMITS = (99 * 1024, 163 * 1024, 227 * 1024)
@@ -19,13 +20,15 @@ WGMMA_ELEMENTS = {torch.float16: "cutlass::half_t", torch.bfloat16: "cutlass::bf
 
 
 class Machine(NamedTuple):
-    """What the kernels need to know of a GPU."""
+    """What the kernels need to know of a GPU, and of how an op holds them to it."""
 
     arch: str  # As nvcc spells it.
     shared_limit: int  # One of `SHARED_LIMITS`.
     wide_atomics: bool
     has_wgmma: bool
     card: Card
+    has_clusters: bool = False
+    forced_splits: int = 0  # Of every sequence in a cache. With 0, the device chooses.
 
     @property
     def multiprocessors(self) -> int:
@@ -36,11 +39,12 @@ class Machine(NamedTuple):
     def of(target: Target) -> "Machine":
         major, minor = target.capability or (8, 0)
         limit = max((x for x in SHARED_LIMITS if x <= target.shared_memory), default=SMALL)
-        return Machine(f"{major}{minor}", limit, major >= 9, major == 9, Card.of(target))
+        arch, card = f"{major}{minor}", Card.of(target)
+        return Machine(arch, limit, major >= 9, major == 9, card, has_clusters=major >= 9)
 
 
 class Needs(NamedTuple):
-    """What selects a compiled kernel. Lengths, layouts and bands do not."""
+    """What selects a compiled kernel. Lengths and bands do not."""
 
     dtype: torch.dtype
     sizes: tuple[int, int]  # Of a key's head and a value's.
@@ -49,6 +53,10 @@ class Needs(NamedTuple):
     sparse: bool = False  # There are tiles to skip, under a dense mask or key ranges.
     has_positive_scale: bool = True
     hides_leading_keys: bool = False
+    cache: bool = False  # A forward follows an agenda.
+    page_size: int = 0
+    has_countable_places: bool = True
+    has_mask_tensors: bool = False
 
     @staticmethod
     def of(problem: Problem) -> "Needs":
@@ -56,7 +64,10 @@ class Needs(NamedTuple):
         sizes = q.shape[-1], problem.v.shape[-1]
         sparse = mask.dense is not None or mask.tiles is not None or mask.ranges is not None
         flags = sparse, problem.scale > 0, hides_leading_keys(mask)
-        return Needs(q.dtype, sizes, problem.p > 0, score_kind(problem), *flags)
+        page_size = 0 if mask.layout is None else mask.layout.page_size
+        cache = _caches.has_agenda(problem), page_size, _caches.has_countable_places(problem)
+        rest = *flags, *cache, not mask.is_positional
+        return Needs(q.dtype, sizes, problem.p > 0, score_kind(problem), *rest)
 
 
 def hides_leading_keys(mask: MaskSpec) -> bool:

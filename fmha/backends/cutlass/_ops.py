@@ -3,6 +3,8 @@
 import itertools
 from typing import Any, ClassVar
 
+from typing_extensions import Self
+
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._ops.draft import Draft
 from fmha._spec.cost import Estimate
@@ -11,8 +13,16 @@ from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._native_training import MAX_LENGTH, ScoreKind, copies, must_copy_bias
-from fmha.backends.cutlass import _bias_grad, _families
-from fmha.backends.cutlass._families import HOPPER, MMA_SYNC, SHORT_KEYS, Choice, Family
+from fmha.backends._split_count import split_count_faults, with_splits
+from fmha.backends.cutlass import _agenda, _bias_grad, _caches, _families
+from fmha.backends.cutlass._families import (
+    HOPPER,
+    HOPPER_WIDE,
+    MMA_SYNC,
+    SHORT_KEYS,
+    Choice,
+    Family,
+)
 from fmha.backends.cutlass._machine import ELEMENTS, Machine, Needs
 from fmha.native import _load
 from fmha.native._compile import BuildScope, Unit
@@ -35,7 +45,7 @@ class _NativeOp(GeneralOp):
     SUPPORTS_ATTN_BIAS_GRAD = True
     FUSES_SINKS = True
 
-    _FAMILIES: ClassVar[tuple[Family, ...]] = (SHORT_KEYS, HOPPER, MMA_SYNC)
+    _FAMILIES: ClassVar[tuple[Family, ...]] = (SHORT_KEYS, HOPPER, HOPPER_WIDE, MMA_SYNC)
 
     @classmethod
     def _machine(cls, target: Target) -> Machine:
@@ -79,9 +89,11 @@ class _NativeOp(GeneralOp):
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
         if target.capability not in OLDEST_NVCC:
             return []
-        masks = [(ScoreKind.PLAIN, False)]
+        # The kind of scores, whether a mask may be sparse, and whether the keys are a cache.
+        masks = [(ScoreKind.PLAIN, False, False), (ScoreKind.PLAIN, False, True)]
         if selection.masks:
-            masks += [(ScoreKind.STAGED_BIAS, False), *((kind, True) for kind in ScoreKind)]
+            masks += [(ScoreKind.STAGED_BIAS, False, False), *((x, True, False) for x in ScoreKind)]
+            masks += [(ScoreKind.ANY_TERMS, False, True), (ScoreKind.CAPPED, False, True)]
         every = itertools.product(
             selection.dtypes,
             selection.head_sizes or [size for x in cls._FAMILIES for size in x.head_sizes],
@@ -91,8 +103,9 @@ class _NativeOp(GeneralOp):
         )
         return [
             unit
-            for dtype, sizes, dropout, mask, is_ordered in every
-            for needs in [Needs(dtype, sizes, dropout, *mask)]
+            for dtype, sizes, dropout, (scores, sparse, cache), is_ordered in every
+            if not (cache and (dropout or cls._DIRECTION == "backward"))
+            for needs in [Needs(dtype, sizes, dropout, scores, sparse, cache=cache)]
             for unit in cls._units_at_any_length(
                 needs, cls._machine(target), is_ordered, bool(needs.scores)
             )
@@ -141,12 +154,38 @@ class FwOp(_NativeOp, AttentionFwOpBase):
     """On TMA and wgmma where Hopper allows, else on mma.sync. Results repeat bit for bit."""
 
     NAME = "cutlassF"
+    SUPPORTED_MASK_PARTS = frozenset(MaskPart)
+    SUPPORTS_PAGE_AXIS = True
+    # The most pieces of every sequence in a cache. With None, the cuts follow the whole batch.
+    SPLIT_K: ClassVar[int | None] = None
     _TAKES_ANY_KEY_LENGTH = _MAY_SKIP_LSE = True
+
+    @classmethod
+    def get_operator(cls, splitk: int | None) -> type[Self]:
+        """The op that cuts every sequence into `splitk` pieces, whatever else is in the batch."""
+        return with_splits(cls, splitk)
+
+    @classmethod
+    def _machine(cls, target: Target) -> Machine:
+        return super()._machine(target)._replace(forced_splits=cls.SPLIT_K or 0)
+
+    @classmethod
+    def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
+        reasons = _caches.paging_reasons(problem) + split_count_faults("SPLIT_K", cls.SPLIT_K)
+        if cls.SPLIT_K and not reasons:
+            reasons += _agenda.forced_split_reasons(problem, cls.SPLIT_K)
+        if reasons or (reasons := super().problem_reasons(problem, target)):
+            return reasons
+        if _caches.has_agenda(problem) and cls._choice(problem, target) is None:
+            sizes = f"{problem.q.shape[-1]} and {problem.v.shape[-1]}"
+            return [f"head sizes are {sizes}; too wide here for pages or a split count"]
+        return []
 
     @classmethod
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
         problem, target = draft.problem, draft.target
-        if needs_gradient and (later := cls._choice(problem, target, "backward")):
+        may_follow = needs_gradient and problem.mask.parts <= BwOp.SUPPORTED_MASK_PARTS
+        if may_follow and (later := cls._choice(problem, target, "backward")):
             _load.build_in_background(later.variant.backward_unit(problem.deterministic))
         _, family, variant = cls._choice(problem, target)
         family.forward.plan(draft, variant, cls._machine(target))

@@ -8,7 +8,7 @@ from fmha._ops.draft import Draft
 from fmha._spec.cost import Estimate
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
-from fmha.backends._division import piece_bytes
+from fmha.backends._division import piece_bytes, piece_rows
 from fmha.backends.triton import _backward, _division, _forward, _operands
 from fmha.backends.triton._arguments import MAX_LENGTH
 from fmha.native import _triton_support
@@ -53,7 +53,8 @@ class FwOp(_TritonOp, AttentionFwOpBase):
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
         copies = _copies(query=problem.q, key=problem.k, value=problem.v)
-        return Resources(copies, piece_bytes(problem, _division.forward(problem, target).splits))
+        rows = piece_rows(problem, _division.forward(problem, target).splits)
+        return Resources(copies, piece_bytes(problem, rows))
 
     @classmethod
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:

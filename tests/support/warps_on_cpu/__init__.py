@@ -95,7 +95,8 @@ def _simulated_kernel(unit, symbol):
 
 
 def small_machine(target):
-    return Machine.of(dataclasses.replace(target, multiprocessors=MULTIPROCESSORS))
+    small = Machine.of(dataclasses.replace(target, multiprocessors=MULTIPROCESSORS))
+    return small._replace(has_clusters=False)  # Blocks run one after another.
 
 
 @functools.cache
@@ -120,7 +121,7 @@ def simulated(arch, *families):
 
         @classmethod
         def _machine(cls, target):
-            return small_machine(gpu)
+            return small_machine(gpu)._replace(forced_splits=super()._machine(gpu).forced_splits)
 
         @classmethod
         def _plan(cls, draft, *arguments):

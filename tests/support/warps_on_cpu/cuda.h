@@ -157,6 +157,11 @@ T __shfl_sync(uint32_t, T value, int lane, int width = 32) {
   const int source = threadIdx.x % 32 / width * width + (lane & (width - 1));
   return bits_as<T>(gather(bits_as<uint32_t>(value))[source]);
 }
+inline int64_t __shfl_sync(uint32_t lanes, int64_t value, int lane) {
+  const uint32_t low = __shfl_sync(lanes, uint32_t(value), lane);
+  return int64_t{__shfl_sync(lanes, int(value >> 32), lane)} << 32 | low;
+}
+
 namespace warps_on_cpu::ptx {
 
 inline void movmatrix_sync_aligned_m8n8_trans_b16(uint32_t& to, uint32_t from) {
@@ -185,6 +190,14 @@ inline int __reduce_add_sync(uint32_t, uint32_t value) {
   for (int lane = 0; lane < 32; ++lane) sum += words[lane];
   return sum;
 }
+inline int __reduce_max_sync(uint32_t, int value) {
+  const auto* const words = reinterpret_cast<const int*>(warps_on_cpu::gather(value));
+  for (int lane = 0; lane < 32; ++lane) value = max(value, words[lane]);
+  return value;
+}
+inline int __reduce_min_sync(uint32_t lanes, int value) {
+  return ~__reduce_max_sync(lanes, ~value);
+}
 inline uint32_t __ballot_sync(uint32_t lanes, bool vote) {
   return __reduce_add_sync(lanes, uint32_t{vote} << threadIdx.x % 32);
 }
@@ -194,12 +207,15 @@ inline bool __all_sync(uint32_t lanes, bool vote) { return __ballot_sync(lanes, 
 using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 enum { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum { cudaLaunchAttributeProgrammaticStreamSerialization, cudaLaunchAttributeClusterDimension };
 
 struct cudaLaunchAttribute {
   int id;
   struct {
     int programmaticStreamSerializationAllowed;
+    struct {
+      unsigned x, y, z;
+    } clusterDim;
   } val;
 };
 
@@ -250,6 +266,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*function
   current = function, arguments = params;
   kernel = [] { current(arguments); };
   fault = config->gridDim == 0 ? "the grid is empty" : nullptr;
+  require(config->numAttrs < 2, "clusters are not simulated");
   shared_bytes = config->dynamicSmemBytes;
   gridDim.x = config->gridDim;
   blockDim.x = config->blockDim;

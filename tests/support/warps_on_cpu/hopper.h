@@ -97,6 +97,7 @@ struct alignas(8) MemoryBarrier {
 
   void init(int arrivals) { *this = {0, uint32_t(arrivals), uint32_t(arrivals), 0}; }
   void arrive() { arrive_and_expect_tx(0); }
+  void arrive(int, bool is_due) { require(!is_due, "clusters are not simulated"); }
   void arrive_and_expect_tx(int more) {
     require(pending > 0, "a barrier has too many arrivals");
     --pending;
@@ -340,6 +341,13 @@ struct SM90_TMA_LOAD_5D {
   struct PREFETCH {
     static void copy(...) {}
   };
+};
+
+// No launch with clusters gets as far as these.
+inline void cluster_sync() { std::abort(); }
+inline void store_shared_remote(...) { std::abort(); }
+struct SM90_TMA_LOAD_MULTICAST_5D {
+  static void copy(...) { std::abort(); }
 };
 
 struct SM90_TMA_STORE_5D {

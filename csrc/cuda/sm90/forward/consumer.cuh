@@ -160,7 +160,8 @@ class Consumer {
 
   FMHA_DEVICE bool receive_work() {
     shared_.queries.wait(query_at_);
-    const Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
+    Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
+    if constexpr (C::kCache) unmasked.begin = max(unmasked.begin, work().first_key);
     unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(own_rows() > 0 ? unmasked.end : 0)};
     return warp_uniform(work().site.sequence.index) >= 0;
   }
@@ -206,6 +207,10 @@ class Consumer {
     if (!FMHA_RARELY(edges.of_band | edges.of_sparse_mask)) return true;
     if (edges.of_band) {
       edges.keep &= work().mask.template keep_bits<C::kTileKeys>(first_row(), step_.key());
+      if constexpr (C::kCache) {
+        const int first = work().first_key - step_.key();
+        edges.keep &= keep_columns<C::kTileKeys>({first, C::kTileKeys}, {first, C::kTileKeys});
+      }
     }
     if (warp_uniform(own_rows()) <= 0 || !edges.keep.any()) return false;
     hide(scores, edges.keep, -kInfinity);
@@ -214,7 +219,7 @@ class Consumer {
 
   // The compiler must not know this zero: it would write it early, and so serialise the products.
   FMHA_DEVICE void clear_probabilities() {
-    const uint32_t zero = params_.tile_rows < 0;
+    const uint32_t zero = params_.dealing.tile_rows < 0;
     FMHA_UNROLL
     for (uint32_t& word : probabilities_.words) word = zero;
   }

@@ -1,7 +1,6 @@
 // Normalises a warp's 16 rows of output and writes them with their LSE, or leaves them as a piece.
 #pragma once
 
-#include "cuda/common/pieces.cuh"
 #include "cuda/sm90/forward/layout.cuh"
 
 namespace fmha::sm90::forward {
@@ -30,9 +29,9 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
 
   const Site site = seat.site(problem, work);
   const int row = work.rows.begin + seat.row;
-  const bool is_piece = FMHA_RARELY(problem.key_splits > 1);
+  const bool is_piece = FMHA_RARELY(warp_uniform(work.piece) != Pieces::kWhole);
   if (is_piece) {
-    Pieces{params.call()}.store_totals(site, work.split, row, rows, softmax);
+    Pieces{params.call()}.store_totals(site, work.piece, row, rows, softmax);
   } else {
     auto totals = softmax.finish(problem.scale);
     totals.complete(params.call(), site);
@@ -41,7 +40,7 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
     store_lse(params.call(), site, row, rows, totals.lse);
   }
 
-  Destination to = is_piece ? Pieces{params.call()}.destination(site, work.split, row, 0)
+  Destination to = is_piece ? Pieces{params.call()}.destination(site, work.piece, row, 0)
                             : output_destination(params.call(), site, row, 0);
   to.rows = rows;
   if (is_piece || problem.out_is_float32) {

@@ -2,9 +2,9 @@
 // consumer warpgroups.
 #pragma once
 
-#include "cuda/common/pieces.cuh"
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm90/forward/producer.cuh"
+#include "cuda/sm90/launch.cuh"
 #ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
 #include "cuda/sm90/forward/consumer.cuh"
 #endif
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     cutlass::arch::fence_barrier_init();
   }
   if (threadIdx.x < C::kConsumerWarps) {
-    shared.seats[threadIdx.x] = Seat::of(threadIdx.x, params.tile_rows);
+    shared.seats[threadIdx.x] = Seat::of(threadIdx.x, params.dealing.tile_rows);
   }
   __syncthreads();
   wait_for_previous_kernel();
@@ -52,32 +52,24 @@ template <class Variant>
 Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
   using C = Config<Variant>;
   const Sequences call{problem, buffers};
-  const int tile_rows = C::kTileQueries / problem.packed_heads;
-  const int packs = ceil_div(problem.heads, problem.packed_heads);
-  const int heads = problem.groups * problem.key_splits * packs;
-  const int tiles = ceil_div(problem.max_queries, tile_rows);
-
   Params<C> params;
   params.problem = problem;
   params.buffers = buffers;
-  params.schedule = Schedule::of(call, heads, packs, tiles);
-  params.key_splits = problem.key_splits;
+  params.dealing = Dealing::of(call, C::kTileQueries);
   params.log2_scale = problem.scale * kLog2E;
-  params.tile_rows = tile_rows;
+  params.runs = Runs::of(call, C::kTileKeys);
   FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim),
                            problem.packed_heads));
-  FMHA_TRY(params.k.encode(TensorView::of_keys(call, buffers.k, problem.k, problem.key_dim)));
-  FMHA_TRY(params.v.encode(TensorView::of_keys(call, buffers.v, problem.v, problem.value_dim)));
+  FMHA_TRY(encode_keys(params.k, call, params.runs, buffers.k, problem.k, problem.key_dim));
+  FMHA_TRY(encode_keys(params.v, call, params.runs, buffers.v, problem.v, problem.value_dim));
   if (C::kStagesBias) FMHA_TRY(params.bias.encode(TensorView::of_bias(call)));
   if (C::kStagesOutput && !problem.out_is_float32) {
     FMHA_TRY(params.out.encode(
         TensorView::of_queries(call, buffers.out, problem.out, problem.value_dim)));
   }
 
-  const unsigned blocks = params.schedule.blocks(problem);
-  FMHA_TRY(launch(attention_forward<C>, params,
-                  {blocks, C::kThreads, sizeof(Shared<C>), /*overlaps_previous=*/true}, stream));
-  return merge_pieces<C>(call, stream, /*overlaps_previous=*/true);
+  return launch_forward<C>(attention_forward<C>, params, MergeParams::of<C>(call),
+                           sizeof(Shared<C>), /*cluster_blocks=*/1, stream);
 }
 
 }  // namespace fmha::sm90::forward

@@ -5,9 +5,8 @@
 
 #include "cuda/common/modifiers.cuh"
 #include "cuda/common/sparse_mask.cuh"
+#include "cuda/sm90/cache_map.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/scheduler.cuh"
-#include "cuda/sm90/tma.cuh"
 
 namespace fmha::sm90::forward {
 
@@ -16,9 +15,9 @@ struct Config : Variant {
   static constexpr int kTileQueries = Variant::kWarpgroups * kWarpgroupRows;
   static constexpr int kConsumerWarps = Variant::kWarpgroups * kWarpgroupWarps;
   static constexpr int kThreads = (Variant::kWarpgroups + 1) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = Variant::kWarpgroups > 2 ? 32
-                                            : Variant::kSparse       ? 40
-                                                                     : 24;
+  static constexpr int kProducerRegisters = Variant::kWarpgroups > 2              ? 32
+                                            : Variant::kSparse || Variant::kCache ? 40
+                                                                                  : 24;
   static constexpr int kConsumerRegisters =
       consumer_registers(Variant::kWarpgroups, kProducerRegisters);
   // Two warpgroups cannot hide a load from global memory, so they start those of the next step.
@@ -30,15 +29,6 @@ struct Config : Variant {
   using ValueTile = HeadTile<Variant::kTileKeys, Variant::kValueDim>;
   using OutputTile = HeadTile<kTileQueries, Variant::kValueDim>;
   using BiasTile = SharedTile<kTileQueries, Variant::kTileKeys>;
-};
-
-// One tile of queries, of the site's head and the next `packed_heads - 1`, over one split of keys.
-struct Work {
-  Site site;   // Its sequence's index is negative when there is no more.
-  Range rows;  // In the sequence. The tile starts at `rows.begin` and may reach past their end.
-  BandMask mask;
-  TilePosition position;  // Of the tile in q and out.
-  int split;
 };
 
 // Where a warp's 16 rows lie among those of a work.
@@ -77,17 +67,19 @@ class Step {
 
 template <class C>
 struct Params {
+  template <class Tile>
+  using KeyMap = std::conditional_t<C::kCache, CacheMap<Tile>, TensorMap<Tile>>;
+
   TensorMap<typename C::QueryTile> q;
-  TensorMap<typename C::KeyTile> k;
-  TensorMap<typename C::ValueTile> v;
+  KeyMap<typename C::KeyTile> k;
+  KeyMap<typename C::ValueTile> v;
   TensorMap<typename C::OutputTile, kFragmentRows> out;
   TensorMap<typename C::BiasTile> bias;
   fmha_problem problem;
   fmha_buffers buffers;
-  Schedule schedule;
+  Dealing dealing;
   float log2_scale;
-  Divisor tile_rows;  // Of each head in a tile.
-  Divisor key_splits;
+  Runs runs;  // Of a cache.
 
   FMHA_DEVICE Sequences call() const { return {problem, buffers}; }
 };

@@ -73,6 +73,8 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
     size = min((size for size in FORWARD if size >= max(needs.sizes)), default=None)
     if size is None or needs.dtype not in (torch.float16, torch.bfloat16):
         return None
+    if needs.page_size or machine.forced_splits:
+        return None
     # Plain scores are masked and compared before they are scaled.
     scores = needs.scores or (ScoreKind.PLAIN if needs.has_positive_scale else ScoreKind.ANY_TERMS)
     return Variant(

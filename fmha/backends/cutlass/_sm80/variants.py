@@ -18,7 +18,7 @@ _AnyTuning = ForwardTuning | BackwardTuning | WideTuning
 
 
 class Variant(NamedTuple):
-    """Everything that is fixed at compile time. Lengths, layouts and bands are not."""
+    """Everything that is fixed at compile time. Lengths and bands are not."""
 
     machine: Machine
     dtype: torch.dtype
@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     dropout: bool
     scores: ScoreKind
     sparse: bool
+    cache: bool = False  # The forward follows an agenda.
 
     @staticmethod
     @functools.cache
@@ -61,7 +62,8 @@ class Variant(NamedTuple):
             return [self._entry(row, "wide", "run_pass<{}, fmha::sm80::wide::kOutput>")]
         if self.scores is ScoreKind.STAGED_BIAS:  # Its pieces take those registers.
             row = row._replace(holds_queries=False)
-        return [self._entry(row, "forward", "run<{}>")]
+        flags = {"cache": self.cache, "sparse": self.sparse and not self.cache}
+        return [self._entry(row, "forward", "run<{}>", **flags)]
 
     def backward_entries(self, deterministic: bool) -> list[Entry]:
         """To be launched in this order."""
@@ -81,7 +83,7 @@ class Variant(NamedTuple):
 
     def backward_unit(self, deterministic: bool = False) -> Unit:
         has_own_kernel = deterministic and isinstance(self.backward_tuning, BackwardTuning)
-        return _unit(self, "backward", has_own_kernel)
+        return _unit(self._replace(cache=False), "backward", has_own_kernel)
 
     @property
     def _row(self) -> tuning.Row:
@@ -122,7 +124,12 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
         return None
     # Plain scores are masked and compared before they are scaled.
     scores = needs.scores or (ScoreKind.PLAIN if needs.has_positive_scale else ScoreKind.ANY_TERMS)
-    return Variant.serving(machine, needs.dtype, needs.sizes, needs.dropout, scores, needs.sparse)
+    variant = Variant.serving(
+        machine, needs.dtype, needs.sizes, needs.dropout, scores, needs.sparse
+    )
+    if isinstance(variant.forward_tuning, WideTuning):
+        return None if needs.page_size or machine.forced_splits else variant
+    return variant._replace(cache=needs.cache)
 
 
 def _reads_aligned_bias(row: _AnyTuning, dtype: torch.dtype) -> bool:
@@ -139,6 +146,7 @@ def _unit(variant: Variant, direction: str, deterministic: bool) -> Unit:
     words += [f"k{variant.key_dim}", f"v{variant.value_dim}"]
     words += [variant.scores.name.lower() if variant.scores else "sparse"] * variant.sparse
     words += ["dropout"] * variant.dropout + ["deterministic"] * deterministic
+    words += ["cache"] * variant.cache
     is_forward = direction == "forward"
     entries = variant.forward_entries() if is_forward else variant.backward_entries(deterministic)
     return unit_of("-".join(words), variant.machine.arch, entries)

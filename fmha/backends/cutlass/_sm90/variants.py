@@ -15,11 +15,11 @@ from fmha.native._compile import Unit
 from fmha.native._source import Entry, unit_of
 
 UNIT_PREFIX = "cutlass-sm90"
-_MAX_HEAD = 256
+MAX_HEAD = 256
 
 
 class Variant(NamedTuple):
-    """Everything that is fixed at compile time. Lengths, layouts and bands are not."""
+    """Everything that is fixed at compile time. Lengths and bands are not."""
 
     dtype: torch.dtype
     key_dim: int
@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     dropout: bool
     scores: ScoreKind
     sparse: bool  # Can skip tiles under a dense mask or key ranges.
+    cache: bool = False  # The forward follows an agenda.
 
     @staticmethod
     @functools.cache
@@ -75,19 +76,25 @@ class Variant(NamedTuple):
         return table[self.key_dim, self.value_dim]
 
     def forward_unit(self) -> Unit:
-        return _unit(self, "forward", tuple(self.forward_tunings))
+        own = self._replace(sparse=self.sparse and not self.cache)
+        return _unit(own, "forward", tuple(self.forward_tunings))
 
     def backward_unit(self, deterministic: bool = False) -> Unit:
         """One kernel serves both modes."""
-        return _unit(self, "backward", (self.backward_tuning,))
+        return _unit(self._replace(cache=False), "backward", (self.backward_tuning,))
 
 
 def variant_for(needs: Needs, machine: Machine) -> Variant | None:
-    fits = machine.has_wgmma and needs.dtype in WGMMA_ELEMENTS and max(needs.sizes) <= _MAX_HEAD
+    fits = machine.has_wgmma and needs.dtype in WGMMA_ELEMENTS and max(needs.sizes) <= MAX_HEAD
     # Dropout counts positions from a sequence's first key, which tma.cuh may take off.
     if not fits or (needs.dropout and needs.hides_leading_keys):
         return None
-    return Variant.serving(needs.dtype, *needs.sizes, needs.dropout, needs.scores, needs.sparse)
+    variant = Variant.serving(needs.dtype, *needs.sizes, needs.dropout, needs.scores, needs.sparse)
+    # A copy must start at a multiple of 128 bytes, which a single narrow row does not.
+    has_narrow_rows = any((size + 31) // 32 % 2 for size in (variant.key_dim, variant.value_dim))
+    if not needs.has_countable_places or (needs.page_size % 2 and has_narrow_rows):
+        return None
+    return variant._replace(cache=needs.cache)
 
 
 @functools.cache
@@ -99,11 +106,13 @@ def _unit(
     for row in tunings:
         fields = {**variant._asdict(), **row._asdict()}
         constants = {name: value for name, value in fields.items() if isinstance(value, int)}
+        if direction == "backward":
+            del constants["cache"]
         entries.append(Entry(header, function, WGMMA_ELEMENTS[variant.dtype], constants))
     dtype = dtype_name(variant.dtype)
     name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
     name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
-    name += "-sparse" * variant.sparse + "-dropout" * variant.dropout
+    name += "-sparse" * variant.sparse + "-dropout" * variant.dropout + "-cache" * variant.cache
     unit = unit_of(name, "90a", entries)
     # This loop would spill the addresses of a bias; see csrc/cuda/common/base.cuh.
     is_tall = direction == "backward" and tunings[0].tile_queries > tuning.WARPGROUP_ROWS

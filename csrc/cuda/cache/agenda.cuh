@@ -1,0 +1,117 @@
+// The agenda of a forward over a cache: its works, as the device has divided them.
+//
+// A server's step mixes long chunks with single tokens, and a CUDA graph replays it with other
+// lengths, so the host cannot divide it. planning.cuh writes an entry for each sequence, and
+// numbers the works with tickets. The main kernel turns a ticket back into an entry.
+//
+// Sequences that begin with the same pages leave those to one more entry, the prefix. Its queries
+// are all of theirs, so its keys are read once. Its pieces are merged with their own.
+#pragma once
+
+#include "cuda/common/mask.cuh"
+#include "cuda/common/pieces.cuh"
+
+namespace fmha::cache {
+
+struct alignas(16) Entry {
+  // Its keys are positions in its pages. They are cut to what this entry attends to, and then begin
+  // at a multiple of the kernel's alignment. The diagonal has stayed where it was.
+  Sequence sequence;
+  Range readable;  // Among those keys. The others are hidden, and may hold anything.
+  int tiles;       // Of queries, for each head.
+  int splits;
+  int first_piece;  // Or Pieces::kWhole.
+  int mean_steps, most_steps;
+  bool shares;  // It leaves its first keys to the prefix.
+
+  FMHA_DEVICE int piece(int split) const {
+    return first_piece == Pieces::kWhole ? first_piece
+                                         : first_piece + split * sequence.queries.length;
+  }
+
+  // No other tile reads its keys, so memory sets its pace. Otherwise arithmetic does.
+  FMHA_DEVICE bool is_flat() const { return tiles == 1; }
+};
+
+constexpr int kPrefix = 0;  // Its index among the entries. The sequences follow.
+
+struct alignas(16) Summary {
+  uint32_t counters[2];  // For a persistent kernel to draw from.
+  int tall_works, flat_works;
+  // Of the first tickets, in units of 2^-31. The two kinds run side by side, so that the card's
+  // arithmetic and its memory are both kept busy.
+  uint32_t tall_share;
+  int merged_rows;
+};
+
+struct MergedRow {
+  int entry, query;
+};
+
+enum Verdict { kAlone, kSharesPrefix, kHasBadPage };
+
+// fmha/backends/cutlass/_agenda.py sizes the memory with the same arithmetic.
+struct Agenda {
+  static_assert(sizeof(Summary) == 32 && sizeof(Entry) == 64);
+
+  Sequences call;
+
+  FMHA_HOST_DEVICE int count() const { return call.problem.sequences + 1; }
+
+  FMHA_HOST_DEVICE Summary* summary() const { return static_cast<Summary*>(call.buffers.agenda); }
+  FMHA_DEVICE Entry* entries() const { return reinterpret_cast<Entry*>(summary() + 1); }
+
+  // For each entry: how many works of this kind it and the earlier ones have.
+  FMHA_DEVICE int* ends(bool is_flat) const {
+    return reinterpret_cast<int*>(entries() + count()) + is_flat * count();
+  }
+
+  FMHA_DEVICE int* verdicts() const { return ends(true) + count(); }  // For each sequence.
+
+  FMHA_DEVICE MergedRow* merged_rows() const {
+    return reinterpret_cast<MergedRow*>(verdicts() + count());
+  }
+
+  struct Place {
+    int entry;   // Negative when the work has run out.
+    int ticket;  // Counted from the entry's first.
+  };
+
+  // For a whole warp.
+  FMHA_DEVICE Place find(int ticket) const {
+    const Summary& all = *summary();
+    if (ticket >= all.tall_works + all.flat_works) return {-1};
+    const auto tall_before = [&](uint32_t place) {
+      return min(int((uint64_t{place} * all.tall_share + INT32_MAX) >> 31), all.tall_works);
+    };
+    const int tall = tall_before(ticket);
+    const bool is_flat = tall_before(ticket + 1) == tall;
+    const int number = is_flat ? ticket - tall : tall, *const own_ends = ends(is_flat);
+
+    int entry = 0, stride = 1;
+    while (stride * kWarpSize < count()) stride *= kWarpSize;
+    FMHA_NO_UNROLL
+    for (; stride > 0; stride /= kWarpSize) {
+      const int last = entry + (lane_index() + 1) * stride - 1;
+      const bool is_passed = last < count() && own_ends[last] <= number;
+      entry += __popc(__ballot_sync(kAllLanes, is_passed)) * stride;
+    }
+    return {entry, number - (entry > 0 ? own_ends[entry - 1] : 0)};
+  }
+};
+
+// What the agenda must know of the kernel that will follow it.
+struct Tiling {
+  int rows;  // Of each head in a tile.
+  int keys;
+  int alignment;   // Divides `keys` and the page size.
+  int workers;     // The works that run at once.
+  int most_works;  // That the kernel can take. It must do for a call without splits.
+};
+
+// The works for each tile of queries and each split.
+FMHA_HOST_DEVICE int strands_of(const fmha_problem& problem) {
+  return problem.groups * ceil_div(problem.heads, problem.packed_heads);
+}
+
+}  // namespace fmha::cache

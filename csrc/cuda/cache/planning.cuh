@@ -1,0 +1,186 @@
+// Writes the agenda of a forward over a cache, in one block.
+#pragma once
+
+#include "cuda/cache/splitting.cuh"
+#include "cuda/common/entry.cuh"
+
+namespace fmha::cache {
+
+constexpr int kPlanningThreads = kWays * kWarpSize;
+
+// What the entries add up to, one after another.
+enum Tally { kTallWorks, kFlatWorks, kPieceRows, kMergedRows, kTallies };
+
+struct PlanningShared {
+  Outlook outlooks[kWays];
+  int warp_totals[kWays][kTallies];
+};
+
+class Planner {
+  // Tall works are all dealt by this many of their own lengths before the end.
+  static constexpr float kTallLead = 1.5f;
+
+  const PlanningParams& params_;
+  const Agenda agenda_;
+  PlanningShared& shared_;
+  const int warp_ = threadIdx.x / kWarpSize;
+
+ public:
+  FMHA_DEVICE Planner(const PlanningParams& params, PlanningShared& shared)
+      : params_(params), agenda_{params.call()}, shared_(shared) {}
+
+  FMHA_DEVICE void run() {
+    const Sequence prefix = find_prefix();
+    for (int i = threadIdx.x; i < agenda_.count(); i += kPlanningThreads) {
+      agenda_.entries()[i] = i == kPrefix ? counted({prefix, {0, params_.prefix_keys()}})
+                                          : entry_of(i - 1, prefix.queries.length > 0);
+    }
+    __syncthreads();
+    const Outlook own = Splitting(params_).outlook(warp_);
+    if (lane_index() == 0) shared_.outlooks[warp_] = own;
+    __syncthreads();
+    int best = 0;
+    FMHA_UNROLL
+    for (int way = 1; way < kWays; ++way) {
+      if (shared_.outlooks[way].time < shared_.outlooks[best].time) best = way;
+    }
+    number(shared_.outlooks[best]);
+  }
+
+ private:
+  FMHA_DEVICE int verdict(int index) const {
+    return params_.buffers.pages ? agenda_.verdicts()[index] : kAlone;
+  }
+
+  // For a whole warp. Its queries are the rows from the first sharer's to the last's: none, unless
+  // those take fewer tiles than the sharers would apart.
+  FMHA_DEVICE Sequence find_prefix() const {
+    if (params_.prefix_keys() == 0) return {};
+    int sharers = 0, rows = 0, source = 0, begin = INT32_MAX, end = 0;
+    for (int i = lane_index(); i < params_.problem.sequences; i += kWarpSize) {
+      const Range own{params_.buffers.q_start[i], params_.buffers.q_start[i + 1]};
+      if (verdict(i) != kSharesPrefix) continue;
+      ++sharers, rows += own.size(), source = i;
+      begin = min(begin, own.begin), end = max(end, own.end);
+    }
+    begin = __reduce_min_sync(kAllLanes, begin), end = __reduce_max_sync(kAllLanes, end);
+    sharers = __reduce_add_sync(kAllLanes, sharers), rows = __reduce_add_sync(kAllLanes, rows);
+    source = __reduce_max_sync(kAllLanes, source);
+    // Next to a broken sequence, others may overlap, and their pieces would have no room.
+    const int span = end - begin;
+    if (sharers < 2 || rows > span || ceil_div(span, params_.tiling.rows) >= sharers) return {};
+    // With so many keys, a causal band shows the readable ones to every row.
+    return {source, 0, {begin, span}, {0, params_.prefix_keys() + span}};
+  }
+
+  FMHA_DEVICE Entry entry_of(int index, bool has_prefix) const {
+    Entry entry{params_.sequence(index)};
+    Sequence& sequence = entry.sequence;
+    if (verdict(index) == kHasBadPage) sequence.keys = {}, sequence.broken = true;
+    entry.shares = has_prefix && verdict(index) == kSharesPrefix;
+    const int skipped =
+        entry.shares ? params_.prefix_keys()
+                     : min(keys_in_band(params_.problem, sequence).begin, sequence.keys.length);
+    const int first = sequence.keys.start + skipped, length = sequence.keys.length - skipped;
+    // Keys that lie within one aligned run need no alignment, and could not be cut on both sides.
+    const int misaligned = first % params_.tiling.alignment;
+    const int lead = misaligned + length > params_.tiling.alignment ? misaligned : 0;
+    sequence.keys = {first - lead, lead + length};
+    entry.readable = {lead, lead + length};
+    return counted(entry);
+  }
+
+  FMHA_DEVICE Entry counted(Entry entry) const {
+    const Tiling& tiling = params_.tiling;
+    const BandMask band = BandMask::of(params_.problem, entry.sequence);
+    const int queries = entry.sequence.queries.length, rows = min(queries, tiling.rows);
+    const auto steps_from = [&](int row) {
+      const Range seen = intersect(band.seen({row, row + rows}), entry.readable);
+      return seen.empty() ? 1 : ceil_div(seen.end, tiling.keys) - seen.begin / tiling.keys;
+    };
+    entry.tiles = ceil_div(queries, tiling.rows);
+    entry.mean_steps = steps_from((queries - rows) / 2);
+    entry.most_steps = max(steps_from(queries - rows), entry.mean_steps);
+    return entry;
+  }
+
+  // Splits the entries, and gives out their tickets and pieces.
+  FMHA_DEVICE void number(const Outlook& outlook) {
+    const Splitting splitting(params_);
+    int totals[kTallies] = {};
+    for (int first = 0; first < agenda_.count(); first += kPlanningThreads) {
+      const int index = first + threadIdx.x;
+      const bool exists = index < agenda_.count();
+      Entry& entry = agenda_.entries()[exists ? index : kPrefix];
+      int own[kTallies] = {}, ends[kTallies];
+      if (exists) {
+        const int splits = entry.splits = splitting.splits(entry, outlook.quota);
+        const int works = entry.tiles * strands_of(params_.problem) * splits;
+        const int rows = splitting.has_pieces(entry, index, splits) * entry.sequence.queries.length;
+        own[kTallWorks] = entry.is_flat() ? 0 : works;
+        own[kFlatWorks] = entry.is_flat() ? works : 0;
+        own[kPieceRows] = rows * splits;
+        own[kMergedRows] = index == kPrefix ? 0 : rows;
+      }
+      add_up(own, ends, totals);
+      if (!exists) continue;
+      agenda_.ends(false)[index] = ends[kTallWorks];
+      agenda_.ends(true)[index] = ends[kFlatWorks];
+      entry.first_piece = own[kPieceRows] ? ends[kPieceRows] - own[kPieceRows] : Pieces::kWhole;
+      MergedRow* const rows = agenda_.merged_rows() + ends[kMergedRows] - own[kMergedRows];
+      for (int query = 0; query < own[kMergedRows]; ++query) rows[query] = {index, query};
+    }
+    if (threadIdx.x > 0) return;
+    const float among_tall = fmaxf(1.f - kTallLead * outlook.longest_tall / outlook.time, 0.f);
+    const float mixed = totals[kTallWorks] + among_tall * totals[kFlatWorks];
+    // Rounded up, so that the tall works cannot outlast the tickets.
+    const float share = fminf(totals[kTallWorks] / fmaxf(mixed, 1.f) * 1.001f, 1.f);
+    *agenda_.summary() = {{},
+                          totals[kTallWorks],
+                          totals[kFlatWorks],
+                          uint32_t(share * 0x1p31f) + (share < 1.f),
+                          totals[kMergedRows]};
+  }
+
+  // For the whole block. `ends` count each thread's own, the earlier threads', and `totals` so far.
+  FMHA_DEVICE void add_up(const int (&own)[kTallies], int (&ends)[kTallies],
+                          int (&totals)[kTallies]) {
+    FMHA_UNROLL
+    for (int i = 0; i < kTallies; ++i) {
+      ends[i] = running_total(own[i]);
+      if (lane_index() == kWarpSize - 1) shared_.warp_totals[warp_][i] = ends[i];
+      ends[i] += totals[i];
+    }
+    __syncthreads();
+    FMHA_UNROLL
+    for (int i = 0; i < kTallies; ++i) {
+      const int total = lane_index() < kWays ? shared_.warp_totals[lane_index()][i] : 0;
+      ends[i] += __reduce_add_sync(kAllLanes, lane_index() < warp_ ? total : 0);
+      totals[i] += __reduce_add_sync(kAllLanes, total);
+    }
+    __syncthreads();
+  }
+};
+
+template <int kThreads>
+__global__ void __launch_bounds__(kThreads)
+    attention_plan(const __grid_constant__ PlanningParams params) {
+  extern __shared__ __align__(16) char planning_shared[];
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  Planner(params, *reinterpret_cast<PlanningShared*>(planning_shared)).run();
+}
+
+// Launches what the main kernel must follow.
+template <bool kOverlaps>
+Error plan(Sequences call, const Tiling& tiling, cudaStream_t stream) {
+  const PlanningParams params{call.problem, call.buffers, tiling};
+  if (call.buffers.pages) {
+    FMHA_TRY(launch(attention_survey_pages<kSurveyThreads>, params,
+                    {unsigned(call.problem.sequences), kSurveyThreads, 0, kOverlaps}, stream));
+  }
+  return launch(attention_plan<kPlanningThreads>, params,
+                {1, kPlanningThreads, sizeof(PlanningShared), kOverlaps}, stream);
+}
+
+}  // namespace fmha::cache

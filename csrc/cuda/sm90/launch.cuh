@@ -1,0 +1,32 @@
+// The launches of a Hopper forward: for a cache the agenda, then the kernel, then any merge.
+#pragma once
+
+#include "cuda/cache/merge.cuh"
+#include "cuda/cache/planning.cuh"
+#include "cuda/sm90/cache_map.cuh"
+
+namespace fmha::sm90 {
+
+// The blocks of a cluster do each work together.
+template <class C, class Params>
+Error launch_forward(void (*kernel)(Params), const Params& params, const MergeParams& merge,
+                     int shared_bytes, unsigned cluster_blocks, cudaStream_t stream) {
+  constexpr bool kOverlaps = true;
+  const Sequences call = merge.call();
+  const unsigned workers =
+      params.dealing.workers(call, call.problem.multiprocessors / cluster_blocks);
+  if constexpr (C::kCache) {
+    const auto tiling = params.dealing.tiling(C::kTileKeys, params.runs.alignment(call), workers);
+    FMHA_TRY(cache::plan<kOverlaps>(call, tiling, stream));
+  }
+  FMHA_TRY(launch(kernel, params,
+                  {workers * cluster_blocks, C::kThreads, shared_bytes, kOverlaps, cluster_blocks},
+                  stream));
+  if constexpr (C::kCache) {
+    return cache::merge<typename C::Element>(merge, stream, kOverlaps);
+  } else {
+    return merge_pieces<typename C::Element>(merge, stream, kOverlaps);
+  }
+}
+
+}  // namespace fmha::sm90

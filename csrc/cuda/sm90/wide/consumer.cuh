@@ -1,0 +1,161 @@
+// The wide forward's main loops. Each of two warpgroups sums one half of the output's columns.
+//
+// The first also finds the scores, and hands its probabilities to the second, thread to thread.
+#pragma once
+
+#include "cuda/common/softmax.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wide/rows.cuh"
+
+namespace fmha::sm90::wide {
+
+template <class C>
+class Consumer {
+  using Element = typename C::Element;
+  using Scores = Fragment<C::kTileKeys>;
+  using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/false, /*kMayCoast=*/false>;
+
+  const Params<C>& params_;
+  Shared<C>& shared_;
+  const int warp_;  // In its warpgroup.
+  Cursor<1> query_at_, handover_at_;
+  Cursor<2> half_at_;
+  Cursor<Shared<C>::kWorkSlots> work_at_;
+  PackedFragment<C::kTileKeys> probabilities_;
+  Fragment<kHalfColumns> output_;
+
+ public:
+  FMHA_DEVICE Consumer(const Params<C>& params, Shared<C>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  FMHA_DEVICE void run_left() {
+    const float log2_scale = params_.unit * kLog2E;
+    for (Range tiles; receive_work(tiles); next_work()) {
+      const LaneRows<C> rows(params_, work(), warp_);
+      const Range unmasked = rows.unmasked();
+      Softmax softmax;
+      softmax.reset(kFragmentRows);
+      FMHA_NO_UNROLL
+      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
+        const int key = tile * C::kTileKeys;
+        Scores scores;
+        find_scores(scores);
+        shared_.queries.release_if(tile == tiles.begin, query_at_);
+        if (FMHA_RARELY(params_.modifies)) rows.modify(scores, key);
+        if (FMHA_RARELY(!unmasked.contains(key))) rows.mask(scores, key);
+        const auto found = softmax.search(scores, log2_scale);
+        softmax.add(scores, found, log2_scale, probabilities_);
+        const float2 factors{found.factors[0], found.factors[1]};
+        hand_over(factors);
+        rescale(factors);
+        add_values(shared_.lefts, shared_.left);
+      }
+      const float2 factors = rows.finish(softmax);
+      hand_over(factors);
+      rescale(factors);
+      rows.store(output_, 0);
+    }
+  }
+
+  FMHA_DEVICE void run_right() {
+    for (Range tiles; receive_work(tiles); next_work()) {
+      shared_.queries.release(query_at_);
+      FMHA_NO_UNROLL
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        if (!params_.is_latent) half_at_.advance();
+        rescale(take_over());
+        add_values(shared_.rights, shared_.right);
+      }
+      rescale(take_over());
+      LaneRows<C>(params_, work(), warp_).store(output_, kHalfColumns);
+    }
+  }
+
+ private:
+  FMHA_DEVICE const Work& work() const { return shared_.work[work_at_.stage()]; }
+
+  FMHA_DEVICE bool receive_work(Range& tiles) {
+    shared_.queries.wait(query_at_);
+    if (warp_uniform(work().site.sequence.index) < 0) return false;
+    const Range own = key_tiles<C::kTileKeys>(work());
+    tiles = {warp_uniform(own.begin), warp_uniform(own.end)};
+    output_.clear();
+    return true;
+  }
+
+  FMHA_DEVICE void next_work() {
+    query_at_.advance();
+    work_at_.advance();
+  }
+
+  FMHA_DEVICE void find_scores(Scores& scores) {
+    const int stage = half_at_.stage();
+    shared_.lefts.wait(half_at_);
+    multiply<Element, kHalfColumns, Into::kNew>(scores, rows_of(shared_.q_left),
+                                                rows_of(shared_.left[stage]));
+    shared_.rights.wait(half_at_);
+    multiply<Element, C::kRightColumns, Into::kSum>(scores, rows_of(shared_.q_right),
+                                                    rows_of(shared_.right[stage]));
+    cute::warpgroup_wait<1>();
+    release(shared_.lefts, !params_.is_latent);
+    await<0>(scores);
+    release(shared_.rights, !params_.is_latent);
+    if (!params_.is_latent) half_at_.advance();
+  }
+
+  template <class Tile>
+  FMHA_DEVICE void add_values(Pipeline<2>& pipeline, const Tile* tiles) {
+    pipeline.wait(half_at_);
+    multiply<Element, C::kTileKeys, Into::kSum>(output_, probabilities_,
+                                                columns_of(tiles[half_at_.stage()]));
+    await<0>(output_);
+    release(pipeline, true);
+    half_at_.advance();
+  }
+
+  // Both blocks of a pair write to the stage, so both must hear. Racecheck has every lane signal.
+  FMHA_DEVICE void release(Pipeline<2>& pipeline, bool is_due) {
+    pipeline.release_if(is_due, half_at_);
+    const bool signals = params_.is_paired && is_due && lane_index() < kWarpArrivals;
+    pipeline.empty[half_at_.stage()].arrive(params_.rank() ^ 1, signals);
+  }
+
+  // Peaks soon stop rising.
+  FMHA_DEVICE void rescale(float2 factors) {
+    if (__all_sync(kAllLanes, (factors.x == 1.f) & (factors.y == 1.f))) return;
+    output_.scale_rows({factors.x, factors.y});
+  }
+
+  FMHA_DEVICE void hand_over(float2 factors) {
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    const uint32_t* const words = probabilities_.words;
+    shared_.handovers.acquire(handover_at_);
+    FMHA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      shared_.handover.probabilities[i][thread] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
+                                                   words[4 * i + 3]};
+    }
+    shared_.handover.factors[thread] = factors;
+    __syncwarp();
+    shared_.handovers.publish(handover_at_);
+    handover_at_.advance();
+  }
+
+  FMHA_DEVICE float2 take_over() {
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    shared_.handovers.wait(handover_at_);
+    const float2 factors = shared_.handover.factors[thread];
+    FMHA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint4 four = shared_.handover.probabilities[i][thread];
+      uint32_t* const words = probabilities_.words + 4 * i;
+      words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+    }
+    __syncwarp();
+    shared_.handovers.release(handover_at_);
+    handover_at_.advance();
+    return factors;
+  }
+};
+
+}  // namespace fmha::sm90::wide

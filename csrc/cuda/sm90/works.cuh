@@ -1,0 +1,139 @@
+// The works of a Hopper forward, and how a ticket becomes one: by the host's division of the call,
+// or for a cache by its agenda.
+#pragma once
+
+#include "cuda/cache/agenda.cuh"
+#include "cuda/sm90/scheduler.cuh"
+#include "cuda/sm90/tma.cuh"
+
+namespace fmha::sm90 {
+
+// One tile of queries, of the site's head and the next `packed_heads - 1`, over one split of keys.
+struct Work {
+  Site site;   // Its sequence's index is negative when there is no more.
+  Range rows;  // In the sequence. The tile starts at `rows.begin` and may reach past their end.
+  BandMask mask;
+  TilePosition position;  // Of the tile in q and out.
+  int split, splits;
+  int piece;      // Or Pieces::kWhole.
+  int first_key;  // Those before it are hidden. Only a cache has any, all in its first tile.
+
+  FMHA_DEVICE static Work none() { return {{{-1}}}; }
+  FMHA_DEVICE bool exists() const { return site.sequence.index >= 0; }
+  FMHA_DEVICE Range readable() const { return {first_key, mask.columns}; }
+};
+
+// For a lane whose two rows see these columns of a tile.
+template <int kColumns>
+FMHA_DEVICE KeepBits<kColumns> keep_columns(Range upper, Range lower) {
+  KeepBits<kColumns> keep;
+  FMHA_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const Range seen = r ? lower : upper;
+    const int begin = BandMask::values_before(clamp(seen.begin, 0, kColumns));
+    const int end = BandMask::values_before(clamp(seen.end, 0, kColumns));
+    FMHA_UNROLL
+    for (int word = 0; word < keep.kWords; ++word) {
+      keep.rows[r][word] = bits_between(begin - 32 * word, end - 32 * word);
+    }
+  }
+  return keep;
+}
+
+// What the host says of the works.
+struct Dealing {
+  Schedule schedule;
+  Divisor tile_rows;  // Of each head in a tile.
+  Divisor key_splits;
+
+  static Dealing of(Sequences call, int tile_queries) {
+    const fmha_problem& problem = call.problem;
+    const int tile_rows = tile_queries / problem.packed_heads;
+    const int packs = ceil_div(problem.heads, problem.packed_heads);
+    const int splits = std::max(problem.key_splits, 1);
+    Dealing dealing{Schedule::of(call, problem.groups * splits * packs, packs,
+                                 ceil_div(problem.max_queries, tile_rows)),
+                    tile_rows, splits};
+    if (call.buffers.agenda) dealing.schedule.counters = cache::Agenda{call}.summary()->counters;
+    return dealing;
+  }
+
+  // Of so many that could run at once, those that may have work.
+  unsigned workers(Sequences call, unsigned most) const {
+    return call.buffers.agenda ? most : std::min(schedule.blocks(call.problem), most);
+  }
+
+  cache::Tiling tiling(int tile_keys, int alignment, unsigned workers) const {
+    return {tile_rows, tile_keys, alignment, int(workers), /*most_works=*/1 << 23};
+  }
+
+  FMHA_DEVICE int tiles_of(int rows) const { return tile_rows.divide(rows + tile_rows - 1); }
+};
+
+// Run by one whole warp of each block.
+template <bool kCache>
+class Dealer {
+  using Tickets = Scheduler</*kMaySpace=*/false>;
+
+  Sequences call_;
+  const Dealing& dealing_;
+  Tickets tickets_;
+
+ public:
+  FMHA_DEVICE Dealer(Sequences call, const Dealing& dealing) : call_(call), dealing_(dealing) {}
+
+  // Valid in lane 0, and counted from the first ticket that no block starts with.
+  FMHA_DEVICE int draw() const { return Tickets::draw(dealing_.schedule); }
+  FMHA_DEVICE void retire() const { Tickets::retire(dealing_.schedule); }
+
+  // Tiles are laid from the last row back, so a short one comes where a causal mask is cheapest.
+  // With `from_first_row` they start at multiples of their size instead.
+  FMHA_DEVICE Work work(int ticket, bool from_first_row) {
+    if constexpr (kCache) {
+      const cache::Agenda agenda{call_};
+      const auto place = agenda.find(warp_uniform(ticket));
+      if (place.entry < 0) return Work::none();
+      const cache::Entry& entry = agenda.entries()[place.entry];
+      const int heads = cache::strands_of(call_.problem) * entry.splits;
+      const Assignment assignment =
+          Tickets::locate(dealing_.schedule, {place.entry, heads, entry.tiles, place.ticket});
+      const int section = packs().divide(assignment.head), group = unsigned(section) / entry.splits;
+      Work work = tile_of(entry.sequence, assignment, section, group, from_first_row);
+      work.split = section - group * entry.splits, work.splits = entry.splits;
+      work.piece = entry.piece(work.split);
+      work.first_key = entry.readable.begin, work.mask.columns = entry.readable.end;
+      return work;
+    } else {
+      const Assignment assignment = tickets_.assign(dealing_.schedule, ticket, [&](int index) {
+        return dealing_.tiles_of(call_.queries(index).length);
+      });
+      if (assignment.sequence < 0) return Work::none();
+      const Sequence sequence = without_leading_keys(call_, assignment.sequence);
+      const int section = packs().divide(assignment.head);
+      const int group = dealing_.key_splits.divide(section);
+      Work work = tile_of(sequence, assignment, section, group, from_first_row);
+      work.split = section - group * dealing_.key_splits, work.splits = dealing_.key_splits;
+      work.piece = Pieces{call_}.of(sequence, work.split);
+      return work;
+    }
+  }
+
+ private:
+  // A section is the heads of one group, over one split of its keys.
+  FMHA_DEVICE const Divisor& packs() const { return dealing_.schedule.section_heads; }
+
+  FMHA_DEVICE Work tile_of(const Sequence& sequence, const Assignment& assignment, int section,
+                           int group, bool from_first_row) const {
+    const int length = sequence.queries.length, tile_rows = dealing_.tile_rows;
+    const int end =
+        (from_first_row ? dealing_.tiles_of(length) * tile_rows : round_up(length, kFragmentRows)) -
+        assignment.place * tile_rows;
+    const int head = (assignment.head - section * packs()) * call_.problem.packed_heads;
+    Work work{{sequence, group, head}, {max(end - tile_rows, 0), min(end, length)}};
+    work.mask = BandMask::of(call_.problem, sequence);
+    work.position = TilePosition::of(call_, work.site, sequence.queries).down(work.rows.begin);
+    return work;
+  }
+};
+
+}  // namespace fmha::sm90
