@@ -68,7 +68,7 @@ FAULTS = {
         "backends/test_softmax.py -k see_nothing_of",
     ),
     "decoder: the last page cannot be reached": Fault(
-        "csrc/cuda/common/key_source.cuh",
+        "csrc/cuda/decoder/cache.cuh",
         "page_count - 1)",
         "page_count - 2)",
         "backends/test_decoding.py -k wave64F",

@@ -7,6 +7,7 @@
 /* In bytes. The last axis is contiguous. */
 typedef struct {
   int64_t batch, row, group;
+  int64_t page; /* Of a paged cache, where `row` leads only from one row of a page to the next. */
 } fmha_decode_strides;
 
 typedef struct {
@@ -15,7 +16,7 @@ typedef struct {
   int64_t q_head_stride;
   int64_t slope_stride; /* From one sequence's `alibi_slopes` to the next's, in floats. */
   int32_t device;
-  int32_t batch, queries, keys; /* The first two axes of the tensors. */
+  int32_t batch, queries, keys; /* The first two axes of the tensors; all rows of a paged cache. */
   int32_t groups, heads;        /* Key/value heads, and the query heads of each. */
   int32_t head_dim;
   int32_t sequences;                 /* `batch`, or the count in a batch of one with `q_start`. */
@@ -26,13 +27,15 @@ typedef struct {
   int32_t splits;  /* Pieces of every sequence, or 0 to divide the batch evenly among `workers`. */
   int32_t workers; /* Blocks for each group and block of query rows. */
   int32_t out_is_float32;
+  int32_t float8_kind; /* Of a float8 cache: 0 for e4m3fn, 1 for e4m3fnuz, 2 for e5m2. */
   float scale;
   float softcap; /* 0 for none. */
 } fmha_decode_problem;
 
 typedef struct {
   const void *q, *k, *v;
-  /* Quantized caches: a float16 scale and shift for each row. `k` and `v` point at the codes. */
+  /* Quantized caches have a word for each row: a float32 scale if they are float8, and otherwise a
+   * float16 scale and shift. `k` and `v` point at the codes. */
   const void *k_coefficients, *v_coefficients;
   const float* sinks;                       /* [groups, heads], or null. */
   const float* alibi_slopes;                /* [sequences or 1, groups, heads], or null. */

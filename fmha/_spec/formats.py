@@ -1,6 +1,6 @@
 """Number formats: those of keys and values, and the dtypes of results.
 
-Keys and values are plain, or quantized into int32 words; docs/decoding.md describes their bits.
+Keys and values are plain, float8, or quantized into int32 words, as docs/decoding.md describes.
 A coefficient word holds a float16 scale, then a float16 shift: ``real = code * scale + shift``.
 """
 
@@ -16,11 +16,15 @@ SCALE_SHIFT_TENSORS = ("k_scale_shift", "v_scale_shift")
 
 
 class Format(enum.Enum):
-    """The value is the number of elements in a 32-bit word; for `PLAIN`, of 16 bits."""
+    PLAIN = enum.auto()
+    FLOAT8 = enum.auto()  # A tensor of a float8 dtype, with scales; see float8.py.
+    FP8 = enum.auto()  # In int32 words, as is the next.
+    INT4 = enum.auto()
 
-    PLAIN = 2
-    FP8 = 4
-    INT4 = 8
+    @property
+    def per_word(self) -> int:
+        """The elements in 32 bits; for `PLAIN`, of a 16-bit dtype."""
+        return {Format.PLAIN: 2, Format.INT4: 8}.get(self, 4)
 
 
 def is_quantized(x: torch.Tensor) -> bool:
@@ -54,7 +58,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def format_of(problem: Problem) -> Format:
     if not is_quantized(problem.k):
-        return Format.PLAIN
+        return Format.PLAIN if problem.k_scale is None else Format.FLOAT8
     return Format.INT4 if problem.k_scale_shift is None else Format.FP8
 
 

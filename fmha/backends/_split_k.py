@@ -8,7 +8,8 @@ import torch
 from typing_extensions import Self
 
 from fmha._ops.base import AttentionFwOpBase
-from fmha._spec import cost, formats
+from fmha._spec import cost, formats, pages
+from fmha._spec.addressing import Operand
 from fmha._spec.cost import Card, Estimate, Traffic
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
@@ -46,8 +47,12 @@ class Split(NamedTuple):
         slots = 2 * workers if splits == 0 else workers * (splits > 1)
         return Split(splits, workers, slots * extents.groups * extents.max_queries * extents.heads)
 
-    def workspace_words(self, extents: Extents) -> int:
-        return self.parked_rows and self.parked_rows * (extents.key_dim + 2) + 2 * extents.sequences
+    def workspace_words(self, problem: Problem) -> int:
+        columns, sequences = (
+            formats.output_size(problem.q, problem.v),
+            Extents.of(problem).sequences,
+        )
+        return self.parked_rows and self.parked_rows * (columns + 2) + 2 * sequences
 
     def estimate(
         self, problem: Problem, card: Card, tile: tuple[int, int], rates: Rates, resident: int = 1
@@ -58,12 +63,13 @@ class Split(NamedTuple):
         traffic, rounds = Traffic.of(call, 2), strips(call, tile[0]) * pieces / card.multiprocessors
         rows = -(-min(call.max_queries * call.heads, tile[0]) // _SMALLEST_TILE) * _SMALLEST_TILE
         steps = call.sequences * math.ceil(min(call.mean_keys, call.visible_keys) / tile[1])
-        step = rates.pace(card, (rows, tile[1]), 2 * call.key_dim).step
+        columns = call.key_dim + formats.output_size(problem.q, problem.v)
+        step = rates.pace(card, (rows, tile[1]), columns).step
         piece = (steps / pieces + _PIECE_STEPS) * step
         piece += rates.start * rows * call.key_dim / _START_ELEMENTS
         in_turn = math.ceil(rounds / resident) if self.splits else 1
         busy = Estimate(piece * max(rounds, in_turn * rates.alone), "arithmetic")
-        memory = card.memory(traffic.forward + 4 * self.workspace_words(call))
+        memory = card.memory(traffic.forward + 4 * self.workspace_words(problem))
         time = cost.together(busy, memory).then(Estimate(rates.set_up, "launches"))
         if self.splits == 1:
             return time
@@ -85,6 +91,14 @@ def kernel_sizes(problem: Problem, split: Split) -> dict[str, int]:
         "page_size": 0 if layout is None else layout.page_size,
         "table_width": 0 if layout is None or layout.pages is None else layout.pages.shape[1],
     }
+
+
+def cache_steps(x: Operand, problem: Problem) -> tuple[int, int, int]:
+    """Of keys, values or their coefficients: to the next batch entry or page, row and group."""
+    (entry, row, group), layout = x.steps[:3], problem.mask.layout
+    if layout is not None and layout.pages is not None:
+        entry = pages.page_stride(x.shape, x.steps, layout.page_size)
+    return entry, row, group
 
 
 def _longest_sequence(problem: Problem) -> int:
@@ -113,6 +127,8 @@ class SplitKOp(AttentionFwOpBase):
     SUPPORTS_BMGHK = True
     SUPPORTS_PARTIAL = True
     SUPPORTS_QUANTIZED_KV = True
+    SUPPORTS_FLOAT8_KV = True
+    SUPPORTS_PAGE_AXIS = True
     SUPPORTS_SOFTCAP = True
     SUPPORTS_ALIBI = True
     FUSES_SINKS = True
@@ -129,7 +145,7 @@ class SplitKOp(AttentionFwOpBase):
         else:
             reasons.append(f"NUM_GROUPS is {cls.NUM_GROUPS}; needs 1, 2, 4 or 8")
         extents, (groups, heads) = Extents.of(problem), problem.q.shape[2:4]
-        length = max(problem.q.shape[1], problem.k.shape[1], extents.max_keys)
+        length = max(extents.queries, extents.keys, extents.max_keys)
         if length >= MAX_LENGTH:
             reasons.append(f"length is {length}; needs less than {MAX_LENGTH}")
         # Schedulers count tiles of keys, and blocks, in 32 bits.

@@ -95,18 +95,18 @@ def seen_keys(seq: Sequence, first: tl.tensor, end: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
-def key_rows(
+def key_slots(
     source: KeySource, seq: Sequence, positions: tl.tensor, valid: tl.tensor, checked: tl.constexpr
-) -> tl.tensor:
-    """The cache's rows at `positions`. Page numbers not yet `checked` are clamped to the cache."""
-    rows = positions
-    if source.pages is not None:
-        table = source.pages + seq.number.to(tl.int64) * source.table_width
-        pages = tl.load(table + positions // source.page_size, mask=valid, other=0)
-        if not checked:
-            pages = clamp(pages, 0, source.rows // source.page_size - 1)
-        rows = pages * source.page_size + positions % source.page_size
-    return rows
+) -> tuple[tl.tensor, tl.tensor]:
+    """In a paged cache, the pages of `positions`, and their rows within those.
+
+    Page numbers not yet `checked` are clamped to the cache.
+    """
+    table = source.pages + seq.number.to(tl.int64) * source.table_width
+    pages = tl.load(table + positions // source.page_size, mask=valid, other=0)
+    if not checked:
+        pages = clamp(pages, 0, source.rows // source.page_size - 1)
+    return pages, positions % source.page_size
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import compile_splitk
 import cross_compile
 import hip
 import paths
@@ -58,6 +59,13 @@ def cache(queries):
 )
 def test_routing(target, inputs, expected):
     assert fmha.explain(*inputs, target=target).forward is expected.FwOp
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm89", "gfx942"])
+def test_latent_heads_go_to_triton_uncopied(target):
+    q, k, _ = meta(head=576)
+    decision = fmha.explain(q, k, k[..., :512], target=target)
+    assert decision.forward is triton_splitk.FwOp and not decision.copies
 
 
 def test_softcap_sinks_and_partial_calls_stay_on_the_decoder():
@@ -115,6 +123,7 @@ def test_bad_split_counts(backend, splits):
         (decoder, {}, meta(keys=2**30), "length is 1073741824"),
         (triton_splitk, {}, meta(words=20), "triton_splitk.FwOp with NUM_GROUPS=4"),
         (triton_splitk, {"NUM_GROUPS": 3}, meta(words=19), "NUM_GROUPS is 3"),
+        (triton_splitk, {}, meta(head=576), "value head size is 576; needs at most 512"),
         (triton_splitk, {"BLOCK_N": 48}, meta(), "BLOCK_N is 48"),
     ],
 )
@@ -124,11 +133,15 @@ def test_refusals(backend, attributes, inputs, reason):
     assert decision.forward is None and reason in str(decision.candidates[0].reasons)
 
 
-def test_triton_fits_the_smallest_nvidia_gpu():
-    """test_triton_targets.py compiles it for AMD."""
+@pytest.mark.parametrize(
+    ("arch", "source"),
+    [("sm86", "compile_splitk"), *((x, "compile_splitk:latent") for x in compile_splitk.LATENT)],
+)
+def test_triton_fits_shared_memory(arch, source):
+    """test_triton_targets.py compiles the usual heads for AMD."""
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths.PYTHONPATH}
-    command = [sys.executable, paths.SUPPORT / "cross_compile.py", "sm86", "compile_splitk"]
+    command = [sys.executable, paths.SUPPORT / "cross_compile.py", arch, source]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "attend_to_pieces" in result.stdout
@@ -153,7 +166,13 @@ def test_an_nvcc_too_old_for_the_gpu_is_a_reason(monkeypatch, tmp_path):
 
 @pytest.mark.skipif(bool(find_toolchain().reasons), reason="needs nvcc")
 @pytest.mark.parametrize(
-    "name", ["decoder-sm90-bf16-k128", "decoder-sm80-fp16-fp8-k128", "decoder-sm120-bf16-int4-k64"]
+    "name",
+    [
+        "decoder-sm90-bf16-k128",
+        "decoder-sm90-bf16-float8-k128",
+        "decoder-sm80-fp16-fp8-k128",
+        "decoder-sm120-bf16-int4-k64",
+    ],
 )
 def test_native_compiles_without_spills(name):
     log = _cache.log_of(built(decoder.FwOp, name)).read_text()
@@ -169,6 +188,7 @@ def test_native_compiles_without_spills(name):
         "decoder-gfx90a-fp16-k64",
         "decoder-gfx942-bf16-k128",
         "decoder-gfx950-bf16-fp8-k64",
+        "decoder-gfx942-fp16-float8-k64",
         "decoder-gfx1030-fp16-k64",
         "decoder-gfx1100-fp16-int4-k64",
         "decoder-gfx1201-bf16-k32",

@@ -33,7 +33,7 @@ CLAIMED = {
     "flashF": (14, 12, 36, 12),
     "efficientF": (3, 4, 81, 12),
     "decoderF": (20, 24, 36, 12),
-    "triton_splitKF": (22, 24, 54, 12),
+    "triton_splitKF": (22, 24, 66, 12),
     "ck_splitKF": (20, 24, 36, 12),
     "ck_decoderF": (20, 24, 36, 12),
     "portableF": (24, 30, 132, 12),

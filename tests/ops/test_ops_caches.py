@@ -7,6 +7,8 @@ import pytest
 import torch
 from caches import FORMATS, PAGE, attend, check_float8, coded, in_pages
 from cases import DEVICE
+from decoding import use_fp8_of_amd
+from gpu_on_cpu import SIMULATED_OPS
 from simulated import every_op_or_its_simulation
 
 import fmha
@@ -60,7 +62,9 @@ def test_masks_count_the_rows_of_all_pages(op, kind):
 
 @declaring("SUPPORTS_PAGE_AXIS", "SUPPORTS_QUANTIZED_KV")
 @pytest.mark.parametrize("format", ["fp8", "fp8, only its words apart", "int4"])
-def test_packed_formats_take_a_page_axis(op, format):
+def test_packed_formats_take_a_page_axis(op, format, monkeypatch):
+    if op[0] in SIMULATED_OPS:
+        use_fp8_of_amd(monkeypatch)
     q, k, v, mask = caches.paged().inputs(**HALF)
     k, v, words = k.nan_to_num(0, 0), v.nan_to_num(0, 0), None
     if format == "int4":

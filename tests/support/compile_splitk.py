@@ -1,5 +1,7 @@
 """The variants of the Triton decoder that ``cross_compile.py`` builds."""
 
+import itertools
+
 import torch
 
 import fmha
@@ -17,6 +19,14 @@ VARIANTS = {
     "gfx1100": ("int4", 64, False),
     "gfx1201": ("fp8", 80, False),
     "sm86": ("bf16", 128, True),
+}
+# A latent cache, for a value inside the key and for one apart. ``compile_splitk:latent`` builds it.
+LATENT = {
+    "sm80": torch.bfloat16,
+    "sm86": torch.bfloat16,
+    "sm89": torch.float8_e4m3fn,
+    "sm90": torch.float8_e5m2,
+    "gfx942": torch.float8_e4m3fnuz,
 }
 
 
@@ -40,7 +50,8 @@ def problem(format, head, masked):
 
 
 def compiled_kernels(target, call):
-    for launch in _plan.launches(Draft(call, target), fmha.triton_splitk.FwOp._tuning()):
+    ways = _plan.alternatives(Draft(call, target), fmha.triton_splitk.FwOp._tuning())
+    for launch in itertools.chain(*ways):
         yield compile_launch(launch, target)
 
 
@@ -48,3 +59,12 @@ def kernels_for(target):
     variant = VARIANTS[target.arch]
     for kernel in compiled_kernels(target, problem(*variant)):
         yield f"{kernel.name} {variant}", kernel
+
+
+def latent(target):
+    call, dtype = problem("bf16", 576, False), LATENT[target.arch]
+    k = call.k.to(dtype)
+    scale = None if dtype == call.q.dtype else torch.ones(k.shape[:3])
+    call = call._replace(k=k, v=k[..., :512], k_scale=scale, v_scale=scale)
+    for kernel in compiled_kernels(target, call):
+        yield f"{kernel.name} latent {dtype}", kernel

@@ -29,7 +29,7 @@ class TeamAttention {
   // Takes rows from `first_row`, and of the keys only those before `end`.
   FMHA_DEVICE TeamAttention(const Params& p, const Sequence& sequence, int group, int first_row,
                             int end)
-      : softcap_(p.softcap * kLog2E) {
+      : softcap_(p.softcap * kLog2E), float8_kind_(p.float8_kind) {
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + 8 * r + fragment_row();
@@ -38,6 +38,7 @@ class TeamAttention {
                  query < sequence.queries.size() ? p.head_dim : 0);
       scale_[r] = p.softcap ? __fdividef(p.scale, p.softcap) : p.scale * kLog2E;
       if constexpr (!std::is_same_v<Operand, typename C::Element>) scale_[r] *= convert_query(r);
+      if constexpr (C::kScaled) scale_[r] *= code_factor();
       if (p.buffers.alibi_slopes) {
         const float* slopes = p.buffers.alibi_slopes + sequence.index * p.slope_stride;
         slope_[r] = slopes[group * p.heads + head] * kLog2E;
@@ -55,16 +56,22 @@ class TeamAttention {
   // `position` is that of the first key of `data`.
   FMHA_DEVICE void attend(const KeysAndValues<C>& data, int position) {
     float scores[2][4] = {};  // [eight keys][row, key]
-    multiply_keys(scores, data);
+    with_codes([&](auto codes) { multiply_keys<decltype(codes)>(scores, data); });
     FMHA_UNROLL
     for (int i = 0; i < 8; ++i) {
+      if constexpr (C::kScaled) scores[i / 4][i % 4] *= data.scale(key_of(i));
       scores[i / 4][i % 4] = rounded_product(scores[i / 4][i % 4], scale_[i / 2 % 2]);
     }
     if (!plain_.contains(position)) modify_and_mask(scores, position);
     follow_maxima(scores);
-    Pair probabilities[4];
-    exponentiate(probabilities, scores);
-    multiply_values(probabilities, data);
+    exponentiate(scores);
+    if constexpr (C::kScaled) apply_value_scales(scores, data);
+    Pair weights[4];
+    FMHA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      weights[i] = Operand::pack(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+    }
+    with_codes([&](auto codes) { multiply_values<decltype(codes)>(weights, data); });
   }
 
   FMHA_DEVICE void store(TeamResults<C>& to, bool is_broken) const {
@@ -73,12 +80,13 @@ class TeamAttention {
       const int row = team_index() * kTeamRows + 8 * r + fragment_row();
       const float sum = row_sum(weight_[r].sum);
       to.weights[row] = {weight_[r].max, is_broken ? kNan : sum};
+      const float unit = C::kScaled ? unit_[r] * code_factor() : 1;
       float* own = reinterpret_cast<float*>(to.columns[row]) + fragment_column() * kPerHalf;
       FMHA_UNROLL
       for (int chunk = 0; chunk < C::kChunks; ++chunk) {
         FMHA_UNROLL
         for (int i = 0; i < 2 * kPerHalf; ++i) {
-          own[8 * chunk * kPerHalf + i] = out_[chunk][i % kPerHalf][2 * r + i / kPerHalf];
+          own[8 * chunk * kPerHalf + i] = out_[chunk][i % kPerHalf][2 * r + i / kPerHalf] * unit;
         }
       }
     }
@@ -87,6 +95,23 @@ class TeamAttention {
  private:
   using Operand = typename C::Operand;
   static constexpr int kPerHalf = C::kPerHalf;
+
+  // Among the team's keys, that of the lane's score `i`.
+  static FMHA_DEVICE int key_of(int i) { return i / 4 * 8 + fragment_column() + i % 2; }
+
+  // Calls `use` with what widens the cache's codes.
+  template <class Use>
+  FMHA_DEVICE void with_codes(Use use) const {
+    if constexpr (C::kScaled) {
+      ScaledFloat8::with_dtype(float8_kind_, use);
+    } else {
+      use(typename C::Format{});
+    }
+  }
+
+  FMHA_DEVICE float code_factor() const {
+    return ScaledFloat8::with_dtype(float8_kind_, [](auto of) { return decltype(of)::kFactor; });
+  }
 
   FMHA_DEVICE Pair& query_pair(int r, int chunk, int index) {
     return query_[chunk / 2][index][chunk % 2 * 2 + r];
@@ -131,9 +156,10 @@ class TeamAttention {
     return unit;
   }
 
+  template <class Codes>
   FMHA_DEVICE void multiply_keys(float (&scores)[2][4], const KeysAndValues<C>& data) const {
     const int key = fragment_row();
-    const Dequantizer<C> widen[2] = {{data, key, key}, {data, key + 8, key + 8}};
+    const Dequantizer<C, Codes> widen[2] = {{data, key, key}, {data, key + 8, key + 8}};
     FMHA_UNROLL
     for (int chunk = 0; chunk < C::kChunks; chunk += 2) {
       Pair blocks[4];
@@ -157,7 +183,7 @@ class TeamAttention {
     }
     FMHA_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const int r = i / 2 % 2, key = position + i / 4 * 8 + fragment_column() + i % 2;
+      const int r = i / 2 % 2, key = position + key_of(i);
       const float penalty = slope_[r] * fabsf(static_cast<float>(own_position_[r] - key));
       float& score = scores[i / 4][i % 4];
       score = visible_[r].contains(key) ? score - penalty : -kInfinity;
@@ -183,27 +209,60 @@ class TeamAttention {
       const float max = fmaxf(weight_[r].max, row_max(own[r]));
       decay[r] = fast_exp2(weight_[r].max - finite_max(max));
       weight_[r] = {max, weight_[r].sum * decay[r]};
+      if constexpr (C::kScaled) unit_[r] *= decay[r];
     }
+    if constexpr (!C::kScaled) scale_output(decay);
+  }
+
+  FMHA_DEVICE void scale_output(const float (&factors)[2]) {
     FMHA_UNROLL
     for (int i = 0; i < C::kDim / 2; ++i) {
-      out_[i / 4 / kPerHalf][i / 4 % kPerHalf][i % 4] *= decay[i / 2 % 2];
+      out_[i / 4 / kPerHalf][i / 4 % kPerHalf][i % 4] *= factors[i / 2 % 2];
     }
   }
 
-  FMHA_DEVICE void exponentiate(Pair (&probabilities)[4], const float (&scores)[2][4]) {
+  // Turns scores into weights.
+  FMHA_DEVICE void exponentiate(float (&scores)[2][4]) {
     FMHA_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int r = i % 2;
-      const float first = fast_exp2(scores[i / 2][2 * r] - finite_max(weight_[r].max));
-      const float second = fast_exp2(scores[i / 2][2 * r + 1] - finite_max(weight_[r].max));
+      float &first = scores[i / 2][2 * r], &second = scores[i / 2][2 * r + 1];
+      first = fast_exp2(first - finite_max(weight_[r].max));
+      second = fast_exp2(second - finite_max(weight_[r].max));
       weight_[r].sum += first + second;
-      probabilities[i] = Operand::pack(first, second);
     }
   }
 
-  FMHA_DEVICE void multiply_values(const Pair (&probabilities)[4], const KeysAndValues<C>& data) {
+  // A weight times its value's scale may be of any size, but has to pass through float16. So these
+  // products, and the output, count in a unit that follows a row's largest product so far.
+  FMHA_DEVICE void apply_value_scales(float (&weights)[2][4], const KeysAndValues<C>& data) {
+    constexpr float kUsual = 0x1p12f, kMost = 0x1p15f, kSmallestUnit = 0x1p-126f;
+    float own[2] = {};
+    FMHA_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      weights[i / 4][i % 4] *= data.scale(kTeamKeys + key_of(i));
+      own[i / 2 % 2] = fmaxf(own[i / 2 % 2], fabsf(weights[i / 4][i % 4]));
+    }
+    const auto inverse = [&](int r) { return fast_inverse(fmaxf(unit_[r], kSmallestUnit)); };
+    if (any_in_wave((own[0] > unit_[0] * kMost) | (own[1] > unit_[1] * kMost))) {
+      float factors[2];
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const float before = unit_[r];
+        unit_[r] = fmaxf(before, row_max(own[r]) / kUsual);
+        factors[r] = unit_[r] == before ? 1 : before * inverse(r);
+      }
+      scale_output(factors);
+    }
+    const float inverses[2] = {inverse(0), inverse(1)};
+    FMHA_UNROLL
+    for (int i = 0; i < 8; ++i) weights[i / 4][i % 4] *= inverses[i / 2 % 2];
+  }
+
+  template <class Codes>
+  FMHA_DEVICE void multiply_values(const Pair (&weights)[4], const KeysAndValues<C>& data) {
     const int key = kTeamKeys + fragment_column();
-    const Dequantizer<C> widen[2] = {{data, key, key + 1}, {data, key + 8, key + 9}};
+    const Dequantizer<C, Codes> widen[2] = {{data, key, key + 1}, {data, key + 8, key + 9}};
     FMHA_UNROLL
     for (int chunk = 0; chunk < C::kChunks; chunk += 2) {
       Pair blocks[4];
@@ -212,7 +271,7 @@ class TeamAttention {
       for (int i = 0; i < kPerHalf; ++i) {
         FMHA_UNROLL
         for (int next = 0; next < 2; ++next) {
-          multiply_blocks<Operand>(out_[chunk + next][i], probabilities, widen[0](blocks[next], i),
+          multiply_blocks<Operand>(out_[chunk + next][i], weights, widen[0](blocks[next], i),
                                    widen[1](blocks[2 + next], i));
         }
       }
@@ -222,8 +281,10 @@ class TeamAttention {
   // An index `r` picks one of the lane's two rows, which are eight apart.
   Pair query_[C::kChunks / 2][kPerHalf][4];
   float out_[C::kChunks][kPerHalf][4] = {};
-  Weight weight_[2];  // The sums are of this lane's keys alone.
+  Weight weight_[2];    // The sums are of this lane's keys alone.
+  float unit_[2] = {};  // Of `out_`, if the cache is `ScaledFloat8`.
   float scale_[2], softcap_, slope_[2] = {};
+  int float8_kind_;
   int own_position_[2] = {};
   Range visible_[2];  // The second row's begins and ends no earlier than the first's.
   Range plain_{};     // Keys that start at these positions need only the scale.

@@ -10,7 +10,7 @@ namespace fmha::decoder {
 
 // Negative numbers count as large.
 FMHA_DEVICE bool is_bad_page(const Params& p, uint32_t page) {
-  return p.buffers.pages && page >= static_cast<uint32_t>(p.by_page_size.quotient(p.keys));
+  return p.buffers.pages && page >= static_cast<uint32_t>(p.page_count);
 }
 
 // Checks this thread's share of the pages whose keys the band hides, which no reader looks up.

@@ -14,7 +14,7 @@ constexpr int kTeamKeys = 16;
 struct Params : fmha_decode_problem {
   fmha_decode_buffers buffers;
   Divisor by_row_blocks, by_groups, by_heads, by_page_size, by_splits, by_workers;
-  uint32_t k_row_bytes, v_row_bytes;  // In 32 bits, the address of a row is one instruction.
+  int page_count;
 
   Params(const fmha_decode_problem& problem, const fmha_decode_buffers& buffers, int block_rows)
       : fmha_decode_problem(problem),
@@ -25,8 +25,7 @@ struct Params : fmha_decode_problem {
         by_page_size(page_size),
         by_splits(splits ? splits : workers),
         by_workers(workers),
-        k_row_bytes(k.row),
-        v_row_bytes(v.row) {}
+        page_count(keys / by_page_size.value) {}
 };
 
 // `kDim` is the head size, rounded up to a power of two. `kResident` blocks share a processor.
@@ -37,7 +36,9 @@ struct Config {
   static constexpr int kDim = kDim_, kTeams = kTeams_, kStages = kStages_, kResident = kResident_;
 
   static constexpr bool kQuantized = Format::kPerHalf > 1;
-  // Coefficients are float16, so that is what a quantized cache is widened to.
+  // Its rows' scales go into the scores and the weights. Other formats' go into the operands.
+  static constexpr bool kScaled = std::is_same_v<Format, ScaledFloat8>;
+  // float16 holds every code and every coefficient, so a quantized cache is widened to that.
   using Operand = std::conditional_t<kQuantized, Float16, Element>;
 
   static constexpr int kThreads = kTeams * kTeamSize;

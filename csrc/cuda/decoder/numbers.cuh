@@ -44,6 +44,16 @@ FMHA_DEVICE float fast_exp2(float x) {
 #endif
 }
 
+// Of a normal number.
+FMHA_DEVICE float fast_inverse(float x) {
+#if FMHA_PTX_ARCH
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
 // Never fused with a later subtraction. A score less its own maximum must be 0, not the product's
 // rounding error, which at large scores would overflow the weight.
 FMHA_DEVICE float rounded_product(float a, float b) {
@@ -128,25 +138,80 @@ struct Unquantized {
   static constexpr int kCopyBytes = 16;
 };
 
-// e4m3 with an exponent bias of 7 (e4m3fn) or 8 (AMD's e4m3fnuz).
+// Moves byte `index` of each half of a word, an e4m3 code, into float16's fields. The number is
+// then too small by the difference of the exponents' biases.
+FMHA_DEVICE Pair e4m3_signs(uint32_t word, int index) {
+  return (index ? word : word << 8) & 0x80008000;
+}
+
+FMHA_DEVICE Pair e4m3_magnitudes(uint32_t word, int index) {
+  return (index ? word >> 1 : word << 7) & 0x3f803f80;
+}
+
+// The float8 dtypes. `codes` gives a code over `kFactor`, exactly, and keeps NaN and infinity.
+struct E4m3fn {
+#if FMHA_PTX_ARCH >= 890
+  static constexpr float kFactor = 1;
+
+  static FMHA_DEVICE Pair codes(uint32_t word, int index) {
+    const uint16_t bytes = __byte_perm(word, 0, 0x3120) >> (16 * index);
+    Pair pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return pair;
+  }
+#else
+  static constexpr float kFactor = 256;
+
+  // NaN is the largest magnitude, which alone carries into the exponent's top bit.
+  static FMHA_DEVICE Pair codes(uint32_t word, int index) {
+    const Pair magnitudes = e4m3_magnitudes(word, index);
+    return e4m3_signs(word, index) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  }
+#endif
+};
+
+struct E4m3fnuz {
+  static constexpr float kFactor = 128;
+
+  // NaN has the place of -0. Every other magnitude carries into the sign's bit.
+  static FMHA_DEVICE Pair codes(uint32_t word, int index) {
+    const Pair signs = e4m3_signs(word, index), magnitudes = e4m3_magnitudes(word, index);
+    const Pair is_nan = (signs & ~(magnitudes + 0x7fff7fff)) >> 15;
+    return (signs | magnitudes) + is_nan * 0x7e00;
+  }
+};
+
+struct E5m2 {
+  static constexpr float kFactor = 1;
+
+  static FMHA_DEVICE Pair codes(uint32_t word, int index) {
+    return __byte_perm(word, 0, index ? 0x3414 : 0x2404);
+  }
+};
+
+// A cache of any of the three, with a float32 scale for each row. One kernel serves them all.
+struct ScaledFloat8 {
+  static constexpr int kPerHalf = 2;
+  static constexpr int kCopyBytes = 16;
+
+  // Calls `use` with the dtype that `float8_kind` of fmha_decode_params.h names.
+  template <class Use>
+  static FMHA_DEVICE auto with_dtype(int kind, Use use) {
+    return kind == 0 ? use(E4m3fn{}) : kind == 1 ? use(E4m3fnuz{}) : use(E5m2{});
+  }
+};
+
+// e4m3 in int32 words, with an exponent bias of 7 (e4m3fn) or 8 (AMD's e4m3fnuz). No code is NaN.
 template <int kBias>
 struct Float8 {
   static constexpr int kPerHalf = 2;
   static constexpr int kCopyBytes = 16;
 
   static FMHA_DEVICE Pair codes(uint32_t word, int index) {
-#if FMHA_PTX_ARCH >= 890
-    if constexpr (kBias == 7) {
-      const uint16_t bytes = __byte_perm(word, 0, 0x3120) >> (16 * index);
-      Pair pair;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-      return pair;
-    }
-#endif
-    // Moved into float16's fields, a code is too small by the difference of the biases.
-    const uint32_t high = index ? word : word << 8;
+    if constexpr (kBias == 7 && E4m3fn::kFactor == 1) return E4m3fn::codes(word, index);
     constexpr Pair kFactor = ((30 - kBias) << 10) * 0x10001;
-    return Float16::multiply_add((high & 0x80008000) | (high >> 1 & 0x3f803f80), kFactor, 0);
+    const Pair moved = e4m3_signs(word, index) | e4m3_magnitudes(word, index);
+    return Float16::multiply_add(moved, kFactor, 0);
   }
 };
 

@@ -36,6 +36,12 @@ FMHA_DEVICE T shuffle(T value, int lane) {
 #endif
 }
 
+FMHA_DEVICE const char* shuffle(const char* address, int lane) {
+  const uint64_t bits = reinterpret_cast<uint64_t>(address);
+  const uint64_t low = shuffle<uint32_t>(bits, lane), high = shuffle<uint32_t>(bits >> 32, lane);
+  return reinterpret_cast<const char*>(high << 32 | low);
+}
+
 template <class T>
 FMHA_DEVICE T shuffle_xor(T value, int bits) {
 #ifndef __HIP__

@@ -6,7 +6,6 @@ from typing_extensions import Self
 
 from fmha._ops.draft import Draft
 from fmha._spec.cost import Estimate
-from fmha._spec.extents import Extents
 from fmha._spec.formats import Format, format_of
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
@@ -54,7 +53,7 @@ class NativeDecoderOp(SplitKOp):
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
         reasons = super().problem_reasons(problem, target)
         size, format = problem.q.shape[-1], format_of(problem)
-        multiple = 16 if format is Format.FP8 else 8
+        multiple = 16 if format in (Format.FP8, Format.FLOAT8) else 8
         if size % multiple:
             reasons.append(f"head size is {size}; needs a multiple of {multiple}")
         if format is Format.INT4 and cls.NUM_GROUPS != 1:
@@ -66,7 +65,7 @@ class NativeDecoderOp(SplitKOp):
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
-        words = _plan.split_of(problem, target, cls.SPLIT_K).workspace_words(Extents.of(problem))
+        words = _plan.split_of(problem, target, cls.SPLIT_K).workspace_words(problem)
         return Resources(_plan.copies(problem), 4 * words)
 
     @classmethod

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from fmha._ops.draft import Draft
-from fmha._spec.addressing import VECTOR_BYTES, contiguous_copy, is_readable, steps
+from fmha._spec.addressing import VECTOR_BYTES, Operand, contiguous_copy, is_readable, steps
 from fmha._spec.cost import Card, Estimate
 from fmha._spec.extents import Extents
-from fmha._spec.formats import Format, format_of
+from fmha._spec.float8 import SCALE_TENSORS
+from fmha._spec.formats import Format, format_of, is_quantized
 from fmha._spec.problem import Problem
 from fmha._spec.scores import MODIFIERS, scores_of
 from fmha._spec.target import Target
@@ -22,6 +23,8 @@ from fmha.backends._split_k import Split
 _WORD = 4
 _MAX_ROW_STRIDE = 2**31 - 1  # In bytes.
 _NAMES = {"q": "query", "k": "key", "v": "value"}
+_FLOAT8_KINDS = {torch.float8_e4m3fn: 0, torch.float8_e4m3fnuz: 1, torch.float8_e5m2: 2}
+_COEFFICIENTS = {Format.FLOAT8: "{}_scale", Format.FP8: "{}_scale_shift", Format.INT4: "{}"}
 _RATES = Rates(speed=0.85, start=0.37, set_up=8.5, turn=0.16, alone=1.4)
 
 
@@ -70,37 +73,52 @@ def estimate(problem: Problem, target: Target, split: Split) -> Estimate:
     return split.estimate(problem, Card.of(target), tile, _RATES, variant.resident)
 
 
+def _in_bytes(x: Operand, strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([stride * x.dtype.itemsize for stride in strides])
+
+
+def _cache_strides(x: Operand, problem: Problem) -> tuple[int, ...]:
+    """The fields of ``fmha_decode_strides``. Under a layout, the batch entry is always 0."""
+    entry, row, group = _split_k.cache_steps(x, problem)
+    return _in_bytes(x, (entry, row, group, 0 if problem.mask.layout is None else entry))
+
+
 def plan(draft: Draft, target: Target, splits: int | None) -> None:
     for name, _ in list(_unreadable(draft.problem)):
         draft.prepare(name, contiguous_copy)
+    variant, split = variant_of(draft.problem, target), split_of(draft.problem, target, splits)
+    pointers: dict[str, Source] = {}
+    caches = {"k": "k", "v": "v"}
+    for name in "kv" * (variant.format is not Format.PLAIN):
+        source = _COEFFICIENTS[variant.format].format(name)
+        pointers[f"{name}_coefficients"] = caches[f"{name}_coefficients"] = source
+        if variant.format is Format.INT4:  # A row's coefficients come before its codes.
+            pointers[name] = name, _WORD
+        if draft.operands[source].steps[1] * _WORD > _MAX_ROW_STRIDE:
+            draft.prepare(source, contiguous_copy)
     problem, operands = draft.problem, draft.operands
-    variant, split = variant_of(problem, target), split_of(problem, target, splits)
     draft.allocate_results(problem.q.shape[-1])
-    if words := split.workspace_words(Extents.of(problem)):
+    if words := split.workspace_words(problem):
         draft.allocate("workspace", [words], torch.float32)
 
-    in_bytes = {name: [n * x.dtype.itemsize for n in x.steps] for name, x in operands.items()}
-    strides = {name: tuple(in_bytes[name][:3]) for name in "qkv"}
-    pointers: dict[str, Source] = {}
-    for name in "kv" * (variant.format is not Format.PLAIN):
-        source = f"{name}_scale_shift"
-        if variant.format is Format.INT4:  # A row's coefficients come before its codes.
-            source, pointers[name] = name, (name, _WORD)
-        pointers[f"{name}_coefficients"] = source
-        strides[f"{name}_coefficients"] = tuple(in_bytes[source][:3])
+    q_strides = _in_bytes(operands["q"], operands["q"].steps)
     slopes = operands.get("alibi_slopes")
     params = new_params(
         "fmha_decode_problem",
         _split_k.kernel_sizes(problem, split),
         {name: x for name, x in scores_of(problem).items() if not MODIFIERS[name].is_tensor},
-        **strides,
-        q_head_stride=in_bytes["q"][3],
+        **{field: _cache_strides(operands[name], problem) for field, name in caches.items()},
+        q=q_strides[:3],
+        q_head_stride=q_strides[3],
         slope_stride=0 if slopes is None else slopes.steps[0],
         device=draft.device.index or 0,
         head_dim=problem.q.shape[-1],
         out_is_float32=problem.out_dtype == torch.float32,
+        float8_kind=_FLOAT8_KINDS.get(problem.k.dtype, 0),
         scale=problem.scale,
     )
-    follows = problem.k.itemsize if variant.format is Format.PLAIN else None
+    # As a cache grows, only the strides of the key and the value are renewed.
+    has_row_scales = any(operands[name].steps[1] for name in SCALE_TENSORS if name in operands)
+    follows = None if is_quantized(problem.k) or has_row_scales else problem.k.itemsize
     unit = _variants.unit(variant, target)
     launch(draft, unit, _variants.SYMBOL, params, pointers, stride_unit=follows)

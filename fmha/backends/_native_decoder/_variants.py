@@ -44,6 +44,7 @@ class Variant(NamedTuple):
         """The C++ type, in the namespace ``fmha::decoder``."""
         formats = {
             Format.PLAIN: "Unquantized",
+            Format.FLOAT8: "ScaledFloat8",
             Format.FP8: "Float8<8>" if target.vendor == "amd" else "Float8<7>",
             Format.INT4: "Int4",
         }
@@ -54,10 +55,10 @@ class Variant(NamedTuple):
 @functools.cache
 def choose(dtype: torch.dtype, format: Format, head_size: int, target: Target) -> Variant:
     """As many blocks as a processor holds. On an H100 more than two stages were slower."""
-    narrowest = 8 * format.value  # A row is at least 32 bytes.
+    narrowest = 8 * format.per_word  # A row is at least 32 bytes.
     size = next(size for size in HEAD_SIZES if size >= max(head_size, narrowest))
     coefficients = 0 if format is Format.PLAIN else 8
-    key_bytes = 2 * 4 * size // format.value + coefficients
+    key_bytes = 2 * 4 * size // format.per_word + coefficients
     row_bytes = 4 * size + 40  # Of the results, which take the place of the stages.
     if target.vendor == "amd":  # Copies are not asynchronous there, so one stage is enough.
         teams = _TEAMS if _TEAMS * TEAM_ROWS * row_bytes < target.shared_memory else _TEAMS // 2

@@ -6,6 +6,7 @@ from fmha._ops import steps
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._ops.draft import Draft
 from fmha._spec.cost import Estimate
+from fmha._spec.pages import key_rows
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._division import piece_bytes, piece_rows
@@ -32,7 +33,7 @@ class _TritonOp(GeneralOp):
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
         reasons = _triton_support.dtype_reasons(problem.q.dtype, target)
-        length = max(problem.q.shape[1], problem.k.shape[1])
+        length = max(problem.q.shape[1], key_rows(problem))
         if length >= MAX_LENGTH:
             reasons.append(f"length is {length}; it must be below {MAX_LENGTH}")
         return reasons
@@ -49,6 +50,7 @@ class FwOp(_TritonOp, AttentionFwOpBase):
 
     NAME = "tritonF"
     FUSES_SINKS = True
+    SUPPORTS_PAGE_AXIS = True
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:

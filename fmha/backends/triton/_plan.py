@@ -9,7 +9,8 @@ from fmha._ops.draft import Draft
 from fmha._spec import dropout
 from fmha._spec.addressing import Operand
 from fmha._spec.extents import Extents
-from fmha._spec.mask import RANGE_TENSORS, MaskPart
+from fmha._spec.mask import RANGE_TENSORS, Layout, MaskPart
+from fmha._spec.pages import page_stride
 from fmha.backends._division import Division
 from fmha.backends.triton._arguments import (
     MAX_LENGTH,
@@ -59,6 +60,19 @@ def as_rows(operand: Operand) -> Rows:
     return Rows(operand, *map(AlignedStride, operand.strides[:4]))
 
 
+def as_cache(operand: Operand, layout: Layout | None) -> Rows:
+    """Keys or values. Rows count on through the pages, as in the masks and the gradients.
+
+    So in place of the stride of the batch, which has one entry, pages have the gap between them.
+    """
+    rows = as_rows(operand)
+    if layout is None or layout.pages is None:
+        return rows
+    row = operand.steps[1]
+    gap = page_stride(operand.shape, operand.steps, layout.page_size) - layout.page_size * row
+    return rows._replace(batch_stride=AlignedStride(gap), row_stride=AlignedStride(row))
+
+
 def as_scores(operand: Operand, is_wide: bool) -> ByScore:
     """With `is_wide`, rows are whole, aligned vectors, and no layout shifts a tile off them."""
     batch, group, head, query, key = map(AlignedStride if is_wide else Stride, operand.steps)
@@ -103,8 +117,8 @@ def survey(draft: Draft, call: KernelProblem, result: Operand, lse: Operand | No
 def as_call(draft: Draft) -> KernelProblem:
     """Adds the buffer of a layout's spans to the draft."""
     problem, find, extents = draft.problem, draft.operands.get, Extents.of(draft.problem)
-    q, k, v = (as_rows(draft.operands[name]) for name in "qkv")
     layout, p = problem.mask.layout, problem.p
+    k, v = (as_cache(draft.operands[name], layout) for name in "kv")
     sequences = bias = None
     if layout is not None:
         spans, pages = draft.allocate("spans", (4, extents.sequences), torch.int32), find("pages")
@@ -116,7 +130,7 @@ def as_call(draft: Draft) -> KernelProblem:
         bias = as_scores(draft.operands["bias"], is_wide)
     slopes = find("alibi_slopes")
     return KernelProblem(
-        q=q,
+        q=as_rows(draft.operands["q"]),
         k=k,
         v=v,
         sequences=extents.sequences,

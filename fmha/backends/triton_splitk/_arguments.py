@@ -10,30 +10,36 @@ from fmha.native._triton import Rows
 class Config:
     """What is fixed when a kernel is compiled."""
 
-    head_size: int
-    block_size: int  # The head size, rounded up to a power of two.
+    key_size: int
+    key_block: int  # Of the key's first columns. Blocks are powers of two.
+    tail_block: int  # Of its other columns, or 0.
+    value_size: int
+    value_block: int
+    shares_tiles: bool  # The value is the key's first block, in the same memory.
     block_rows: int
     block_keys: int
     page_size: int
     int4_groups: int  # 0 unless the cache is int4.
-    fp8_factor: float  # Restores the exponent of a code that was moved into float16's fields.
-    converts_fp8: bool  # The GPU has an instruction for that.
+    float8: str  # The dtype of 8-bit codes, without "float8_"; or "".
+    converts_fp8: bool  # The GPU has instructions for e4m3fn and e5m2.
 
 
 @dataclass(frozen=True)
 class MergeConfig:
     """The part of a `Config` that the merge depends on."""
 
-    head_size: int
-    block_size: int
+    value_size: int
+    value_block: int
 
 
 class Operands(NamedTuple):
     q: Rows
-    k: Rows
+    k: Rows  # In a paged cache and its coefficients, the batch axis counts pages.
     v: Rows
     k_scale_shift: Any  # `Rows` if the cache is FP8, else None.
     v_scale_shift: Any
+    k_scale: Any  # `Rows` if the cache has a float8 dtype, else None.
+    v_scale: Any
     dense: Any  # `ByScore` or None.
     bias: Any
     slopes: Any  # `Rows` or None; its batch axis counts sequences.
@@ -55,7 +61,7 @@ class Results(NamedTuple):
     lse: Any
     sinks: Any
     # Of the sequences that were cut:
-    columns: Any  # [slots, G, rows, K], not yet divided by the sum.
+    columns: Any  # [slots, G, rows, Kv], not yet divided by the sum.
     weights: Any  # [slots, G, rows, 2]: the largest score, and the sum of exp(score - largest).
     pieces: Any  # [S, 2]: the worker that has the first tile, and the number of pieces.
 
@@ -64,7 +70,7 @@ class Sizes(NamedTuple):
     """Passed one by one, since only then does Triton not compile anew for special values."""
 
     sequences: Any
-    queries: Any  # Axis 1 of the query, and of the key.
+    queries: Any  # Axis 1 of the query, and the rows of the key.
     keys: Any
     groups: Any
     heads: Any  # Of a group. A row is one query and one of these; heads vary fastest.

@@ -2,18 +2,17 @@
 
 from typing import ClassVar
 
-from fmha._ops import steps
 from fmha._ops.draft import Draft
 from fmha._spec.addressing import is_readable
 from fmha._spec.cost import Card, Estimate
-from fmha._spec.extents import Extents
+from fmha._spec.formats import output_size
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._division import Rates
 from fmha.backends._split_k import SplitKOp
 from fmha.backends.triton_splitk import _plan
-from fmha.backends.triton_splitk._plan import Tuning
+from fmha.backends.triton_splitk._plan import WIDEST_VALUE, Tuning
 from fmha.native import _triton_support
 
 _RATES = Rates(speed=0.35, start=0.1, set_up=10.5, turn=0.5)
@@ -26,11 +25,12 @@ _CHOICES = {
 
 
 class FwOp(SplitKOp):
-    """Decoding with any mask, tensor biases included, and int4 rows in several groups."""
+    """Decoding with any mask, tensor biases included, latent heads, and int4 rows in groups."""
 
     NAME = "triton_splitKF"
     SUPPORTED_DEVICES = frozenset({"cuda", "cpu"})
-    SUPPORTED_MAX_K = 512
+    SUPPORTED_MAX_K = 576
+    SUPPORTS_DIFFERENT_VALUE_EMBED = True
     SUPPORTED_MASK_PARTS = SplitKOp.SUPPORTED_MASK_PARTS | {MaskPart.DENSE, MaskPart.BIAS}
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (8, 0)
 
@@ -67,6 +67,13 @@ class FwOp(SplitKOp):
         return _triton_support.unavailable_reasons(target)
 
     @classmethod
+    def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:
+        reasons = super().shape_not_supported_reasons(Mq, Mkv, K, Kv)
+        if Kv > WIDEST_VALUE:
+            reasons.append(f"value head size is {Kv}; needs at most {WIDEST_VALUE}")
+        return reasons
+
+    @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
         return [
             *super().problem_reasons(problem, target),
@@ -85,20 +92,21 @@ class FwOp(SplitKOp):
             for name, tensor in zip(("query", "key", "value"), problem[:3], strict=True)
             if not is_readable(tensor, 1)
         )
-        split = _plan.tiling_of(problem, target, cls._tuning()).split
-        return Resources(copies, 4 * split.workspace_words(Extents.of(problem)))
+        ways = _plan.tilings(problem, target, cls._tuning())
+        return Resources(copies, 4 * max(way.split.workspace_words(problem) for way in ways))
 
     @classmethod
     def _estimate(cls, problem: Problem, target: Target) -> Estimate | None:
-        if problem.q.shape[-1] > cls.SUPPORTED_MAX_K or cls.problem_reasons(problem, target):
+        sizes = problem.q.shape[-1], output_size(problem.q, problem.v)
+        if max(sizes) > cls.SUPPORTED_MAX_K or cls.problem_reasons(problem, target):
             return None
-        config, split, *_ = _plan.tiling_of(problem, target, cls._tuning())
+        config, split, *_ = _plan.tilings(problem, target, cls._tuning())[-1]
         tile = config.block_rows, config.block_keys
         return split.estimate(problem, Card.of(target), tile, _RATES)
 
     @classmethod
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
-        steps.launch_triton(draft, _plan.launches(draft, cls._tuning()))
+        _plan.plan(draft, cls._tuning())
 
     @classmethod
     def _tuning(cls) -> Tuning:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fmha._spec.addressing import VECTOR
-from fmha.backends._triton_keys import KeySource, Sequence, key_rows, seen_keys
+from fmha.backends._triton_keys import KeySource, Sequence, key_slots, seen_keys
 from fmha.backends.triton._arguments import KernelProblem, Table
 from fmha.native._triton import ByScore, Rows
 
@@ -22,13 +22,14 @@ class Span(NamedTuple):
     valid: tl.tensor
     streamed: tl.tensor  # Of the first row, within a descriptor's.
     length: tl.tensor  # The offsets lie below this.
+    pages: tl.tensor  # Of each row of paged keys. Otherwise a scalar, which is not used.
 
 
 @triton.jit
 def query_span(seq: Sequence, q0: tl.tensor, config: tl.constexpr) -> Span:
     offsets = tl.arange(0, config.block_q)
     first, length = (seq.q_begin + q0).to(tl.int64), tl.full((), config.block_q, tl.int32)
-    return Span(q0, first, offsets, offsets < seq.q_len - q0, q0, length)
+    return Span(q0, first, offsets, offsets < seq.q_len - q0, q0, length, q0)
 
 
 @triton.jit
@@ -46,7 +47,7 @@ def packed_span(
         heads += offsets // rows
         offsets &= rows - 1
     valid = (offsets < seq.q_len - q0) & (heads < call.heads)
-    return Span(q0, (seq.q_begin + q0).to(tl.int64), offsets, valid, q0, rows), heads
+    return Span(q0, (seq.q_begin + q0).to(tl.int64), offsets, valid, q0, rows, q0), heads
 
 
 @triton.jit
@@ -63,14 +64,14 @@ def keys_between(
     valid = offsets < end - k0
     if begin is not None:
         valid &= offsets >= begin - k0
-    first = seq.k_begin + k0
+    first, pages = seq.k_begin + k0, k0
     if config.has_layout and call.layout.pages is not None:
         layout = call.layout
         source = KeySource(layout.pages, layout.pages_per_sequence, layout.page_size, call.k_rows)
-        offsets = key_rows(source, seq, first + offsets, valid, checked=True)  # By the survey.
-        first = tl.full((), 0, tl.int32)
+        pages, rows = key_slots(source, seq, first + offsets, valid, checked=True)  # By the survey.
+        first, offsets = tl.full((), 0, tl.int32), pages * layout.page_size + rows
     streamed, length = k0 - seen_keys(seq, 0, seq.q_len)[0], tl.full((), config.block_k, tl.int32)
-    return Span(k0, first.to(tl.int64), offsets, valid, streamed, length)
+    return Span(k0, first.to(tl.int64), offsets, valid, streamed, length, pages)
 
 
 @triton.jit
@@ -140,6 +141,8 @@ def load_rows(
     """A tile padded with zeros; through the tensor's TMA descriptor, if it has one."""
     if descriptor is None:
         pointers, valid = row_pointers(rows, seq, head, span, size, width, config)
+        if len(span.pages.shape) > 0:  # See `_plan.as_cache`.
+            pointers += span.pages.to(tl.int64)[:, None] * rows.batch_stride
         tile = tl.load(pointers, mask=valid, other=0.0)
     else:
         tile = descriptor.load([seq.batch, seq.group, head, span.streamed, 0])

@@ -3,10 +3,16 @@
 import triton
 import triton.language as tl
 
-from fmha.backends._triton_keys import KeySource, Sequence, has_bad_page, key_rows, nan_if
+from fmha.backends._triton_keys import KeySource, Sequence, has_bad_page, key_slots, nan_if
 from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Sizes
 from fmha.backends.triton_splitk._kernels.broken import fill_left_rows, leaves_rows
-from fmha.backends.triton_splitk._kernels.cache import load_rows, load_tile, row_pointers
+from fmha.backends.triton_splitk._kernels.cache import (
+    load_coefficients,
+    load_rows,
+    load_tile,
+    row_pointers,
+)
+from fmha.backends.triton_splitk._kernels.float8 import follow_units, in_units, query_units
 from fmha.backends.triton_splitk._kernels.partial import finish, finite, merge_parked, park
 from fmha.backends.triton_splitk._kernels.schedule import (
     SEQUENCE_COST,
@@ -61,7 +67,14 @@ def _attend(
     query, head = seq.q_begin + rows // sizes.heads, rows % sizes.heads
     pointers = row_pointers(operands.q, seq.batch, seq.group, query)
     pointers += head.to(tl.int64) * operands.q.head_stride
-    q = load_rows(pointers, exists, config.head_size, config.block_size)
+    size: tl.constexpr = config.key_size
+    block: tl.constexpr = config.key_block
+    tail_block: tl.constexpr = config.tail_block
+    q = load_rows(pointers, exists, size, block)
+    q_tail = load_rows(pointers + block, exists, size - block, tail_block) if tail_block else q
+    if operands.k_scale is not None and q.dtype != tl.float16:
+        q_units = query_units(q, q_tail)
+        q, q_tail, scale = in_units(q, q_units), in_units(q_tail, q_units), scale * q_units[:, None]
     first_visible, end_visible = visible(seq, rows // sizes.heads, rows // sizes.heads + 1)
     end_visible = tl.where(exists, tl.minimum(end_visible, span[1]), 0)
     if operands.slopes is not None:
@@ -71,25 +84,42 @@ def _attend(
 
     largest = tl.full([config.block_rows], -float("inf"), tl.float32)
     total = tl.full([config.block_rows], 0, tl.float32) + nan_if(is_bad)  # Outlives every merge.
-    columns = tl.full([config.block_rows, config.block_size], 0, tl.float32)
+    columns = tl.full([config.block_rows, config.value_block], 0, tl.float32)
+    units = tl.full([config.block_rows], 0, tl.float32)  # Of `columns`, over a float8 cache.
     for first in range(span[0], span[1], config.block_keys):
         positions = first + tl.arange(0, config.block_keys)
         valid = positions < span[1]
-        # A bad page makes its sequence NaN, whatever is read in its place.
-        cached = key_rows(source, seq, positions, valid, checked=False)
-        place = seq.batch, seq.group, cached.to(tl.int64)
+        place, key_rows = (seq.batch, seq.group, positions), positions
+        if source.pages is not None:
+            # A bad page makes its sequence NaN, whatever is read in its place.
+            pages, in_page = key_slots(source, seq, positions, valid, checked=False)
+            place, key_rows = (pages, seq.group, in_page), pages * config.page_size + in_page
+        by_score = seq.batch, seq.group, key_rows.to(tl.int64)
         seen = (positions >= first_visible[:, None]) & (positions < end_visible[:, None])
         if operands.dense is not None:
-            seen = _load_scores(operands.dense, place, query, head, seen) != 0
+            seen = _load_scores(operands.dense, by_score, query, head, seen) != 0
             valid = tl.max(seen.to(tl.int32), 0) != 0  # Keys that no row sees are not read.
-        k = load_tile(operands.k, operands.k_scale_shift, place, valid, q.dtype, config)
-        v = load_tile(operands.v, operands.v_scale_shift, place, valid, q.dtype, config)
+        k = load_tile(operands.k, operands.k_scale_shift, place, valid, 0, size, block, config)
+        k = k.to(q.dtype)
+        if config.shares_tiles:
+            v = k
+        else:
+            v = load_tile(
+                operands.v, operands.v_scale_shift, place, valid,
+                0, config.value_size, config.value_block, config,
+            ).to(q.dtype)  # fmt: skip
 
-        scores = tl.dot(q, tl.trans(k)) * scale
+        scores = tl.dot(q, tl.trans(k))
+        if tail_block:
+            k_tail = load_tile(operands.k, None, place, valid, block, size, tail_block, config)
+            scores = tl.dot(q_tail, tl.trans(k_tail.to(q.dtype)), scores)
+        if operands.k_scale is not None:
+            scores *= load_coefficients(operands.k_scale, place, valid)[None, :]
+        scores *= scale
         if softcap is not None:
             scores = softcap * _tanh(scores / softcap)
         if operands.bias is not None:
-            scores += _load_scores(operands.bias, place, query, head, seen).to(tl.float32)
+            scores += _load_scores(operands.bias, by_score, query, head, seen).to(tl.float32)
         if operands.slopes is not None:
             scores -= slopes[:, None] * tl.abs(own_position[:, None] - positions).to(tl.float32)
         scores = tl.where(seen, scores, -float("inf"))
@@ -98,7 +128,13 @@ def _attend(
         peak = tl.maximum(largest, tl.max(scores, 1))
         decay, weights = tl.exp(largest - finite(peak)), tl.exp(scores - finite(peak)[:, None])
         largest, total = peak, total * decay + tl.sum(weights, 1)
+        if operands.v_scale is not None:
+            weights *= load_coefficients(operands.v_scale, place, valid)[None, :]
+            units, decay = follow_units(weights, units * decay)
+            weights = in_units(weights, units)
         columns = tl.dot(weights.to(q.dtype), v, columns * decay[:, None])
+    if operands.v_scale is not None:
+        columns *= units[:, None]
     return largest, total, columns
 
 

@@ -43,7 +43,7 @@ def fill_left_rows(
             holds = (begin[None, :] <= query[:, None]) & (query[:, None] < end[None, :])
             claim = tl.maximum(claim, tl.max(tl.where(holds, kind[None, :], 0), 1))
         value = nan_if(claim == 1)
-        out = tl.broadcast_to(value[:, None], [_ROWS, config.block_size])
+        out = tl.broadcast_to(value[:, None], [_ROWS, config.value_block])
         for head in range(sizes.heads):
             place = seq.batch, query, seq.group * sizes.heads + head
             is_left = (query < high) & (claim < 2)

@@ -1,4 +1,7 @@
-"""Reads tiles of a cache, paged or quantized, as ``[keys, block_size]`` in the query's dtype."""
+"""Reads tiles of a cache, paged or quantized, as ``[keys, block]``.
+
+A *place* is the batch entry or the pages, the group, and the rows.
+"""
 
 import triton
 import triton.language as tl
@@ -36,14 +39,24 @@ def _scaled(codes: tl.tensor, words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fp8_codes(pointers: tl.tensor, valid: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    octets = load_rows(pointers, valid, config.head_size, config.block_size)
-    if config.converts_fp8:
+def _float8_codes(octets: tl.tensor, keeps_nan: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    """As float16, exactly."""
+    if config.converts_fp8 and config.float8 == "e4m3fn":
         codes = octets.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif config.converts_fp8 and config.float8 == "e5m2":
+        codes = octets.to(tl.float8e5, bitcast=True).to(tl.float16)
+    elif config.float8 == "e5m2":
+        codes = (octets.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
     else:
-        bits = octets.to(tl.uint16)
-        bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
-        codes = bits.to(tl.float16, bitcast=True) * config.fp8_factor
+        is_fn: tl.constexpr = config.float8 == "e4m3fn"
+        # The sign is extended to the top bit, and cleared from the next.
+        bits = (octets.to(tl.int8, bitcast=True).to(tl.int16) << 7).to(tl.uint16) & 0xBF80
+        if keeps_nan and is_fn:  # NaN is the largest magnitude, which alone carries into that bit.
+            bits |= (bits + 0x80) & 0x4000
+        elif keeps_nan:  # NaN has the place of -0.
+            bits = tl.where(bits == 0x8000, 0x7E00, bits).to(tl.uint16)
+        # Moved into float16's fields, a code is too small by the difference of the biases.
+        codes = bits.to(tl.float16, bitcast=True) * (256.0 if is_fn else 128.0)
     return codes
 
 
@@ -60,8 +73,8 @@ def _nibbles(words: tl.tensor, coefficients: tl.tensor, index: tl.constexpr) -> 
 def _int4_values(pointers: tl.tensor, valid: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Interleaving keeps a word's elements in the thread that loaded it."""
     groups: tl.constexpr = config.int4_groups
-    count: tl.constexpr = config.head_size // 8
-    block: tl.constexpr = config.block_size // 8
+    count: tl.constexpr = config.key_size // 8
+    block: tl.constexpr = config.key_block // 8
     words = load_rows(pointers + groups, valid, count, block)
     # Gathered in one load, the coefficients would lay the whole tile out with keys adjacent.
     coefficients = tl.load(pointers, mask=valid, other=0)[:, None]
@@ -75,21 +88,29 @@ def _int4_values(pointers: tl.tensor, valid: tl.tensor, config: tl.constexpr) ->
 
 
 @triton.jit
+def load_coefficients(tensor: Rows, place: tl.tuple, valid: tl.tensor) -> tl.tensor:
+    return tl.load(row_pointers(tensor, place[0], place[1], place[2]), valid, other=0)
+
+
+@triton.jit
 def load_tile(
     cache: Rows,
     scale_shift: Rows,
     place: tl.tuple,
     valid: tl.tensor,
-    dtype: tl.constexpr,
+    first: tl.constexpr,
+    end: tl.constexpr,
+    block: tl.constexpr,
     config: tl.constexpr,
 ) -> tl.tensor:
-    """`place` is the batch entry, the group and the rows."""
+    """Columns from `first`, of rows that have `end`. A cache of a float8 dtype gives its codes."""
     pointers = row_pointers(cache, place[0], place[1], place[2])
     if config.int4_groups > 0:
         tile = _int4_values(pointers, valid, config)
-    elif scale_shift is not None:
-        words = tl.load(row_pointers(scale_shift, place[0], place[1], place[2]), valid, other=0)
-        tile = _scaled(_fp8_codes(pointers, valid, config), words[:, None])
     else:
-        tile = load_rows(pointers, valid, config.head_size, config.block_size)
-    return tile.to(dtype)
+        tile = load_rows(pointers + first, valid, end - first, block)
+        if config.float8 != "":
+            tile = _float8_codes(tile, scale_shift is None, config)
+        if scale_shift is not None:
+            tile = _scaled(tile, load_coefficients(scale_shift, place, valid)[:, None])
+    return tile

@@ -21,8 +21,8 @@ def finite(largest: tl.tensor) -> tl.tensor:
 def _store_columns(
     pointers: tl.tensor, columns: tl.tensor, exists: tl.tensor, config: tl.constexpr
 ) -> None:
-    index = tl.arange(0, config.block_size)[None, :]
-    mask = exists[:, None] & (index < config.head_size)
+    index = tl.arange(0, config.value_block)[None, :]
+    mask = exists[:, None] & (index < config.value_size)
     tl.store(pointers[:, None] + index, columns.to(pointers.dtype.element_ty), mask)
 
 
@@ -40,7 +40,7 @@ def store_rows(
     batch, query, head = place[0].to(tl.int64), place[1], place[2]
     all_heads = sizes.groups * sizes.heads
     row_index = (batch * sizes.queries + query) * all_heads + head
-    _store_columns(results.out + row_index * config.head_size, out, exists, config)
+    _store_columns(results.out + row_index * config.value_size, out, exists, config)
     tl.store(results.lse + (batch * all_heads + head) * sizes.queries + query, lse, exists)
 
 
@@ -89,7 +89,7 @@ def park(
     index = _parked_row(sizes, slot, group, rows, config)
     tl.store(results.weights + 2 * index, partial[0], exists)
     tl.store(results.weights + 2 * index + 1, partial[1], exists)
-    _store_columns(results.columns + index * config.head_size, partial[2], exists, config)
+    _store_columns(results.columns + index * config.value_size, partial[2], exists, config)
 
 
 @triton.jit
@@ -102,18 +102,18 @@ def merge_parked(
     config: tl.constexpr,
 ) -> tl.tuple:
     """One row's result, as a block of one row. `pieces` is the first worker and the count."""
-    depth: tl.constexpr = 4096 // config.block_size
-    column = tl.arange(0, config.block_size)[None, :]
+    depth: tl.constexpr = 4096 // config.value_block
+    column = tl.arange(0, config.value_block)[None, :]
     largest, total = tl.full([1], -float("inf"), tl.float32), tl.full([1], 0, tl.float32)
-    columns = tl.full([1, config.block_size], 0, tl.float32)
+    columns = tl.full([1, config.value_block], 0, tl.float32)
     for first in range(0, pieces[1], depth):
         piece = first + tl.arange(0, depth)
         exists = piece < pieces[1]
         index = _parked_row(sizes, slot_of(sizes, pieces[0], piece), group, row, config)
         maxima = tl.load(results.weights + 2 * index, exists, other=-float("inf"))
         sums = tl.load(results.weights + 2 * index + 1, exists, other=0.0)
-        pointers = results.columns + index[:, None] * config.head_size + column
-        parts = tl.load(pointers, exists[:, None] & (column < config.head_size), other=0.0)
+        pointers = results.columns + index[:, None] * config.value_size + column
+        parts = tl.load(pointers, exists[:, None] & (column < config.value_size), other=0.0)
 
         peak = tl.maximum(largest, tl.max(maxima))
         decay, shares = tl.exp(largest - finite(peak)), tl.exp(maxima - finite(peak))
