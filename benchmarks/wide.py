@@ -14,6 +14,7 @@ _PEERS = list(contenders.PEERS)
 
 ROWS = {
     "vae-d512": Shape(1, 16384, 1, 512, dtype=torch.float16),
+    "d512-8k-causal": Shape(1, 8192, 16, 512, causal=True),
     "d320-4k": Shape(2, 4096, 4, 320),
     "d1024-4k": Shape(2, 4096, 1, 1024),
     "fp32-d64-2k": Shape(4, 2048, 16, 64, dtype=torch.float32),

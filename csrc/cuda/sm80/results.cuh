@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/pieces.cuh"
+#include "cuda/common/row_totals.cuh"
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm80/scores.cuh"
 
