@@ -29,7 +29,7 @@ class TeamAttention {
   // Takes rows from `first_row`, and of the keys only those before `end`.
   FMHA_DEVICE TeamAttention(const Params& p, const Sequence& sequence, int group, int first_row,
                             int end)
-      : softcap_(p.softcap * kLog2E), float8_kind_(p.float8_kind) {
+      : softcap_(p.softcap * kLog2E), float8_{p.float8_kind} {
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + 8 * r + fragment_row();
@@ -38,7 +38,7 @@ class TeamAttention {
                  query < sequence.queries.size() ? p.head_dim : 0);
       scale_[r] = p.softcap ? __fdividef(p.scale, p.softcap) : p.scale * kLog2E;
       if constexpr (!std::is_same_v<Operand, typename C::Element>) scale_[r] *= convert_query(r);
-      if constexpr (C::kScaled) scale_[r] *= code_factor();
+      if constexpr (C::kScaled) scale_[r] *= float8_.factor();
       if (p.buffers.alibi_slopes) {
         const float* slopes = p.buffers.alibi_slopes + sequence.index * p.slope_stride;
         slope_[r] = slopes[group * p.heads + head] * kLog2E;
@@ -56,7 +56,7 @@ class TeamAttention {
   // `position` is that of the first key of `data`.
   FMHA_DEVICE void attend(const KeysAndValues<C>& data, int position) {
     float scores[2][4] = {};  // [eight keys][row, key]
-    with_codes([&](auto codes) { multiply_keys<decltype(codes)>(scores, data); });
+    with_codes([&](auto codes) { multiply_keys(scores, data, codes); });
     FMHA_UNROLL
     for (int i = 0; i < 8; ++i) {
       if constexpr (C::kScaled) scores[i / 4][i % 4] *= data.scale(key_of(i));
@@ -71,7 +71,7 @@ class TeamAttention {
     for (int i = 0; i < 4; ++i) {
       weights[i] = Operand::pack(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
     }
-    with_codes([&](auto codes) { multiply_values<decltype(codes)>(weights, data); });
+    with_codes([&](auto codes) { multiply_values(weights, data, codes); });
   }
 
   FMHA_DEVICE void store(TeamResults<C>& to, bool is_broken) const {
@@ -80,7 +80,7 @@ class TeamAttention {
       const int row = team_index() * kTeamRows + 8 * r + fragment_row();
       const float sum = row_sum(weight_[r].sum);
       to.weights[row] = {weight_[r].max, is_broken ? kNan : sum};
-      const float unit = C::kScaled ? unit_[r] * code_factor() : 1;
+      const float unit = C::kScaled ? unit_[r] * float8_.factor() : 1;
       float* own = reinterpret_cast<float*>(to.columns[row]) + fragment_column() * kPerHalf;
       FMHA_UNROLL
       for (int chunk = 0; chunk < C::kChunks; ++chunk) {
@@ -99,18 +99,17 @@ class TeamAttention {
   // Among the team's keys, that of the lane's score `i`.
   static FMHA_DEVICE int key_of(int i) { return i / 4 * 8 + fragment_column() + i % 2; }
 
-  // Calls `use` with what widens the cache's codes.
+  // Calls `use` with what widens the cache's codes. A float8 dtype is chosen once for a whole
+  // product; but for each word where products are plain C++, whose three copies would spill.
   template <class Use>
   FMHA_DEVICE void with_codes(Use use) const {
-    if constexpr (C::kScaled) {
-      ScaledFloat8::with_dtype(float8_kind_, use);
-    } else {
+    if constexpr (!C::kScaled) {
       use(typename C::Format{});
+    } else if constexpr (FMHA_PTX_ARCH >= 800) {
+      float8_.with_dtype(use);
+    } else {
+      use(float8_);
     }
-  }
-
-  FMHA_DEVICE float code_factor() const {
-    return ScaledFloat8::with_dtype(float8_kind_, [](auto of) { return decltype(of)::kFactor; });
   }
 
   FMHA_DEVICE Pair& query_pair(int r, int chunk, int index) {
@@ -157,9 +156,11 @@ class TeamAttention {
   }
 
   template <class Codes>
-  FMHA_DEVICE void multiply_keys(float (&scores)[2][4], const KeysAndValues<C>& data) const {
+  FMHA_DEVICE void multiply_keys(float (&scores)[2][4], const KeysAndValues<C>& data,
+                                 Codes codes) const {
     const int key = fragment_row();
-    const Dequantizer<C, Codes> widen[2] = {{data, key, key}, {data, key + 8, key + 8}};
+    const Dequantizer<C, Codes> widen[2] = {{codes, data, key, key},
+                                            {codes, data, key + 8, key + 8}};
     FMHA_UNROLL
     for (int chunk = 0; chunk < C::kChunks; chunk += 2) {
       Pair blocks[4];
@@ -260,9 +261,11 @@ class TeamAttention {
   }
 
   template <class Codes>
-  FMHA_DEVICE void multiply_values(const Pair (&weights)[4], const KeysAndValues<C>& data) {
+  FMHA_DEVICE void multiply_values(const Pair (&weights)[4], const KeysAndValues<C>& data,
+                                   Codes codes) {
     const int key = kTeamKeys + fragment_column();
-    const Dequantizer<C, Codes> widen[2] = {{data, key, key + 1}, {data, key + 8, key + 9}};
+    const Dequantizer<C, Codes> widen[2] = {{codes, data, key, key + 1},
+                                            {codes, data, key + 8, key + 9}};
     FMHA_UNROLL
     for (int chunk = 0; chunk < C::kChunks; chunk += 2) {
       Pair blocks[4];
@@ -284,7 +287,7 @@ class TeamAttention {
   Weight weight_[2];    // The sums are of this lane's keys alone.
   float unit_[2] = {};  // Of `out_`, if the cache is `ScaledFloat8`.
   float scale_[2], softcap_, slope_[2] = {};
-  int float8_kind_;
+  ScaledFloat8 float8_;
   int own_position_[2] = {};
   Range visible_[2];  // The second row's begins and ends no earlier than the first's.
   Range plain_{};     // Keys that start at these positions need only the scale.

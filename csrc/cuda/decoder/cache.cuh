@@ -41,13 +41,15 @@ struct KeysAndValues<C, true> {
 };
 
 // Turns the words of a slab into operands, given the coefficient words of the rows that their
-// halves come from. `Codes` is the format or, for `ScaledFloat8`, the dtype.
+// halves come from. `Codes` is the format, or one dtype of `ScaledFloat8`.
 template <class C, class Codes>
 struct Dequantizer {
   static constexpr bool kHasShifts = C::kQuantized && !C::kScaled;
+  Codes format;
   Pair scales = 0, shifts = 0;
 
-  FMHA_DEVICE Dequantizer(const KeysAndValues<C>& data, int first, int second) {
+  FMHA_DEVICE Dequantizer(Codes format, const KeysAndValues<C>& data, int first, int second)
+      : format(format) {
     if constexpr (kHasShifts) {
       scales = low_halves(data.coefficients[first], data.coefficients[second]);
       shifts = high_halves(data.coefficients[first], data.coefficients[second]);
@@ -55,7 +57,7 @@ struct Dequantizer {
   }
 
   FMHA_DEVICE Pair operator()(uint32_t word, int index) const {
-    if constexpr (C::kQuantized) word = Codes::codes(word, index);
+    if constexpr (C::kQuantized) word = format.codes(word, index);
     if constexpr (kHasShifts) word = Float16::multiply_add(word, scales, shifts);
     return word;
   }

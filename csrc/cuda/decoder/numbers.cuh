@@ -194,10 +194,19 @@ struct ScaledFloat8 {
   static constexpr int kPerHalf = 2;
   static constexpr int kCopyBytes = 16;
 
-  // Calls `use` with the dtype that `float8_kind` of fmha_decode_params.h names.
+  int kind;  // `float8_kind` of fmha_decode_params.h.
+
   template <class Use>
-  static FMHA_DEVICE auto with_dtype(int kind, Use use) {
+  FMHA_DEVICE auto with_dtype(Use use) const {
     return kind == 0 ? use(E4m3fn{}) : kind == 1 ? use(E4m3fnuz{}) : use(E5m2{});
+  }
+
+  FMHA_DEVICE float factor() const {
+    return with_dtype([](auto dtype) { return dtype.kFactor; });
+  }
+
+  FMHA_DEVICE Pair codes(uint32_t word, int index) const {
+    return with_dtype([&](auto dtype) { return dtype.codes(word, index); });
   }
 };
 
