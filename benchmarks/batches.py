@@ -137,18 +137,19 @@ def _shuffled_pages(shape: BatchShape) -> Tensor:
 
 
 def through_fmha(op: str | None, batch: Batch) -> Attend:
+    """As a server calls it: the host knows no lengths but the most queries of a sequence."""
     shape, q = batch.shape, batch.q[None]
     k, v = (
         x.flatten(0, 1)[None, :, :, None].expand(-1, -1, -1, q.shape[3], -1)
         for x in (batch.k, batch.v)
     )
+    starts, lengths, most = batch.cu_seqlens, batch.lengths, max(shape.queries)
     mask: Any
     if batch.table is None:
-        mask = Padded.from_seqlens(
-            shape.queries, max(shape.lengths), shape.lengths, device=q.device
-        )
+        mask = Padded.from_cu_seqlens(starts, max(shape.lengths), lengths, max_seqlen_q=most)
     else:
-        mask = Paged.from_seqlens(shape.queries, shape.lengths, batch.table, shape.page_size)
+        paging = batch.table, shape.page_size
+        mask = Paged.from_cu_seqlens(starts, lengths, *paging, max_seqlen_q=most)
     if shape.window:
         mask = mask.with_window(shape.window - 1, 0)
     if shape.shared_prefix:
