@@ -191,6 +191,38 @@ def test_packed_queries_with_packed_new_keys(kind):
     )
 
 
+@pytest.mark.parametrize("kind", ["indexed", "paged"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_float8_with_descales_for_each_sequence(kind, is_packed):
+    server, counts, float8 = Server(kind), [3, 1, 2] if is_packed else [2] * 3, torch.float8_e4m3fn
+    q, (k, v) = randn(6, 4, HEAD).to(float8), randn(2, 6, 2, HEAD).to(float8)
+    caches, expected = server.caches.to(float8), server.caches.to(float8).double()
+    places = [(s, LENGTHS[s] + t) for s, count in enumerate(counts) for t in range(count)]
+    for row, place in enumerate(places):
+        server.slot(expected, *place).copy_(torch.stack([k[row].double(), v[row].double()]))
+    # Powers of two, so that the query and the output are not rounded once more.
+    descales = 2.0 ** torch.randint(-2, 2, (3, 3, 2), device=DEVICE)
+    options = server.options | dict(
+        zip(["q_descale", "k_descale", "v_descale"], descales, strict=True)
+    )
+    options["page_table"] = options.pop("block_table", None)
+    if is_packed:
+        options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k_new"], starts(counts))
+    query, *new = (x if is_packed else x.unflatten(0, (3, 2)) for x in (q, k, v))
+    with flash.without_waiting():
+        out = three.flash_attn_with_kvcache(query, *caches, *new, **options, causal=True)
+    torch.testing.assert_close(caches.double(), expected, rtol=0, atol=0, equal_nan=True)
+    for s, own in enumerate(torch.arange(6).split(counts)):
+        stored = torch.stack(
+            [server.slot(expected, s, t) for t in range(LENGTHS[s] + counts[s])], 1
+        )
+        real = (stored * descales[1:, s, None, :, None]).bfloat16()[:, None]
+        queries = (q.float()[own] * descales[0, s].repeat_interleave(2)[:, None]).bfloat16()
+        judge({"out": out.flatten(0, -3)[own][None]}, queries[None], *real, causal=True)
+    with pytest.raises(ValueError, match=r"v_descale is torch.float32 \[3\]"):
+        three.flash_attn_with_kvcache(query, *caches, **options | {"v_descale": descales[2, :, 0]})
+
+
 @pytest.mark.parametrize("length", [None, 7])
 def test_one_length_for_all(length):
     q, (k, v) = randn(2, 1, 4, HEAD), randn(2, 3, 10, 2, HEAD)

@@ -8,6 +8,7 @@ import torch
 from fmha._append import append
 from fmha._append.step import Options as AppendOptions
 from fmha._spec.flat_heads import check_heads_last
+from fmha._spec.float8 import is_float8
 from fmha._spec.mask import Band, LayoutForm
 from fmha._spec.memory import is_intercepted
 from fmha._spec.problem import Tensors
@@ -222,9 +223,8 @@ def _check_tokens(q: Tensor, cache: Any, new: Tokens) -> None:
         )
     for name, x, held in ("k", new.k, cache.k), ("v", new.v, cache.v):
         shape = (*rows, *held.shape[2:])
-        if x.shape != shape or not (
-            x.dtype == held.dtype == dtype and x.device == held.device == device
-        ):
+        has_dtype = x.dtype == dtype and (held.dtype == dtype or is_float8(held))
+        if x.shape != shape or not (has_dtype and x.device == held.device == device):
             raise ValueError(
                 f"{name} is {x.dtype} {list(x.shape)} on {x.device}, and its cache {held.dtype} on "
                 f"{held.device}; {name} must be {list(shape)}, and both {dtype} on {device}."

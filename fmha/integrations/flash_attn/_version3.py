@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fmha._merge import merge_attentions
-from fmha.integrations.flash_attn import _attention, _cache
+from fmha.integrations.flash_attn import _attention, _cache, _float8
 from fmha.integrations.flash_attn._options import (
     NO_WINDOW,
     Window,
@@ -150,7 +150,9 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes `k` and `v`, if given, after the keys in the cache, and attends to all of them."""
-    _check_supported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    is_float8 = _float8.is_used(k_cache)
+    descales = (None, None, None) if is_float8 else (q_descale, k_descale, v_descale)
+    _check_supported(qv, *descales, attention_chunk)
     cache = _cache.Cache(
         k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table
     )
@@ -161,7 +163,12 @@ def flash_attn_with_kvcache(
     options = 0.0, softmax_scale, settings(False, sm_margin), modifiers(softcap, None)
     ragged = None if cu_seqlens_q is None else (cu_seqlens_q, max_seqlen_q)
     band = band_of(causal, window_size)
-    results = _cache.step(q, cache, new, band, options, bool(return_softmax_lse), ragged)
+    step = q, cache, new, band, options, bool(return_softmax_lse), ragged
+    if is_float8:
+        given = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+        results = _float8.step(*step, given)
+    else:
+        results = _cache.step(*step)
     return results if return_softmax_lse else results[0]
 
 
