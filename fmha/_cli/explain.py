@@ -5,6 +5,7 @@ Nothing is allocated, compiled or launched. The exit status is 1 if no op can ru
 examples:
   python -m fmha explain --shape 4,4096,16,128 --causal --backward
   python -m fmha explain --shape 1,8192,32,128 --kv-heads 8 --documents 5000,3192 --target sm80
+  python -m fmha explain --shape 64,1,32,128 --kv-heads 8 --keys 4096 --page-size 16 --causal
 """
 
 import argparse
@@ -14,7 +15,7 @@ import torch
 
 from fmha import attn_bias as biases
 from fmha._api.explain import explain
-from fmha._cli import _options
+from fmha._cli import _caches, _options
 from fmha.attn_bias._base import Bias
 
 
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = _options.add_mask(parser).add_argument
     add("--bias", choices=("fixed", "trainable", "bool"), help="a tensor with an entry a score")
     add("--mask", choices=("tiles", "ranges"), help="a TileMask or a KeyRangeMask")
+    _caches.add_arguments(parser)
 
     add = parser.add_argument_group("call").add_argument
     add("--backward", action="store_true", help="gradients are needed")
@@ -44,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     query, key, value = _tensors(arguments)
+    if _caches.has_layout(arguments):
+        query, key, value, bias = _caches.laid_out(arguments, query, key, value)
+    else:
+        bias = _positional_bias(arguments)
+    bias = _with_tensors(bias, arguments, query, key)
+    key, value, scales = _caches.formatted(arguments, key, value)
     trains = arguments.backward or arguments.bias == "trainable"
     for_each_head = query.new_empty(query.shape[2:-1], dtype=torch.float32)
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -53,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             query,
             key,
             value,
-            _bias(arguments, query, key),
+            bias,
             arguments.dropout,
             arguments.scale,
             target=arguments.target,
@@ -63,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
             sinks=for_each_head if arguments.sinks else None,
             is_partial=arguments.partial,
             needs_gradient=trains,
+            **scales,
         )
     finally:
         torch._C._set_deterministic_algorithms(was_deterministic)
@@ -95,8 +104,9 @@ def _tensors(arguments: argparse.Namespace) -> list[torch.Tensor]:
     ]
 
 
-def _bias(arguments: argparse.Namespace, query: torch.Tensor, key: torch.Tensor) -> Bias:
-    bias = _positional_bias(arguments)
+def _with_tensors(
+    bias: Bias, arguments: argparse.Namespace, query: torch.Tensor, key: torch.Tensor
+) -> Bias:
     scores = (query.shape[0], *query.shape[2:-1], query.shape[1], key.shape[1])
     if arguments.bias or arguments.mask == "tiles":
         _options.check_size("the scores", scores)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 from fmha._ops.capability import Question
-from fmha._spec.formats import dtype_name
+from fmha._spec.formats import Format, dtype_name, format_of
 from fmha._spec.mask import Band, MaskSpec
+from fmha._spec.problem import Problem
 from fmha._spec.scores import MODIFIERS, scores_of
 from fmha.dispatch._text import plural
 
@@ -28,7 +29,10 @@ class CallSummary(NamedTuple):
         inputs, problem = question[:2]
         bias, layout = inputs.attn_bias, problem.mask.layout
         out_dtype = inputs.get_output_dtype()
+        cache = _describe_cache(problem)
         options = {
+            cache: cache,
+            f"latent value of {inputs.value.shape[-1]}": _is_latent(inputs.key, inputs.value),
             f"dropout {problem.p:g}": problem.p,
             f"scale {problem.scale:g}": inputs.scale is not None,
             **{MODIFIERS[name].label.format(x): True for name, x in scores_of(problem).items()},
@@ -75,6 +79,29 @@ class CallSummary(NamedTuple):
         return ", ".join([f"{shapes.replace(', ', ',')} {self.dtype}", mask, *self.options])
 
 
+def _describe_cache(problem: Problem) -> str:
+    """Nothing for plain keys and values."""
+    if problem.k_scale is None or problem.v_scale is None:
+        return {Format.FP8: "packed FP8 cache", Format.INT4: "int4 cache"}.get(
+            format_of(problem), ""
+        )
+    varies = [
+        any(x.shape[axis] > 1 and x.stride(axis) for x in (problem.k_scale, problem.v_scale))
+        for axis in range(3)
+    ]
+    owner = "row" if varies[0] or varies[1] else "head" if varies[2] else "tensor"
+    return f"{dtype_name(problem.k.dtype)} cache scaled by {owner}"
+
+
+def _is_latent(key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether the value is a view of the key's first columns."""
+    return (
+        value.shape[-1] < key.shape[-1]
+        and torch._C._is_alias_of(key, value)
+        and (value.storage_offset(), value.stride()) == (key.storage_offset(), key.stride())
+    )
+
+
 def _describe_mask(mask: MaskSpec, rank: int, is_trainable: bool) -> str:
     def shape(tensor: torch.Tensor) -> list[int]:
         heads = tensor.shape[1:3] if rank == 5 else [tensor.shape[1:3].numel()] * (rank - 3)
@@ -86,6 +113,8 @@ def _describe_mask(mask: MaskSpec, rank: int, is_trainable: bool) -> str:
     if mask.layout is not None:
         pages = f" in pages of {mask.layout.page_size}" if mask.layout.page_size else ""
         words.append(mask.layout.kind.name.lower() + pages)
+        if mask.layout.shared_prefix:
+            words.append(f"shared prefix of {mask.layout.shared_prefix}")
     if mask.dense is not None:
         words.append(f"boolean {shape(mask.dense)}")
     if mask.tiles is not None:
@@ -101,5 +130,6 @@ def _describe_band(band: Band) -> str:
     if band.right == 0:
         text = "causal" if band.left is None else f"causal window of {band.left + 1}"
     else:
-        text = f"window of {band.left} left and {band.right} right"
+        left, right = ("all" if reach is None else reach for reach in (band.left, band.right))
+        text = f"window of {left} left and {right} right"
     return text + " from the bottom right" * band.bottom_right
