@@ -1,44 +1,190 @@
-"""Generates text from a paged key/value cache, and checks it against recomputing from scratch.
+"""A small server: continuous batching over a paged cache, checked against recomputing.
 
-A small GPT first learns a few sentences by heart, then continues their beginnings as one batch. On
-a GPU, a decoding step is captured in a CUDA graph once and replayed for every token.
+A tiny GPT first learns a few answers by heart. Requests then join and leave one running batch,
+share the pages of a system prompt, and have their prompts read in chunks. Whatever the mix, a step
+changes only the values of four tensors, so on a GPU one CUDA graph serves every step.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import sys
-from collections.abc import Callable
+from collections import deque
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from train_gpt import DOCUMENT_START, GPT, Attend, Config, fmha_attention, to_tensors
+from train_gpt import DOCUMENT_START, GPT, ROTARY_BASE, Config, fmha_attention, to_tensors
 
 import fmha
 from fmha.attn_bias import PagedBlockDiagonalCausalWithOffsetPaddedKeysMask as PagedMask
 
 Tensor = torch.Tensor
 
-CONFIG = Config(2, 2, 2, 32, rows=0, row_length=0, steps=80, learning_rate=3e-3)
-PAGE_SIZE = 16
-NEW_TOKENS = 48
-# Each prompt, and how the sentence goes on.
-SENTENCES = {
-    "A cache": " keeps the keys and values of every earlier token.",
-    "A page table says where": " in the cache each sequence has put its own keys.",
-    "One long sequence is cut into pieces,": " so that no part of the card has to stand idle.",
+CONFIG = Config(2, 1, 2, 64, rows=0, row_length=0, steps=60, learning_rate=3e-3)
+PAGE_SIZE, PAGES = 16, 18  # Too few for all requests at once, so pages are used again.
+LONGEST, LONGEST_ANSWER = 128, 36  # The most tokens of one request, and of its answer.
+SLOTS = 4  # The most requests in one step.
+STEP_TOKENS, CHUNK = 32, 24  # The most tokens in one step, of all requests and of one.
+END = ord("\n")
+
+SYSTEM_PROMPT = [DOCUMENT_START, *b"You explain caches in one line:"]  # Two whole pages.
+# The step at which each question arrives, and the answer that the model learns.
+QUESTIONS = {
+    " A cache": (0, " keeps earlier keys and values."),
+    " A page table, which has a row for each request, says": (0, " where its keys lie."),
+    " A long prompt is read in chunks, so that": (3, " no other request waits."),
+    " One graph": (9, " serves every mix of requests."),
+    " Free pages": (10, " go to whoever is next."),
+    " A prefix that all requests have in common is": (40, " stored only once."),
 }
+# How far a logit may be from the recomputed one. Wrong keys move them by far more.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05}
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # The prompt, then the answer so far.
+    most_tokens: int
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0  # The tokens whose keys are in the cache.
+    logits: list[Tensor] = field(default_factory=list)  # Behind each token of the answer.
+
+
+class Engine:
+    """The model and its cache. It runs any step that fits its tensors."""
+
+    def __init__(self, model: GPT, device: torch.device, dtype: torch.dtype) -> None:
+        def integers(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self.model = model
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.tokens, self.starts = integers(STEP_TOKENS), integers(SLOTS + 1)
+        self.lengths, self.table = integers(SLOTS), integers(SLOTS, LONGEST // PAGE_SIZE)
+        self.mask = PagedMask.from_cu_seqlens(
+            self.starts, self.lengths, self.table, PAGE_SIZE, max_seqlen_q=CHUNK
+        ).with_shared_prefix(len(SYSTEM_PROMPT))
+        # Unused slots never affect a result, whatever they hold.
+        shape = CONFIG.layers, PAGES, 2, PAGE_SIZE, CONFIG.groups, 1, CONFIG.head_size
+        self.cache = torch.full(shape, torch.nan, dtype=dtype, device=device)
+        frequencies = ROTARY_BASE ** -(torch.arange(model.pairs, device=device) / model.pairs)
+        angles = torch.arange(LONGEST, device=device)[:, None] * frequencies
+        self.rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+
+        self.logits = self.forward()  # A step without requests, which compiles the kernels.
+        if device.type == "cuda":
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                self.logits = self.forward()
+
+    def forward(self) -> Tensor:
+        layers = iter(self.cache)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = next(layers).unbind(1)
+            q = fmha.append_to_cache(k, v, keys, values, self.mask, query=q, **self.rotary)
+            return fmha.memory_efficient_attention(q, keys, values, self.mask)
+
+        # At position 0 the model's own rotation does nothing, which leaves it to the append.
+        return self.model(self.tokens, torch.zeros_like(self.tokens), attend)
+
+    def run(self, batch: list[tuple[Request, int]]) -> Tensor:
+        """Caches so many more tokens of each request, and returns the logits after the last."""
+        tokens = [t for r, count in batch for t in r.tokens[r.cached : r.cached + count]]
+        ends = list(itertools.accumulate(count for _, count in batch))
+        fill(self.tokens, tokens)
+        fill(self.starts, [0, *ends], rest=len(tokens))  # Idle slots have no tokens and no keys.
+        fill(self.lengths, [request.cached + count for request, count in batch])
+        for row, (request, count) in zip(self.table, batch, strict=False):
+            fill(row, request.pages)
+            request.cached += count
+        if self.graph is None:
+            self.logits = self.forward()
+        else:
+            self.graph.replay()
+        return self.logits[[end - 1 for end in ends]].float().cpu()
+
+
+def fill(tensor: Tensor, values: list[int], rest: int = 0) -> None:
+    tensor.copy_(torch.tensor(values + [rest] * (len(tensor) - len(values))))
+
+
+class Server:
+    """Decides whose tokens go into each step, and who has which pages."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.free_pages = torch.randperm(PAGES).tolist()
+        self.shared_pages = self.take_pages(len(SYSTEM_PROMPT) // PAGE_SIZE)
+        prefix = Request(SYSTEM_PROMPT, len(SYSTEM_PROMPT), self.shared_pages)
+        while unread := len(prefix.tokens) - prefix.cached:
+            engine.run([(prefix, min(unread, CHUNK))])
+
+    def take_pages(self, count: int) -> list[int]:
+        return [self.free_pages.pop() for _ in range(count)]
+
+    def admit(self) -> None:
+        """A request gets all the pages that it may need, so none ever has to be evicted."""
+        while self.waiting and len(self.running) < SLOTS:
+            needed = -(-self.waiting[0].most_tokens // PAGE_SIZE) - len(self.shared_pages)
+            if needed > len(self.free_pages):
+                return
+            request = self.waiting.popleft()
+            request.pages = self.shared_pages + self.take_pages(needed)
+            request.cached = len(SYSTEM_PROMPT)
+            self.running.append(request)
+
+    def step(self) -> list[int]:
+        """Returns how many tokens of each request it took."""
+        self.admit()
+        batch, room = [], STEP_TOKENS
+        # Those that are answering need one token each, and prompts get the rest.
+        for request in sorted(self.running, key=lambda r: len(r.tokens) - r.cached):
+            if count := min(len(request.tokens) - request.cached, CHUNK, room):
+                batch.append((request, count))
+                room -= count
+        for (request, _), logits in zip(batch, self.engine.run(batch), strict=True):
+            if request.cached < len(request.tokens):
+                continue
+            request.logits.append(logits)
+            request.tokens.append(int(logits.argmax()))
+            if request.tokens[-1] == END or len(request.tokens) == request.most_tokens:
+                self.running.remove(request)
+                self.free_pages += request.pages[len(self.shared_pages) :]
+        return [count for _, count in batch]
+
+
+def serve(engine: Engine) -> list[Request]:
+    server = Server(engine)
+    requests: list[Request] = []
+    mixes: list[list[int]] = []
+    while len(requests) < len(QUESTIONS) or server.waiting or server.running:
+        for question, (arrival, _) in QUESTIONS.items():
+            if arrival == len(mixes):
+                prompt = [*SYSTEM_PROMPT, *question.encode()]
+                requests.append(Request(prompt, len(prompt) + LONGEST_ANSWER))
+                server.waiting.append(requests[-1])
+        mixes.append(server.step())
+    print(f"{len(mixes)} steps, with these tokens of each request:")
+    runs = [(mix, len(list(steps))) for mix, steps in itertools.groupby(mixes)]
+    print(", ".join(f"{mix}" + f" x {n}" * (n > 1) for mix, n in runs), end="\n\n")
+    return requests
 
 
 def learn_by_heart(device: torch.device) -> GPT:
     torch.manual_seed(0)
     model = GPT(CONFIG).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), CONFIG.learning_rate)
-    texts = [f"{prompt}{rest}\n".encode() for prompt, rest in SENTENCES.items()]
+    lines = [f"{question}{answer}\n" for question, (_, answer) in QUESTIONS.items()]
+    texts = [bytes(SYSTEM_PROMPT[1:]) + line.encode() for line in lines]
     tokens, targets, positions = to_tensors(texts, device)
     attend = fmha_attention([len(text) for text in texts], CONFIG, device)
     for _ in range(CONFIG.steps):
-        with mixed_precision(device):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             loss = F.cross_entropy(model(tokens, positions, attend), targets)
         optimizer.zero_grad()
         loss.backward()
@@ -46,86 +192,22 @@ def learn_by_heart(device: torch.device) -> GPT:
     return model.requires_grad_(False)
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    # A graph would outlive the casts that autocast keeps.
-    return torch.autocast(device.type, torch.bfloat16, device.type == "cuda", cache_enabled=False)
+def recompute(model: GPT, request: Request, device: torch.device) -> Tensor:
+    """The logits behind the answer, from the text alone: no cache, pages or other requests."""
+    tokens = torch.tensor(request.tokens[:-1], device=device)
+    positions = torch.arange(len(tokens), device=device)
+    logits = model(tokens, positions, fmha_attention([len(tokens)], CONFIG, device))
+    return logits[-len(request.logits) :].float().cpu()
 
 
-class PagedCache:
-    """Every layer's keys and values, in pages that lie in any order."""
-
-    def __init__(self, sequences: int, longest: int, device: torch.device) -> None:
-        pages = sequences * -(-longest // PAGE_SIZE)
-        self.table = torch.randperm(pages, device=device).int().view(sequences, -1)
-        shape = (CONFIG.layers, 2, 1, pages * PAGE_SIZE, CONFIG.groups, 1, CONFIG.head_size)
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        # Unused slots never affect a result, whatever they hold.
-        self.layers = torch.full(shape, torch.nan, dtype=dtype, device=device)
-
-    def attention(self, mask: PagedMask, sequences: Tensor, positions: Tensor) -> Attend:
-        """For one pass through the model: each call stores its layer's new tokens, then attends."""
-        rows = self.table[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        layers = iter(self.layers)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = next(layers)
-            keys[:, rows], values[:, rows] = k, v
-            return fmha.memory_efficient_attention(q, keys, values, mask)
-
-        return attend
-
-
-def pack(texts: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each token, its sequence and its position; and where each sequence's last token is."""
-    places = [(token, s, i) for s, text in enumerate(texts) for i, token in enumerate(text)]
-    tokens, sequences, positions = torch.tensor(places, device=device).unbind(1)
-    return tokens, sequences, positions, sequences.bincount().cumsum(0) - 1
-
-
-def as_graph(step: Callable[[], None]) -> Callable[[], None]:
-    """`step` must have run once, so that its kernels are compiled."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
-
-
-def generate(model: GPT, prompts: list[list[int]], device: torch.device) -> list[list[int]]:
-    lengths = [len(prompt) for prompt in prompts]
-    cache = PagedCache(len(prompts), max(lengths) + NEW_TOKENS, device)
-    tokens, sequences, positions, last = pack(prompts, device)
-    mask = PagedMask.from_seqlens(lengths, lengths, cache.table, PAGE_SIZE)
-    newest = model(tokens, positions, cache.attention(mask, sequences, positions))[last].argmax(-1)
-
-    mask = PagedMask.from_seqlens([1] * len(prompts), lengths, cache.table, PAGE_SIZE)
-    everyone = torch.arange(len(prompts), device=device)
-
-    def step() -> None:
-        """Changes only tensors, in place, so that a replay goes on from where the last ended."""
-        positions = mask.k_seqinfo.seqlen.long()
-        mask.k_seqinfo.seqlen.add_(1)
-        attend = cache.attention(mask, everyone, positions)
-        newest.copy_(model(newest, positions, attend).argmax(-1))
-
-    generated = [newest.clone()]
-    step()
-    generated.append(newest.clone())
-    advance = as_graph(step) if device.type == "cuda" else step
-    while len(generated) < NEW_TOKENS:
-        advance()
-        generated.append(newest.clone())
-    return torch.stack(generated, 1).tolist()
-
-
-def recompute(model: GPT, prompts: list[list[int]], device: torch.device) -> list[list[int]]:
-    """Without a cache: the whole text goes through the model again for every token."""
-    texts = prompts
-    for _ in range(NEW_TOKENS):
-        tokens, _, positions, last = pack(texts, device)
-        attend = fmha_attention([len(text) for text in texts], CONFIG, device)
-        newest = model(tokens, positions, attend)[last].argmax(-1).tolist()
-        texts = [[*text, token] for text, token in zip(texts, newest, strict=True)]
-    return [text[-NEW_TOKENS:] for text in texts]
+def check(model: GPT, requests: list[Request], device: torch.device, tolerance: float) -> bool:
+    """It goes by the logits. Tokens alone would hide small faults, and differ at near ties."""
+    served = torch.stack([logits for request in requests for logits in request.logits])
+    expected = torch.cat([recompute(model, request, device) for request in requests])
+    equal, error = (served.argmax(1) == expected.argmax(1)).sum(), (served - expected).abs().max()
+    print(f"\n{equal} of {len(served)} tokens equal those recomputed without a cache.")
+    print(f"Their logits differ by at most {error:.2g}; rounding allows {tolerance}.")
+    return bool(error <= tolerance)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -133,19 +215,16 @@ def main(argv: list[str] | None = None) -> int:
     present = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     parser.add_argument("--device", choices=present, default=present[0])
     device = torch.device(parser.parse_args(argv).device)
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
 
-    model = learn_by_heart(device)
-    prompts = [[DOCUMENT_START, *prompt.encode()] for prompt in SENTENCES]
-    with mixed_precision(device):
-        with fmha.record() as report:
-            generated = generate(model, prompts, device)
-        expected = recompute(model, prompts, device)
+    model = learn_by_heart(device).to(dtype)
+    with fmha.record() as report:
+        requests = serve(Engine(model, device, dtype))
     print(report, end="\n\n")
-    for prompt, tokens in zip(SENTENCES, generated, strict=True):
-        print(f"[{prompt}]{bytes(tokens).decode(errors='replace').rstrip()}")
-    verdict = "the same as" if generated == expected else "NOT the same as"
-    print(f"\nThe tokens are {verdict} those recomputed without a cache.")
-    return int(generated != expected)
+    for request in requests:
+        text = bytes(request.tokens[len(SYSTEM_PROMPT) + 1 :]).decode("latin-1")
+        print(f"[{text[: -len(request.logits)]}]{text[-len(request.logits) :].rstrip()}")
+    return int(not check(model, requests, device, TOLERANCE[dtype]))
 
 
 if __name__ == "__main__":
