@@ -22,7 +22,7 @@ from fmha.attn_bias import PagedBlockDiagonalCausalWithOffsetPaddedKeysMask as P
 
 Tensor = torch.Tensor
 
-CONFIG = Config(2, 1, 2, 64, rows=0, row_length=0, steps=60, learning_rate=3e-3)
+CONFIG = Config(2, 1, 2, 64, rows=0, row_length=0, steps=400, learning_rate=3e-3)
 PAGE_SIZE, PAGES = 16, 18  # Too few for all requests at once, so pages are used again.
 LONGEST, LONGEST_ANSWER = 128, 36  # The most tokens of one request, and of its answer.
 SLOTS = 4  # The most requests in one step.
@@ -179,15 +179,22 @@ def learn_by_heart(device: torch.device) -> GPT:
     torch.manual_seed(0)
     model = GPT(CONFIG).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), CONFIG.learning_rate)
-    lines = [f"{question}{answer}\n" for question, (_, answer) in QUESTIONS.items()]
-    texts = [bytes(SYSTEM_PROMPT[1:]) + line.encode() for line in lines]
+    prompts = [bytes(SYSTEM_PROMPT[1:]) + question.encode() for question in QUESTIONS]
+    answers = [f"{answer}\n".encode() for _, answer in QUESTIONS.values()]
+    texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
     tokens, targets, positions = to_tensors(texts, device)
+    is_answer = positions >= positions.new_tensor(
+        [len(prompt) for prompt, text in zip(prompts, texts, strict=True) for _ in text]
+    )
     attend = fmha_attention([len(text) for text in texts], CONFIG, device)
     for _ in range(CONFIG.steps):
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            loss = F.cross_entropy(model(tokens, positions, attend), targets)
+            logits = model(tokens, positions, attend)
+        losses = F.cross_entropy(logits.float(), targets, reduction="none")[is_answer]
+        if losses.max() < 0.1:  # It is sure of every token.
+            break
         optimizer.zero_grad()
-        loss.backward()
+        losses.mean().backward()
         optimizer.step()
     return model.requires_grad_(False)
 
