@@ -12,7 +12,7 @@ from typing_extensions import Self
 from fmha._spec.memory import is_intercepted
 from fmha.attn_bias import _positions
 from fmha.attn_bias._base import Movable
-from fmha.attn_bias._positions import INT32_MAX, SIZE_OFFSET, Device, vary_sizes
+from fmha.attn_bias._positions import INT32_MAX, SIZE_OFFSET, Device, larger, smaller, vary_sizes
 
 Tensor = torch.Tensor
 _FEWEST_PADDED_STARTS = 16
@@ -76,10 +76,9 @@ class Mirror(Movable):
 
     def _state_bound(self, bound: int) -> None:
         """0 counts as 1, so that no kernel's grid is empty."""
-        if torch.compiler.is_compiling() or is_intercepted():
-            self._bound, self._extent_sizes = torch.sym_max(bound, 1), None
-        else:
-            self._bound = min(max(bound, 1), INT32_MAX)
+        self._bound, self._extent_sizes = larger(bound, 1), None
+        if not torch.compiler.is_compiling() and not is_intercepted():
+            self._bound = min(self._bound, INT32_MAX)
             self._publish_extent()
 
     def __post_init__(self) -> None:
@@ -203,7 +202,7 @@ class Mirror(Movable):
         if self._is_stated:
             sizes = self._extent_sizes if torch.compiler.is_dynamo_compiling() else None
             bound = self._bound if sizes is None else sizes.shape[1] - SIZE_OFFSET
-            return None, torch.sym_min(bound, rows)
+            return None, smaller(bound, rows)
         if not self._knows_starts:
             return None, rows
         if torch.compiler.is_compiling():  # Which cannot look at versions.

@@ -23,6 +23,7 @@ from fmha.attn_bias._positions import (
     as_lengths,
     check_lengths_tensor,
     kernel_ready,
+    smaller,
 )
 from fmha.attn_bias._seqinfo import _SeqLenInfo
 from fmha.attn_bias._varlen import VarlenBias
@@ -74,7 +75,7 @@ class BlockDiagonalMask(VarlenBias):
         bound = None if max_seqlen_k is None else as_host_integer("max_seqlen_k", max_seqlen_k, 0)
         if cu_seqlens_k is None or cu_seqlens_k is cu_seqlens_q:
             if bound is not None:
-                q_info._state_bound(torch.sym_min(bound, q_info._bound))
+                q_info._state_bound(smaller(bound, q_info._bound))
             return cls(q_info, q_info)
         check_lengths_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape[0])
         return cls(q_info, _SeqLenInfo._stated(cu_seqlens_k, None, bound))

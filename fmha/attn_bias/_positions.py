@@ -4,11 +4,12 @@ import contextlib
 import operator
 import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from fmha._spec.memory import is_intercepted
+from fmha._spec.scalars import is_numpy
 
 Tensor = torch.Tensor
 Device = torch.device | str | int
@@ -45,7 +46,20 @@ def as_host_integer(name: str, value: Any, least: int) -> int:
             f"{name} is a tensor on {value.device}, which the host would have to wait for; pass a "
             "Python integer"
         )
-    return value if isinstance(value, torch.SymInt) else as_integer(name, value, least)  # type: ignore[return-value]
+    if isinstance(value, torch.SymInt):
+        return cast(int, value)
+    if torch.compiler.is_dynamo_compiling() and is_numpy(value):
+        value = torch.as_tensor(value).item()  # torch 2.11 cannot trace `operator.index` of it.
+    return as_integer(name, value, least)
+
+
+def smaller(a: int, b: int) -> int:
+    """It puts no guard on a symbolic size. Dynamo in torch 2.11 refuses `sym_min` of constants."""
+    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    return max(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_max(a, b)
 
 
 def as_lengths(name: str, values: Iterable[int]) -> list[int]:

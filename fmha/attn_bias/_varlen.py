@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -62,6 +62,16 @@ class VarlenBias(AttentionBias):
         for name, value in changes.items():
             setattr(changed, name, value)
         return changed
+
+    def _with_each_part(self, change: Callable[[Any], Any]) -> Self:
+        """Dynamo in torch 2.11 cannot trace the walk over all attributes."""
+        if not torch.compiler.is_dynamo_compiling():
+            return super()._with_each_part(change)
+        is_shared, q_info = self.k_seqinfo is self.q_seqinfo, change(self.q_seqinfo)
+        parts = {"q_seqinfo": q_info, "k_seqinfo": q_info if is_shared else change(self.k_seqinfo)}
+        if hasattr(self, "block_tables"):
+            parts["block_tables"] = change(self.block_tables)
+        return self._with(**parts)
 
     def _band(self) -> Band | None:
         rule, window = self._RULE, self._window

@@ -261,7 +261,7 @@ def test_new_lengths_do_not_recompile(kind, inside):
     def step(given):
         mask = build(kind, given) if inside else given
         mask = mask.with_shared_prefix(PAGE) if "paged" in kind else mask
-        return attention(*inputs, mask.with_window(KEYS, 3))
+        return attention(*inputs, mask.with_window(KEYS, 3).to(DEVICE))
 
     given = arguments(kind)
     first = given if inside else build(kind, given)

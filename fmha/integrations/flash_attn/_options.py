@@ -8,7 +8,7 @@ import torch
 from fmha._spec.mask import Band
 from fmha._spec.scalars import python_number
 from fmha.attn_bias._base import CAUSAL_FROM_BOTTOM_RIGHT, two_sided_window
-from fmha.attn_bias._positions import as_integer
+from fmha.attn_bias._positions import as_integer, smaller
 from fmha.dispatch._overrides import Settings
 
 Tensor = torch.Tensor
@@ -47,7 +47,7 @@ def bound(name: str, given: Any, rows: int) -> int:
     """On a sequence's length. One that is in a tensor is not read."""
     if given is None or isinstance(given, Tensor):
         return rows
-    return torch.sym_min(as_integer(name, given, 0), rows)
+    return smaller(as_integer(name, given, 0), rows)
 
 
 def check_integers(name: str, x: Any, rank: int, count: int | None, query: Tensor) -> None:
