@@ -35,7 +35,7 @@ def query_boundaries(layout: Layout, rows: int) -> Tensor:
     """
     starts = layout.q_start.long()
     is_inside = (starts >= 0) & (starts <= rows)
-    source = (torch.arange(len(starts), device=starts.device) * is_inside).cummax(0).values
+    source = (torch.arange(starts.shape[0], device=starts.device) * is_inside).cummax(0).values
     moved = (starts * is_inside)[source]
     return torch.cat([moved[:-1], starts[-1:].masked_fill(~is_inside[-1:], rows)])
 
