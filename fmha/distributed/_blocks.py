@@ -60,7 +60,7 @@ def plan_blocks(queries: Shard, keys: Shard, pattern: Pattern) -> list[Block]:
         own, others = list(group), key_pieces[document]
         if (offset := pattern.alibi_offset) is not None:
             own, others = _cut(own, others, -offset), _cut(others, own, offset)
-        elif own == others and pattern.left is None:
+        elif own == others and pattern.left is None and not pattern.right:
             # Without a window only the order of positions matters, and a shard keeps it.
             rows = sum(piece.end - piece.begin for piece in own)
             own = others = [own[0]._replace(end=own[0].begin + rows)]

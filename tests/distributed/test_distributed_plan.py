@@ -25,6 +25,7 @@ from fmha.distributed._validation import check_call
 CPU = torch.device("cpu")
 reaches = st.integers(0, 40)
 bands = st.sampled_from([(None, None), (None, 0)]) | st.tuples(reaches, st.just(0) | reaches)
+bands |= st.tuples(st.none(), reaches) | st.tuples(reaches, st.none())
 documents = st.lists(st.integers(0, 4) | st.integers(0, 50), min_size=1, max_size=7).map(tuple)
 
 
