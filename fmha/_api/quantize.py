@@ -8,13 +8,10 @@ import operator
 
 import torch
 
-from fmha._spec.formats import INT4_GROUPS, fp8_dtype, fp8_values, int4_values, lse_dtype
+from fmha._append.quantize import fp8_words, int4_words
+from fmha._spec.formats import INT4_GROUPS, fp8_values, int4_values, lse_dtype
 
 Tensor = torch.Tensor
-
-_LARGEST_NIBBLE = 15
-_SMALLEST_FLOAT16 = 2.0**-24
-_ROUND_UP = 1 + 2.0**-10  # Outweighs the rounding of a scale to float16.
 
 
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,11 +20,7 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     Pass the codes as the key or value, and the coefficients in ``fp8_scale_shift``. Magnitudes must
     fit float16.
     """
-    rows = _rows(x, multiple=4)
-    largest = torch.finfo(fp8_dtype()).max
-    scale = _float16_scale(rows.abs().amax(-1, keepdim=True) / largest)
-    codes = (rows / scale).clamp_(-largest, largest).to(fp8_dtype())
-    return _as_words(codes), _coefficients(scale, torch.zeros_like(scale))
+    return fp8_words(_rows(x, multiple=4))
 
 
 def dequantize_fp8(
@@ -51,12 +44,7 @@ def quantize_int4(x: Tensor, groups: int = 1) -> Tensor:
     `triton_splitk.FwOp` with that ``NUM_GROUPS``. Magnitudes must fit float16.
     """
     groups = _checked_groups(groups)
-    rows = _rows(x, multiple=8 * groups).unflatten(-1, (groups, -1))
-    shift = rows.amin(-1, keepdim=True).half()
-    scale = _float16_scale((rows.amax(-1, keepdim=True) - shift) / _LARGEST_NIBBLE)
-    nibbles = ((rows - shift) / scale).round_().clamp_(0, _LARGEST_NIBBLE).to(torch.uint8)
-    even, odd = nibbles.flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.cat([_coefficients(scale, shift), _as_words(even | odd << 4)], -1)
+    return int4_words(_rows(x, multiple=8 * groups), groups)
 
 
 def dequantize_int4(rows: Tensor, dtype: torch.dtype = torch.float32, groups: int = 1) -> Tensor:
@@ -106,17 +94,3 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise ValueError(f"dtype must be a floating-point dtype, not {dtype!r}.")
     return lse_dtype(dtype)
-
-
-def _float16_scale(exact: Tensor) -> Tensor:
-    """No smaller than `exact`, so that no code is clipped, and never zero."""
-    return (exact.clamp(min=0) * _ROUND_UP + _SMALLEST_FLOAT16).half()
-
-
-def _as_words(x: Tensor) -> Tensor:
-    words = x.contiguous().view(-1).view(torch.int32)
-    return words.view(*x.shape[:-1], x.shape[-1] * x.itemsize // 4)
-
-
-def _coefficients(scale: Tensor, shift: Tensor) -> Tensor:
-    return _as_words(torch.cat([scale, shift], -1)).squeeze(-1)

@@ -420,5 +420,5 @@ def test_an_op_that_goes_by_the_class_refuses_it(compiled):
     step = torch.compile(step, backend="eager", fullgraph=True) if compiled else step
     inputs, cls = qkv(1, 8, 8), ab.BlockDiagonalCausalMask
     step(cls.from_seqlens([3, 5], device=DEVICE))  # Its plan must not serve the next call.
-    with pytest.raises(ValueError, match="attn_bias"):
+    with pytest.raises(ValueError, match="is from from_cu_seqlens"):
         step(cls.from_cu_seqlens(ints([0, 2, 7]), max_seqlen_q=5))

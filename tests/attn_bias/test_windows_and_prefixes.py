@@ -166,6 +166,17 @@ def test_an_op_that_goes_by_the_class_never_misses_a_window(compiled):
         step(mask.with_window(1, None))
 
 
+def test_an_op_with_its_own_check_never_misses_a_window():
+    class Own(ApplyFwOp):
+        @classmethod
+        def not_supported_reasons(cls, d):
+            return [] if type(d.attn_bias) in cls.SUPPORTED_ATTN_BIAS_TYPES else ["another class"]
+
+    mask = ab.BlockDiagonalCausalMask.from_seqlens([3, 5], device=DEVICE)
+    with pytest.raises(ValueError, match="has a window from with_window"):
+        attention(*qkv(1, 8, 8), mask.with_window(1, None), op=(Own, None))
+
+
 def test_a_class_with_a_window_holds_the_new_one_in_its_own_fields():
     mask = ab.BlockDiagonalMask.from_seqlens([8]).make_local_attention(5).with_window(2, 7)
     assert mask._window_size == 3

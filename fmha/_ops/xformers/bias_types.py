@@ -54,8 +54,6 @@ def beyond_its_class(bias: object) -> str | None:
 
 def is_listed(bias: object, listed: Iterable[type]) -> bool:
     """A subclass passes for a listed class unless it changes what the mask means."""
-    if beyond_its_class(bias):
-        return False
     listed = tuple(listed)
     for cls in type(bias).__mro__:
         if cls in listed:

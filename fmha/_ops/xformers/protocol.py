@@ -11,7 +11,7 @@ import torch
 
 from fmha._ops import capability
 from fmha._ops.capability import Capabilities, Question, either
-from fmha._ops.xformers.bias_types import PARTS_OF_BIAS_TYPES, is_listed
+from fmha._ops.xformers.bias_types import PARTS_OF_BIAS_TYPES, beyond_its_class, is_listed
 from fmha._ops.xformers.inputs import Inputs, bias_needs_gradient
 from fmha._spec.pages import has_page_axis
 from fmha._spec.problem import Problem
@@ -101,6 +101,7 @@ class XFormersOp(Capabilities, BaseOperator):
                 reasons.append("its supports() returns False")
         # A check that was written for xFormers cannot know to refuse these.
         reasons += capability.modifier_reasons(cls, question.problem)
+        reasons += cls._class_reasons(question)
         return list(dict.fromkeys([*reasons, *cls._cache_reasons(question.problem)]))
 
     @classmethod
@@ -115,6 +116,13 @@ class XFormersOp(Capabilities, BaseOperator):
             yield "its apply() takes no pages with a stride of their own; needs run()"
 
     @classmethod
+    def _class_reasons(cls, question: Question) -> list[str]:
+        """For an op that may go by the bias's class."""
+        may_miss = cls._style.has_apply or cls._style.lists_bias_types
+        reason = beyond_its_class(question.inputs.attn_bias) if may_miss else None
+        return [] if reason is None else [reason]
+
+    @classmethod
     def _mask_reasons(cls, question: Question) -> Iterator[str]:
         style, bias = cls._style, question.inputs.attn_bias
         if style.has_run:
@@ -125,6 +133,7 @@ class XFormersOp(Capabilities, BaseOperator):
             names = ("None" if t is type(None) else t.__name__ for t in listed)
             found = "None" if bias is None else type(bias).__name__
             yield f"attn_bias is {found}; needs {either(names)}"
+        yield from cls._class_reasons(question)
         if style.has_apply and not style.has_run and not cls.is_available():
             yield "its kernel is not installed"
 
