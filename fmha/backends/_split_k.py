@@ -1,25 +1,22 @@
 """What the split-K backends share: their declarations, and how they divide a call's keys."""
 
-import functools
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
-from typing_extensions import Self
 
 from fmha._ops.base import AttentionFwOpBase
 from fmha._spec import cost, formats, pages
 from fmha._spec.addressing import Operand
 from fmha._spec.cost import Card, Estimate, Traffic
-from fmha._spec.extents import Extents
+from fmha._spec.extents import CACHES, Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
 from fmha.backends._division import Rates
+from fmha.backends._split_count import split_count_faults
 
 MAX_LENGTH = 2**30  # Positions are 32-bit, and run a few tiles past the end.
-MAX_SPLITS = 1024
-_CACHES = (MaskPart.PADDED, MaskPart.GAPPY, MaskPart.PAGED)
 _SMALLEST_TILE = 16
 _TILES_NOT_WORTH_CUTTING = 3  # A second kernel costs as much as reading these in one block.
 _PIECE_STEPS = 2  # To begin and end a piece takes about as long as this many tiles.
@@ -121,7 +118,7 @@ class SplitKOp(AttentionFwOpBase):
     """A forward that cuts the keys into pieces, attends to each, and merges the results."""
 
     SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16})
-    SUPPORTED_MASK_PARTS = frozenset({MaskPart.PACKED, *_CACHES, MaskPart.BAND})
+    SUPPORTED_MASK_PARTS = frozenset({MaskPart.PACKED, *CACHES, MaskPart.BAND})
     SUPPORTS_CUSTOM_SCALE = True
     SUPPORTS_OUTPUT_DTYPE = True
     SUPPORTS_BMGHK = True
@@ -139,7 +136,7 @@ class SplitKOp(AttentionFwOpBase):
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
-        reasons = _split_count_faults("SPLIT_K", cls.SPLIT_K)
+        reasons = split_count_faults("SPLIT_K", cls.SPLIT_K)
         if cls.NUM_GROUPS in formats.INT4_GROUPS:
             reasons += formats.cache_reasons(problem, cls.NUM_GROUPS)
         else:
@@ -154,23 +151,3 @@ class SplitKOp(AttentionFwOpBase):
         if tiles >= MAX_LENGTH:
             reasons.append(f"the call has up to {tiles} tiles; needs fewer than {MAX_LENGTH}")
         return reasons
-
-    @classmethod
-    def _with_splits(cls, splitk: int | None, **attributes: Any) -> type[Self]:
-        if faults := _split_count_faults("splitk", splitk):
-            raise ValueError(f"{faults[0]}.")
-        base: Any = cls
-        return _subclass(base, splitk, tuple(attributes.items()))
-
-
-def _split_count_faults(name: str, count: object) -> list[str]:
-    if count is None or (isinstance(count, int) and 1 <= count <= MAX_SPLITS):
-        return []
-    return [f"{name} is {count!r}; needs an integer from 1 to {MAX_SPLITS}, or None"]
-
-
-@functools.cache
-def _subclass(base: Any, splits: int | None, attributes: tuple[tuple[str, Any], ...]) -> Any:
-    name = base.NAME if splits is None else f"{base.NAME.rstrip('F0123456789')}{splits}"
-    members = {"__module__": base.__module__, "NAME": name, "SPLIT_K": splits, **dict(attributes)}
-    return type(base)(f"FwOp_S{splits}", (base,), members)

@@ -25,8 +25,8 @@ _LENGTHS = [(1, 1), (1, 700), (700, 1), (63, 65), (128, 128), (191, 192)]
 
 # By op, the cases claimed among the masks, the options, the sizes and the lengths below.
 CLAIMED = {
-    "cutlassF": (20, 25, 81, 12),
-    "cutlass_sm80F": (20, 25, 81, 12),
+    "cutlassF": (24, 29, 81, 12),
+    "cutlass_sm80F": (24, 29, 81, 12),
     "ckF": (16, 15, 48, 12),
     "cudnnF": (2, 3, 36, 7),
     "tritonF": (24, 30, 90, 12),

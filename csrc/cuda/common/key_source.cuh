@@ -26,11 +26,6 @@ struct KeySource {
   FMHA_DEVICE const int32_t* table(int sequence, int width) const {
     return pages + int64_t{sequence} * width;
   }
-
-  // A page outside the cache makes its sequence NaN, whatever is read in its place.
-  FMHA_DEVICE static int paged_row(int page, int in_page, int page_size, int page_count) {
-    return clamp(page, 0, page_count - 1) * page_size + in_page;
-  }
 };
 
 // Among a sequence's `keys`, those that the band shows to any of `rows`, which are some of its

@@ -49,6 +49,28 @@ struct KeepBits {
   }
 };
 
+// How many of this lane's values in a row lie left of `column`.
+FMHA_DEVICE int values_before(int column) {
+  return (column >> 3) * 2 + clamp((column & 7) - lane_column(), 0, 2);
+}
+
+// For a lane whose two rows see these columns of a fragment, which they may overhang.
+template <int kColumns>
+FMHA_DEVICE KeepBits<kColumns> keep_columns(Range upper, Range lower) {
+  KeepBits<kColumns> keep;
+  FMHA_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const Range seen = r ? lower : upper;
+    const int begin = values_before(clamp(seen.begin, 0, kColumns));
+    const int end = values_before(clamp(seen.end, 0, kColumns));
+    FMHA_UNROLL
+    for (int word = 0; word < keep.kWords; ++word) {
+      keep.rows[r][word] = bits_between(begin - 32 * word, end - 32 * word);
+    }
+  }
+  return keep;
+}
+
 // Tests of constant bits compile to one instruction for seven predicates.
 template <int kColumns>
 FMHA_DEVICE void hide(Fragment<kColumns>& scores, const KeepBits<kColumns>& keep, float hidden) {
@@ -100,23 +122,10 @@ struct BandMask {
 
   template <int kColumns>
   FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column) const {
-    KeepBits<kColumns> keep;
-    FMHA_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int own_row = row + lane_row() + 8 * r;
-      const int begin = values_before(clamp(own_row + low - column, 0, kColumns));
-      const int end = values_before(clamp(min(own_row + high, columns) - column, 0, kColumns));
-      FMHA_UNROLL
-      for (int word = 0; word < keep.kWords; ++word) {
-        keep.rows[r][word] = bits_between(begin - 32 * word, end - 32 * word);
-      }
-    }
-    return keep;
-  }
-
-  // How many of this lane's values in a row lie left of `column`.
-  FMHA_DEVICE static int values_before(int column) {
-    return (column >> 3) * 2 + clamp((column & 7) - lane_column(), 0, 2);
+    const auto seen_by = [&](int own_row) {
+      return Range{own_row + low - column, min(own_row + high, columns) - column};
+    };
+    return keep_columns<kColumns>(seen_by(row + lane_row()), seen_by(row + lane_row() + 8));
   }
 };
 

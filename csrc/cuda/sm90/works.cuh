@@ -23,23 +23,6 @@ struct Work {
   FMHA_DEVICE Range readable() const { return {first_key, mask.columns}; }
 };
 
-// For a lane whose two rows see these columns of a tile.
-template <int kColumns>
-FMHA_DEVICE KeepBits<kColumns> keep_columns(Range upper, Range lower) {
-  KeepBits<kColumns> keep;
-  FMHA_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const Range seen = r ? lower : upper;
-    const int begin = BandMask::values_before(clamp(seen.begin, 0, kColumns));
-    const int end = BandMask::values_before(clamp(seen.end, 0, kColumns));
-    FMHA_UNROLL
-    for (int word = 0; word < keep.kWords; ++word) {
-      keep.rows[r][word] = bits_between(begin - 32 * word, end - 32 * word);
-    }
-  }
-  return keep;
-}
-
 // What the host says of the works.
 struct Dealing {
   Schedule schedule;

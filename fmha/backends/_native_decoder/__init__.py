@@ -10,6 +10,7 @@ from fmha._spec.formats import Format, format_of
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._native_decoder import _plan, _variants
+from fmha.backends._split_count import with_splits
 from fmha.backends._split_k import SplitKOp
 from fmha.native import _hip, _load
 from fmha.native._compile import BuildScope, Unit
@@ -26,7 +27,7 @@ class NativeDecoderOp(SplitKOp):
     @classmethod
     def get_operator(cls, splitk: int | None) -> type[Self]:
         """The op that cuts every sequence into `splitk` pieces, whatever else is in the batch."""
-        return cls._with_splits(splitk)
+        return with_splits(cls, splitk)
 
     @classmethod
     def _runs_on(cls, target: Target) -> bool:

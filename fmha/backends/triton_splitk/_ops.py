@@ -10,6 +10,7 @@ from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._division import Rates
+from fmha.backends._split_count import with_splits
 from fmha.backends._split_k import SplitKOp
 from fmha.backends.triton_splitk import _plan
 from fmha.backends.triton_splitk._plan import WIDEST_VALUE, Tuning
@@ -60,7 +61,7 @@ class FwOp(SplitKOp):
         for name, value in tunables.items():
             if value not in _CHOICES[name]:
                 raise ValueError(f"{name.lower()} is {value!r}; needs one of {_CHOICES[name]}.")
-        return cls._with_splits(splitk, **tunables)
+        return with_splits(cls, splitk, **tunables)
 
     @classmethod
     def unavailable_reasons(cls, target: Target) -> list[str]:
