@@ -64,7 +64,10 @@ def _calls() -> dict[str, dict[str, Any]]:
     queries, keys = [half, half], [half, 9]
     pages = torch.arange(4, dtype=torch.int32).view(2, 2)
     padded, gappy = ab.BlockDiagonalPaddedKeysMask, ab.BlockDiagonalGappyKeysMask
-    paged = ab.PagedBlockDiagonalPaddedKeysMask
+    paged = ab.PagedBlockDiagonalPaddedKeysMask.from_seqlens(
+        queries, keys, pages, half // 2, device="cpu"
+    )
+    codes = _meta(1, _LENGTH, 2, 64, dtype=torch.float8_e4m3fn)
     return {
         "float16": _call(),
         "bfloat16": _call(dtype=torch.bfloat16),
@@ -72,13 +75,15 @@ def _calls() -> dict[str, dict[str, Any]]:
         "float64": _call(dtype=torch.float64),
         **{f"Head size {size}": _call(size=size) for size in (36, 40, 128, 256, 512)},
         "Head sizes 192 and 128": _call(size=192, value_size=128),
+        "Head sizes 576 and 512": _call(size=576, value_size=512),
         "Grouped heads": _call(heads=(2, 4)),
         "Causal": _call(ab.LowerTriangularMask()),
         "Window": _call(ab.LocalAttentionFromBottomRightMask(9, 0)),
         "Packed sequences": _call(ab.BlockDiagonalCausalMask.from_seqlens(queries, device="cpu")),
         "Padded keys": _call(padded.from_seqlens(queries, half, keys, device="cpu")),
         "Gappy keys": _call(gappy.from_seqlens(queries, [0, half, _LENGTH], keys, device="cpu")),
-        "Paged keys": _call(paged.from_seqlens(queries, keys, pages, half // 2, device="cpu")),
+        "Paged keys": _call(paged),
+        "Float8 cache": _call() | {"key": codes, "value": codes},
         "Boolean mask": _call(_meta(_LENGTH, _LENGTH, dtype=torch.bool)),
         "Key ranges": _call(ab.KeyRangeMask.causal_documents(queries, device="cpu")),
         "Bias": _call(_meta(_LENGTH, _LENGTH)),

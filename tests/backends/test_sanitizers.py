@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import caches
 import cases
 import decoding
 import paths
@@ -82,7 +83,7 @@ def shared_bias(op, head, dtype):
     cases.run(op, *qkv(70, 370, 330, (2,), head, dtype=dtype), randn(370, 330).requires_grad_())
 
 
-def caches(op, head, dtype):
+def decoding_caches(op, head, dtype):
     for build, cls in (cases.padded, decoding.PADDED), (cases.paged, decoding.PAGED):
         masked = build(cls, decoding.Q_LENGTHS, decoding.K_LENGTHS)
         q, k, v, bias = decoding.inputs(masked, head=head, dtype=dtype)
@@ -90,6 +91,31 @@ def caches(op, head, dtype):
         decoding.attend(op[0], q, fmha.quantize_int4(k), fmha.quantize_int4(v), bias)
         codes, words = zip(fmha.quantize_fp8(k), fmha.quantize_fp8(v), strict=True)
         decoding.attend(op[0], q, *codes, bias, fp8_scale_shift=words)
+        keys, values = caches.coded(k), caches.coded(v)
+        scales = {"k_scale": keys.scale, "v_scale": values.scale}
+        decoding.attend(op[0], q, keys.codes, values.codes, bias, **scales)
+
+
+def serving(op, head, dtype):
+    """A mixed batch with a shared prefix, a window, and a page that is not in the cache."""
+    q_lengths, k_lengths = [1, 2, 0, 70, 1, 1], [300, 700, 9, 100, 270, 20]
+    for page_size in 16, 22:
+        masked = cases.paged(caches.PAGED, q_lengths, k_lengths, page_size)
+        q, k, v, bias = masked.inputs(heads=(1, 3), head=head, dtype=dtype)
+        k, v = (caches.in_pages(x, "sliced", page_size) for x in (k, v))
+        v = k[..., :512] if head > 512 else v
+        bias.block_tables[[1, 4], :12] = bias.block_tables[0, :12].clone()
+        bias.block_tables[5, 0] = 10**6
+        for mask in bias.with_shared_prefix(12 * page_size), bias.with_window(150, 0):
+            fmha.memory_efficient_attention(q, k, v, mask, op=op[0])
+
+
+def wide_on_hopper(_, head, dtype):
+    op = held_to("hopper-wide")
+    serving(op, head, dtype)
+    for sizes in (1, 600, 200, (1, 32)), (2, 1, 900, (1, 16)):  # Blocks in pairs, and alone.
+        q, k, v = qkv(*sizes, head, dtype=dtype)
+        fmha.memory_efficient_attention(q, k, k[..., :512] if head > 512 else v, op=op[0])
 
 
 FAMILIES = {
@@ -103,7 +129,11 @@ FAMILIES = {
     "sm80-float32": (layouts, SM80, 56, torch.float32),
     "sm80-k512": (wide_heads, SM80, 504, torch.float16),
     "sm80-masks": (masks, SM80, 56, torch.float16),
-    "decoder": (caches, (fmha.decoder.FwOp,), 64, torch.float16),
+    "serving": (serving, CUTLASS, 56, torch.float16),
+    "sm80-serving": (serving, SM80, 56, torch.float16),
+    "cutlass-k512": (wide_on_hopper, CUTLASS, 504, torch.float16),
+    "cutlass-latent": (wide_on_hopper, CUTLASS, 576, torch.float16),
+    "decoder": (decoding_caches, (fmha.decoder.FwOp,), 64, torch.float16),
 }
 
 
@@ -113,6 +143,8 @@ FAMILIES = {
 def test_the_sanitizer_finds_nothing(family, tool):
     if FAMILIES[family][1][0] not in cases.FORWARD_OPS:
         pytest.skip("needs an NVIDIA GPU and nvcc")
+    if FAMILIES[family][0] is wide_on_hopper:
+        held_to("hopper-wide")  # Which skips on another card.
     beside_nvcc = Path(find_toolchain().compiler).with_name("compute-sanitizer")
     sanitizer = shutil.which(beside_nvcc) or shutil.which("compute-sanitizer")
     if sanitizer is None:
