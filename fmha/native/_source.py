@@ -16,8 +16,9 @@ class Entry(NamedTuple):
     constants: Mapping[str, int]
 
     def source(self, symbol: str) -> str:
+        more = '#include "cuda/cache/launches.cuh"\n' * bool(self.constants.get("cache"))
         return (
-            f'#include "cuda/{self.header}"\n'
+            f'#include "cuda/{self.header}"\n{more}'
             f"{struct_of_constants(f'Variant_{symbol}', self.element, self.constants)}"
             f"FMHA_EXPORT({symbol}, fmha_problem, fmha_buffers,\n"
             f"            fmha::{self.function.format(f'Variant_{symbol}')})\n"

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "cuda/common/mask.cuh"
-#include "cuda/common/pieces.cuh"
+#include "cuda/common/merge.cuh"
 
 namespace fmha::cache {
 
@@ -113,5 +113,13 @@ struct Tiling {
 FMHA_HOST_DEVICE int strands_of(const fmha_problem& problem) {
   return problem.groups * ceil_div(problem.heads, problem.packed_heads);
 }
+
+// The launches before and after the main kernel. Only the units for caches include them, from
+// launches.cuh, since they take time to compile.
+template <bool kOverlaps>
+Error plan(Sequences call, const Tiling& tiling, cudaStream_t stream);
+
+template <class Element>
+Error merge(const MergeParams& params, cudaStream_t stream, bool overlaps_previous);
 
 }  // namespace fmha::cache

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "cuda/cache/agenda.cuh"
-#include "cuda/common/merge.cuh"
 
 namespace fmha::cache {
 
@@ -14,6 +13,7 @@ constexpr int kResidentMerges = 5;  // More would spill.
 template <class Element>
 __global__ void __launch_bounds__(kMergeThreads, kResidentMerges)
     attention_merge_agenda(const __grid_constant__ MergeParams params) {
+  let_next_kernel_start();
   const Agenda agenda{params.call()};
   const unsigned row_blocks = ceil_div(params.row_threads(), kMergeThreads);
   const unsigned blocks = agenda.summary()->merged_rows * row_blocks;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/cache/splitting.cuh"
-#include "cuda/common/entry.cuh"
 
 namespace fmha::cache {
 
@@ -171,7 +170,6 @@ __global__ void __launch_bounds__(kThreads)
   Planner(params, *reinterpret_cast<PlanningShared*>(planning_shared)).run();
 }
 
-// Launches what the main kernel must follow.
 template <bool kOverlaps>
 Error plan(Sequences call, const Tiling& tiling, cudaStream_t stream) {
   const PlanningParams params{call.problem, call.buffers, tiling};

@@ -114,7 +114,7 @@ class Splitting {
     const float piece_tiles = piece_rows * Pieces{params_.call()}.heads() * 2 * problem.value_dim /
                               (params_.tiling.keys * (problem.key_dim + problem.value_dim));
     const float overlapped = cbrtf(busy * busy * busy + memory * memory * memory);
-    // The host keeps both limits below 2^24, up to which these sums are exact.
+    // These sums are exact up to 2^24, and so many works are never worth splitting.
     const bool has_room = works <= params_.tiling.most_works && piece_rows <= problem.piece_rows;
     return {quota, has_room ? overlapped + piece_tiles * tile_time : kInfinity, longest_tall};
   }

@@ -108,6 +108,7 @@ class Merge {
 template <class Element>
 __global__ void __launch_bounds__(kMergeThreads, kMergeResident)
     attention_merge_pieces(const __grid_constant__ MergeParams params) {
+  let_next_kernel_start();
   const fmha_problem& problem = params.problem;
   const unsigned thread = blockIdx.x * kMergeThreads + threadIdx.x;
   const unsigned row = thread / params.row_threads(), rows = problem.batch * problem.queries;

@@ -3,8 +3,6 @@
 // The warps may serve different heads of a group, which then share the keys that the block loads.
 #pragma once
 
-#include "cuda/cache/merge.cuh"
-#include "cuda/cache/planning.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm80/cache.cuh"
 #include "cuda/sm80/results.cuh"

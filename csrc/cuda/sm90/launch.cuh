@@ -1,8 +1,6 @@
 // The launches of a Hopper forward: for a cache the agenda, then the kernel, then any merge.
 #pragma once
 
-#include "cuda/cache/merge.cuh"
-#include "cuda/cache/planning.cuh"
 #include "cuda/sm90/cache_map.cuh"
 
 namespace fmha::sm90 {
