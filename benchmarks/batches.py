@@ -89,7 +89,7 @@ class Batch:
             self.table, rows = table.to(device), (int(table.max()) + 1, shape.page_size)
         self.k = randn(*rows, groups, shape.size)
         self.v = self.k[..., : shape.latent_value] if shape.latent_value else randn(self.k.shape)
-        self.scales = _FLOAT8_SCALES if shape.is_float8 else {}
+        self.scales: dict[str, Any] = _FLOAT8_SCALES if shape.is_float8 else {}
         if shape.is_float8:
             self.k, self.v = (
                 (x / scale).to(torch.float8_e4m3fn)

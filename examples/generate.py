@@ -12,6 +12,7 @@ import itertools
 import sys
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,7 +72,7 @@ class Engine:
         self.cache = torch.full(shape, torch.nan, dtype=dtype, device=device)
         frequencies = ROTARY_BASE ** -(torch.arange(model.pairs, device=device) / model.pairs)
         angles = torch.arange(LONGEST, device=device)[:, None] * frequencies
-        self.rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+        self.rotary: dict[str, Any] = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
 
         self.logits = self.forward()  # A step without requests, which compiles the kernels.
         if device.type == "cuda":
@@ -84,8 +85,9 @@ class Engine:
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = next(layers).unbind(1)
-            q = fmha.append_to_cache(k, v, keys, values, self.mask, query=q, **self.rotary)
-            return fmha.memory_efficient_attention(q, keys, values, self.mask)
+            rotated = fmha.append_to_cache(k, v, keys, values, self.mask, query=q, **self.rotary)
+            assert rotated is not None
+            return fmha.memory_efficient_attention(rotated, keys, values, self.mask)
 
         # At position 0 the model's own rotation does nothing, which leaves it to the append.
         return self.model(self.tokens, torch.zeros_like(self.tokens), attend)

@@ -94,7 +94,7 @@ def _rotated(
         partner = tl.where(is_first, columns + ROTATION.half, columns - ROTATION.half)
         angle = tl.where(is_first, columns, partner)
     turns = is_live & (columns >= 0) & (columns < 2 * ROTATION.half)
-    is_known = turns & (position >= 0) & (position < rotary.count)
+    is_known = turns & (position >= 0) & (position < rotary.rows)
     cos_at = position * rotary.cos.row_stride + angle * rotary.cos.column_stride
     sin_at = position * rotary.sin.row_stride + angle * rotary.sin.column_stride
     cos = nan_where(~is_known, tl.load(rotary.cos.ptr + cos_at, is_known, 0).to(tl.float32))

@@ -74,7 +74,7 @@ class Places(NamedTuple):
 class Rotary(NamedTuple):
     cos: Table
     sin: Table
-    count: int
+    rows: int
     positions: Table | None
     first_positions: Table | None
 

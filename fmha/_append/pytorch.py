@@ -18,7 +18,7 @@ class _Tokens(NamedTuple):
 
     token: Tensor
     sequence: Tensor
-    index: Tensor  # Among its sequence's.
+    number: Tensor  # Among its sequence's.
     place: Tensor  # In its slot or its pages.
     begin: Tensor  # The row of its slot.
 
@@ -121,7 +121,7 @@ def _rotate(x: Tensor, tensors: Tensors, step: Step, tokens: _Tokens) -> Tensor:
     if "positions" in tensors:
         positions = tensors["positions"].flatten()[tokens.token].long()
     if "first_positions" in tensors:
-        positions = tensors["first_positions"][tokens.sequence] + tokens.index
+        positions = tensors["first_positions"][tokens.sequence] + tokens.number
     is_known, wide = (positions >= 0) & (positions < count), lse_dtype(x.dtype)
     if x.is_cpu:
         for position in positions[~is_known][:1].tolist():

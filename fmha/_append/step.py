@@ -109,7 +109,7 @@ def has_own_rows(shape: Sequence[int], strides: Sequence[int], cache: Sequence[i
 def describe(forms: tuple[Form, ...], options: Options) -> Step:
     """Raises `ValueError` for tensors that do not fit together."""
     validation.check_devices({form[0]: form[-1] for form in forms})
-    given = {name: Operand(name, tuple(shape), *rest) for name, shape, *rest, _ in forms}
+    given = {form[0]: Operand(form[0], tuple(form[1]), *form[2:-1]) for form in forms}
     keys = _cache("k", given, options.k_scale, options.page_size)
     values = _cache("v", given, options.v_scale, options.page_size) if "v" in given else None
     validation.check_step(given, options.rotary_start)

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     query, key, value = _tensors(arguments)
+    bias: Bias
     if _caches.has_layout(arguments):
         query, key, value, bias = _caches.laid_out(arguments, query, key, value)
     else:

@@ -209,8 +209,8 @@ class MaskSpec(NamedTuple):
             q_start, k_len, pages = tensors["q_start"], tensors.get("k_len"), tensors.get("pages")
             k_start = q_start if form.shares_starts else tensors.get("k_start")
             kind, bounds = MaskPart[form.kind], (form.max_q, form.max_k)
-            paging = pages, form.page_size, form.shared_prefix
-            layout = Layout(kind, q_start, k_start, k_len, *bounds, *paging, form.is_stated)
+            rest = *bounds, pages, form.page_size, form.shared_prefix, form.is_stated
+            layout = Layout(kind, q_start, k_start, k_len, *rest)
         if "cells" in tensors:
             tiles = Tiles(tensors["cells"], tensors["by_query"], tensors["by_key"])
         if "range_start" in tensors:

@@ -97,7 +97,7 @@ def _is_latent(key: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether the value is a view of the key's first columns."""
     return (
         value.shape[-1] < key.shape[-1]
-        and torch._C._is_alias_of(key, value)
+        and torch._C._is_alias_of(key, value)  # type: ignore[attr-defined]
         and (value.storage_offset(), value.stride()) == (key.storage_offset(), key.stride())
     )
 

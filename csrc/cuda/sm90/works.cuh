@@ -9,7 +9,7 @@
 namespace fmha::sm90 {
 
 // One tile of queries, of the site's head and the next `packed_heads - 1`, over one split of keys.
-struct Work {
+struct alignas(16) Work {
   Site site;   // Its sequence's index is negative when there is no more.
   Range rows;  // In the sequence. The tile starts at `rows.begin` and may reach past their end.
   BandMask mask;

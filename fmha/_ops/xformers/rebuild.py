@@ -62,7 +62,8 @@ def _positional_bias(mask: MaskSpec, key_rows: int) -> Bias:
     for cls in sorted(PARTS_OF_BIAS_TYPES, key=lambda cls: "window_right" in _field_names(cls)):
         is_alike = PARTS_OF_BIAS_TYPES[cls] in (mask.parts, mask.parts - {MaskPart.BAND})
         if is_alike and cls is not type(None) and is_gappy == ("Gappy" in cls.__name__):
-            candidates.append(bias := object.__new__(cls))
+            bias: Any = object.__new__(cls)
+            candidates.append(bias)
             vars(bias).update({name: fields.get(name) for name in _field_names(cls)})
     if mask.layout is not None and mask.band is not None:  # If no class states the window.
         candidates += [x.with_window(mask.band.left, mask.band.right) for x in candidates]
