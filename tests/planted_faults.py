@@ -55,6 +55,18 @@ FAULTS = {
         "true",
         "ops/test_broken_sequences.py -k sm86",
     ),
+    "agenda: a sequence with other pages is given the prefix": Fault(
+        "csrc/cuda/cache/survey.cuh",
+        "!__syncthreads_or(difference != 0) && could_share",
+        "could_share",
+        "backends/test_serving.py -k prefix",
+    ),
+    "Hopper: keys before a sequence's first are seen": Fault(
+        "csrc/cuda/sm90/forward/consumer.cuh",
+        "work().first_key - step_.key()",
+        "0",
+        "backends/test_serving.py -k within_a_page",
+    ),
     "Hopper: negative peaks are compared as integers": Fault(
         "csrc/cuda/common/softmax.cuh",
         "__all_sync(kAllLanes, signs >= 0)",

@@ -19,12 +19,14 @@ from fmha.backends._division import Division
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass._sm90 import forward, tuning
 from fmha.backends.cutlass._sm90.variants import Variant
+from fmha.backends.cutlass._sm90_wide.variants import Variant as WideVariant
 from fmha.native import _cache
 from fmha.native._toolchain import find_toolchain
 
 OP = fmha.MemoryEfficientAttentionCutlassOp
 MAIN = [Variant.serving(torch.bfloat16, size, size, False) for size in (64, 128, 256)]
 OTHERS = [Variant.serving(torch.float16, 48, 48, True, ScoreKind.STAGED_BIAS)]
+SERVING = [MAIN[1]._replace(cache=True), WideVariant(torch.bfloat16, 576, cache=True)]
 
 on_hopper = pytest.mark.skipif(OP not in cases.OPS, reason="needs a Hopper GPU and nvcc")
 
@@ -42,12 +44,21 @@ def disassembler_folder():
 @pytest.mark.parametrize("direction", ["forward_unit", "backward_unit"])
 @pytest.mark.parametrize("variant", MAIN + OTHERS, ids=lambda x: "-".join(map(str, x)))
 def test_compiles_to_asynchronous_tensor_core_code(variant, direction):
+    assert_asynchronous(getattr(variant, direction)(), may_spill=variant not in MAIN)
+
+
+@pytest.mark.parametrize("variant", SERVING, ids=lambda x: "-".join(map(str, x)))
+def test_serving_kernels_compile_likewise(variant):
+    assert_asynchronous(variant.forward_unit(), may_spill=False)
+
+
+def assert_asynchronous(unit, may_spill):
     if reasons := find_toolchain().reasons:
         pytest.skip(reasons[0])
-    library = _cache.build(getattr(variant, direction)())
+    library = _cache.build(unit)
     log = _cache.log_of(library).read_text()
     assert "Potential Performance Loss" not in log  # Serialised wgmma, or ignored setmaxnreg.
-    if variant in MAIN:
+    if not may_spill:
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
     if (tools := disassembler_folder()) is None:
         pytest.skip("needs cuobjdump and nvdisasm")

@@ -1,5 +1,8 @@
 """The CUDA forwards over caches: pages, the agenda of a mixed batch, and shared prefixes."""
 
+import os
+import random
+
 import cases
 import oracle
 import pytest
@@ -127,6 +130,28 @@ def test_a_prefix_that_queries_do_not_see_alike(op, more):
         judge(op, q, k, v, bias.with_window(more["window"], 0))
     else:
         judge(op, q, k, v, bias, alibi_slopes=more["alibi_slopes"].to(q.device))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FMHA_TEST_DRAWS", cases.sized(30, 2)))))
+@pytest.mark.parametrize("family", ["hopper", "mma-sync", "hopper-wide"])
+def test_drawn_steps(family, seed):
+    draw, longest = random.Random(seed), cases.sized(5000, 500)
+    head = draw.choice([512, 576] if family == "hopper-wide" else cases.sized([64, 128], [64]))
+    page_size, shared = draw.choice([16, 16, 32, 48, 20, 128]), draw.choice([0, 128, 300])
+    count = draw.randint(1, cases.sized(40, 5))
+    q_lengths = [draw.choice([0, 1, 1, 1, 2, 5, draw.randint(6, 80)]) for _ in range(count)]
+    k_lengths = [draw.choice([0, shared]) + int(longest ** draw.random()) - 1 for _ in q_lengths]
+    q_lengths[0] += 1
+    cls = draw.choice([PAGED, PAGED, GAPPY, ab.PagedBlockDiagonalPaddedKeysMask])
+    heads = draw.randint(1, cases.sized(3, 1)), draw.choice([1, 2, 3, 4, 8, 20])
+    q, k, v, bias = paged(q_lengths, k_lengths, page_size, cls, heads, head)
+    if cls is not GAPPY and (sharers := [i for i, n in enumerate(k_lengths) if n > shared]):
+        whole = slice(shared // page_size)
+        bias.block_tables[sharers, whole] = bias.block_tables[sharers[0], whole].clone()
+        bias = bias.with_shared_prefix(shared)
+    if draw.random() < 0.3:
+        bias = bias.with_window(draw.choice([None, 0, 90, 400]), draw.choice([None, 0, 3]))
+    judge(held_to(family)[0], q, k, k[..., :512] if head == 576 else v, bias)
 
 
 @pytest.mark.parametrize("splits", [1, 3])
