@@ -35,6 +35,7 @@ class BatchShape:
     window: int = 0  # The keys that a query sees, its own included.
     shared_prefix: int = 0  # Whole pages.
     is_float8: bool = False
+    is_batched: bool = False  # Plain tensors, for equal lengths and no pages.
 
     @property
     def queries(self) -> list[int]:
@@ -69,7 +70,8 @@ class BatchShape:
         words += [f"window {self.window}"] * bool(self.window)
         words += [f"{self.shared_prefix} shared"] * bool(self.shared_prefix)
         words += ["float8_e4m3fn"] * self.is_float8
-        return ", ".join([*words, f"pages of {self.page_size}" if self.page_size else "unpaged"])
+        unpaged = "plain tensors" if self.is_batched else "padded"
+        return ", ".join([*words, f"pages of {self.page_size}" if self.page_size else unpaged])
 
 
 class Batch:
@@ -139,6 +141,11 @@ def _shuffled_pages(shape: BatchShape) -> Tensor:
 def through_fmha(op: str | None, batch: Batch) -> Attend:
     """As a server calls it: the host knows no lengths but the most queries of a sequence."""
     shape, q = batch.shape, batch.q[None]
+    if shape.is_batched:
+        q = batch.q.unflatten(0, (len(shape.sequences), -1))
+        k, v = (x[:, :, :, None].expand(-1, -1, -1, q.shape[3], -1) for x in (batch.k, batch.v))
+        causal = fmha.attn_bias.LowerTriangularFromBottomRightMask()
+        return lambda: fmha.memory_efficient_attention(q, k, v, causal, op=op)
     k, v = (
         x.flatten(0, 1)[None, :, :, None].expand(-1, -1, -1, q.shape[3], -1)
         for x in (batch.k, batch.v)
@@ -162,7 +169,8 @@ def _flash_arguments(batch: Batch, latent_query: str) -> dict[str, Any]:
     shape, q = batch.shape, batch.q.flatten(1, 2)
     if shape.is_float8:
         raise NotImplementedError("takes a float8 cache only with a float8 query")
-    arguments: dict[str, Any] = {"seqused_k": batch.lengths, "page_table": batch.table}
+    lengths = None if shape.is_batched else batch.lengths
+    arguments: dict[str, Any] = {"seqused_k": lengths, "page_table": batch.table}
     if len(set(shape.queries)) == 1:
         q = q.unflatten(0, (len(shape.sequences), -1))
     else:

@@ -23,6 +23,7 @@ def _latent(sequences: Sequence[tuple[int, int]], heads: int, page_size: int = 0
 
 _CHUNKS = ((2048, 8192),) * 4
 _TOKENS = ((1, 4096),) * 64
+_MANY_HEADS, _FEW_HEADS = _latent(_TOKENS[:32], heads=128), _latent(_TOKENS, heads=16)
 _SPECULATIVE = (
     *((1 + i % 5, keys) for i, keys in enumerate(_lengths(46, 200, 9000))),
     (700, 5003),
@@ -39,8 +40,10 @@ ROWS: dict[str, tuple[BatchShape, Sequence[str]]] = {
     "short-chunk": (BatchShape(((64, 32768),)), _DECODE),
     "paged-decode": (BatchShape(_TOKENS), _DECODE),
     "shared-prefix": (BatchShape(((1, 8192 + 256),) * 64, shared_prefix=8192), _DECODE),
-    "mla-128h": (_latent(_TOKENS[:32], heads=128), ["triton_splitk"]),
-    "mla-16h": (_latent(_TOKENS, heads=16), ["triton_splitk"]),
+    "mla-128h": (dataclasses.replace(_MANY_HEADS, is_batched=True), ["triton_splitk"]),
+    "mla-16h": (dataclasses.replace(_FEW_HEADS, is_batched=True), ["triton_splitk"]),
+    "mla-128h-padded": (_MANY_HEADS, []),
+    "mla-16h-padded": (_FEW_HEADS, []),
     "paged-prefill-48": (BatchShape(((1500, 6100),) * 3, page_size=48), []),
     "paged-prefill-window": (BatchShape(_CHUNKS, window=1024), []),
     "paged-prefill-d64": (BatchShape(_CHUNKS, size=64), []),

@@ -38,14 +38,20 @@ def _filled(number: float, device: torch.device) -> Tensor:
 
 
 def _made(number: float, device: torch.device) -> Tensor:
-    """The copy has ended when this returns, so every stream may read the result."""
+    """It is filled when this returns, so every stream may read it.
+
+    That happens on a stream of its own, so the host does not wait for the caller's queued work.
+    """
 
     def make() -> Tensor:
-        with torch.inference_mode(False):
-            return torch.tensor(number, dtype=torch.float32, device=device)
+        with torch.inference_mode(False), torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            filled = _filled(number, device)
+        stream.record_event().synchronize()
+        return filled
 
     if device.type != "cuda":
-        return make()
+        with torch.inference_mode(False):
+            return _filled(number, device)
     # This thread may be allocating from the pool of torch.compile's CUDA graphs, which lets nothing
     # outlive a call.
     with concurrent.futures.ThreadPoolExecutor(1) as elsewhere:

@@ -57,7 +57,9 @@ _HEAD_START = {"forward": 1.02, "backward": 1.1}
 _TRITON_HOST_TIME = 6.0  # So many microseconds longer than the others' its launches take the host.
 _MOST_DECODED_QUERIES = 64  # The decoders' rates were fitted up to here.
 _WIDEST_DECODED = 256  # The head size up to which there is a native decoder.
-_FEWEST_WGMMA_ROWS = 64  # Queries times the heads of a group, from which mma.sync sets its pace.
+# Over a cache, wgmma decodes faster from so many queries, queries times the heads of a group, and
+# groups in the batch. With fewer, its tiles are too empty or its agenda takes too long.
+_FEWEST_WGMMA_QUERIES, _FEWEST_WGMMA_ROWS, _FEWEST_WGMMA_GROUPS = 8, 64, 16
 
 
 def built_in_order(
@@ -93,7 +95,9 @@ def built_in_order(
 def _suits_tiles(problem: Problem, target: Target) -> bool:
     """Whether `cutlass` should beat the split-K backends however few the queries are."""
     call = Extents.of(problem)
-    has_many_rows = call.max_queries * call.heads >= _FEWEST_WGMMA_ROWS and has_agenda(problem)
+    fills_warps = call.max_queries >= _FEWEST_WGMMA_QUERIES and has_agenda(problem)
+    has_many_rows = fills_warps and call.max_queries * call.heads >= _FEWEST_WGMMA_ROWS
+    has_many_rows &= call.sequences * call.groups >= _FEWEST_WGMMA_GROUPS
     suits_wgmma = target.arch == "sm90" and (has_many_rows or call.key_dim > _WIDEST_DECODED)
     return suits_wgmma or (shared_prefix(problem) > 0 and call.sequences > 1)
 

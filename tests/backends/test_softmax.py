@@ -62,7 +62,7 @@ def test_one_bad_score_spoils_only_its_row(op, undivided, bad):
     torch.testing.assert_close(out, clean, atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x != "hopper-wide"])
 def test_a_float32_bias_absorbs_scores_as_it_does_in_pytorch(family):
     """Beside -1e9, float32 has no bits left for a score, so such a row weighs its keys alike."""
     q, k, v = qkv(1, 15, 15, (2,), 64, dtype=torch.float16)

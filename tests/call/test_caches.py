@@ -239,7 +239,8 @@ def test_autocast_leaves_the_codes_alone():
 @pytest.mark.parametrize("key_heads", ["one", "expanded", "distinct"])
 @pytest.mark.parametrize("way", ["eager", "compiled", "manual", "twice"])
 def test_gradients_of_pages(key_heads, way):
-    q, k, v, mask = caches.paged().inputs(heads=(2, 2))
+    dtype = torch.float32 if way == "twice" else DTYPE  # Two roundings are compared there.
+    q, k, v, mask = caches.paged().inputs(heads=(2, 2), dtype=dtype)
     k, v = k.nan_to_num(0, 0), v.nan_to_num(0, 0)
     k = torch.cat([k, -k], 3) if key_heads == "distinct" else k
     q, k, v = (x.requires_grad_() for x in (q, k, v))
@@ -264,7 +265,7 @@ def test_gradients_of_pages(key_heads, way):
             out = function(q, k, v, mask, op="portable").float()
             (dk,) = torch.autograd.grad(out.square().sum(), k, create_graph=True)
             found.append(torch.autograd.grad(dk.float().square().sum(), (q, k, v)))
-        torch.testing.assert_close(*found, atol=2 * torch.finfo(DTYPE).eps, rtol=1e-2)
+        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
     else:
         torch.compiler.reset()
         compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")

@@ -135,7 +135,7 @@ def judge(call, op):
 def judge_drawn_calls(op, **limits):
     is_plain_pytorch = op[0] in (fmha.portable.FwOp, fmha.reference.FwOp)
     if not (LONG_RUN or is_plain_pytorch):  # Each of these costs a compile.
-        limits |= {"head_sizes": [(64, 64)], "dtypes": [torch.float16]}
+        limits = {"head_sizes": [(64, 64)], "dtypes": [torch.float16]} | limits
     outcomes = collections.Counter()
 
     @examples(quick=200 if is_plain_pytorch else cases.sized(100, 25))
@@ -154,6 +154,9 @@ def test_a_reason_or_the_right_answer(op):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_of_cuda_kernels_where_another_would_be_faster(family):
+    if family == "hopper-wide":  # It has only a forward.
+        limits = {"head_sizes": [(320, 264)], "longest": cases.sized(400, 100)}
+        return judge_drawn_calls((held_to(family)[0], fmha.portable.BwOp), **limits)
     limits = {"longest": 120} if family == "short-keys" else {}
     judge_drawn_calls(held_to(family), **limits)
 

@@ -16,7 +16,7 @@ def small(shape):
     sequences = [(min(m, 9), prefix + 20 + n % 97) for m, n in shape.sequences[:2]]
     return dataclasses.replace(
         shape,
-        sequences=(*sequences, (1, prefix + 33)),
+        sequences=(*sequences, sequences[0] if shape.is_batched else (1, prefix + 33)),
         heads=2 * min(shape.kv_heads, 2),
         kv_heads=min(shape.kv_heads, 2),
         window=min(shape.window, 7),

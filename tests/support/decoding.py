@@ -33,7 +33,7 @@ def batched(bias=None, batch=2, queries=1, keys=LONG):
 
 
 def use_fp8_of_amd(monkeypatch):
-    for module in fmha._api.quantize, fmha._spec.formats:
+    for module in fmha._append.quantize, fmha._spec.formats:
         monkeypatch.setattr(module, "fp8_dtype", lambda: torch.float8_e4m3fnuz)
 
 

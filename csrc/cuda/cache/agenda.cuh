@@ -20,9 +20,9 @@ struct alignas(16) Entry {
   Range readable;  // Among those keys. The others are hidden, and may hold anything.
   int tiles;       // Of queries, for each head.
   int splits;
-  int first_piece;  // Or Pieces::kWhole.
-  int mean_steps, most_steps;
-  bool shares;  // It leaves its first keys to the prefix.
+  int first_piece;               // Or Pieces::kWhole.
+  float mean_steps, most_steps;  // Of its tiles, about.
+  bool shares;                   // It leaves its first keys to the prefix.
 
   FMHA_DEVICE int piece(int split) const {
     return first_piece == Pieces::kWhole ? first_piece
@@ -72,6 +72,13 @@ struct Agenda {
     return reinterpret_cast<MergedRow*>(verdicts() + count());
   }
 
+  // The planner may not have known of a bad page.
+  FMHA_DEVICE Sequence sequence_of(const Entry& entry) const {
+    Sequence sequence = entry.sequence;
+    sequence.broken |= call.buffers.pages && verdicts()[sequence.index] == kHasBadPage;
+    return sequence;
+  }
+
   struct Place {
     int entry;   // Negative when the work has run out.
     int ticket;  // Counted from the entry's first.
@@ -104,9 +111,11 @@ struct Agenda {
 struct Tiling {
   int rows;  // Of each head in a tile.
   int keys;
-  int alignment;   // Divides `keys` and the page size.
-  int workers;     // The works that run at once.
-  int most_works;  // That the kernel can take. It must do for a call without splits.
+  int columns;       // That are read for each key.
+  int alignment;     // Divides `keys` and the page size.
+  int workers;       // The works that run at once.
+  int most_works;    // That the kernel can take. It must do for a call without splits.
+  float work_steps;  // To begin and to end a work takes as long as so many steps.
 };
 
 // The works for each tile of queries and each split.

@@ -7,31 +7,42 @@
 
 namespace fmha::cache {
 
-constexpr int kResidentMerges = 5;  // More would spill.
-
-// The main kernel lets this one start only once the agenda is written, so that is read early.
-template <class Element>
-__global__ void __launch_bounds__(kMergeThreads, kResidentMerges)
-    attention_merge_agenda(const __grid_constant__ MergeParams params) {
-  let_next_kernel_start();
+template <class Element, int kPlaces>
+FMHA_DEVICE void merge_rows(const MergeParams& params, unsigned rows) {
   const Agenda agenda{params.call()};
-  const unsigned row_blocks = ceil_div(params.row_threads(), kMergeThreads);
-  const unsigned blocks = agenda.summary()->merged_rows * row_blocks;
+  const unsigned row_threads = params.row_threads(kPlaces);
+  const unsigned row_blocks = ceil_div(row_threads, kMergeThreads);
   FMHA_NO_UNROLL
-  for (unsigned block = blockIdx.x; block < blocks; block += gridDim.x) {
+  for (unsigned block = blockIdx.x; block < rows * row_blocks; block += gridDim.x) {
     const unsigned thread = block % row_blocks * kMergeThreads + threadIdx.x;
-    if (thread >= params.row_threads()) continue;
+    if (thread >= row_threads) continue;
     const MergedRow row = agenda.merged_rows()[block / row_blocks];
     const Entry &own = agenda.entries()[row.entry], &prefix = agenda.entries()[kPrefix];
     const Span queries = own.sequence.queries, all = prefix.sequence.queries;
-    Merge merge(params, thread);
-    const int runs[][3] = {{own.first_piece + row.query, queries.length, own.splits},
-                           {prefix.first_piece + queries.start + row.query - all.start, all.length,
-                            own.shares ? prefix.splits : 0}};
+    Merge<kPlaces> merge(params, thread);
+    int first = own.first_piece + row.query, stride = queries.length, count = own.splits;
+    const int first_shared = prefix.first_piece + queries.start + row.query - all.start;
+    const int shared_count = own.shares ? prefix.splits : 0;
     wait_for_previous_kernel();
-    FMHA_UNROLL
-    for (const auto& [first, stride, count] : runs) merge.add(first, stride, count);
-    merge.write<Element>(own.sequence, row.query);
+    FMHA_NO_UNROLL
+    for (int run = 0; run < 2; ++run) {
+      merge.add(first, stride, count);
+      first = first_shared, stride = all.length, count = shared_count;
+    }
+    merge.template write<Element>(own.sequence, row.query);
+  }
+}
+
+// The main kernel lets this one start only once the agenda is written, so that is read early.
+template <class Element>
+__global__ void __launch_bounds__(kMergeThreads, kMergeResident)
+    attention_merge_agenda(const __grid_constant__ MergeParams params) {
+  let_next_kernel_start();
+  const int rows = Agenda{params.call()}.summary()->merged_rows;
+  if (params.is_broad(rows)) {
+    merge_rows<Element, kBroad>(params, rows);
+  } else {
+    merge_rows<Element, 1>(params, rows);
   }
   wait_for_previous_kernel();  // A kernel that follows this one takes both to have ended.
 }
@@ -40,8 +51,8 @@ template <class Element>
 Error merge(const MergeParams& params, cudaStream_t stream, bool overlaps_previous) {
   const fmha_problem& problem = params.problem;
   if (problem.piece_rows == 0) return nullptr;
-  const int64_t most = int64_t{problem.queries} * ceil_div(params.row_threads(), kMergeThreads);
-  const unsigned blocks = std::min<int64_t>(most, problem.multiprocessors * kResidentMerges);
+  const int64_t most = int64_t{problem.queries} * ceil_div(params.row_threads(1), kMergeThreads);
+  const unsigned blocks = std::min<int64_t>(most, problem.multiprocessors * kMergeResident);
   return launch(attention_merge_agenda<Element>, params,
                 {blocks, kMergeThreads, 0, overlaps_previous}, stream);
 }

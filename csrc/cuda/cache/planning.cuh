@@ -1,5 +1,10 @@
 // Writes the agenda of a forward over a cache, in one block.
+//
+// The card waits for it, and its time is that of its longest chain of instructions. So whatever is
+// only an estimate is worked out in floats, whose division is quick.
 #pragma once
+
+#include <utility>
 
 #include "cuda/cache/splitting.cuh"
 
@@ -30,35 +35,33 @@ class Planner {
 
   FMHA_DEVICE void run() {
     const Sequence prefix = find_prefix();
+    FMHA_NO_UNROLL
     for (int i = threadIdx.x; i < agenda_.count(); i += kPlanningThreads) {
-      agenda_.entries()[i] = i == kPrefix ? counted({prefix, {0, params_.prefix_keys()}})
-                                          : entry_of(i - 1, prefix.queries.length > 0);
+      agenda_.entries()[i] = counted(i == kPrefix ? Entry{prefix, {0, params_.prefix_keys}}
+                                                  : entry_of(i - 1, prefix.queries.length > 0));
     }
     __syncthreads();
     const Outlook own = Splitting(params_).outlook(warp_);
     if (lane_index() == 0) shared_.outlooks[warp_] = own;
     __syncthreads();
-    int best = 0;
-    FMHA_UNROLL
-    for (int way = 1; way < kWays; ++way) {
-      if (shared_.outlooks[way].time < shared_.outlooks[best].time) best = way;
-    }
-    number(shared_.outlooks[best]);
+    // Times are not negative, so their bits compare as they do. The last bits name the way.
+    const int way = lane_index() % kWays;
+    const int ranked = __float_as_int(shared_.outlooks[way].time) / kWays * kWays + way;
+    number(shared_.outlooks[__reduce_min_sync(kAllLanes, ranked) % kWays]);
   }
 
  private:
-  FMHA_DEVICE int verdict(int index) const {
-    return params_.buffers.pages ? agenda_.verdicts()[index] : kAlone;
-  }
+  FMHA_DEVICE bool shares(int index) const { return agenda_.verdicts()[index] == kSharesPrefix; }
 
   // For a whole warp. Its queries are the rows from the first sharer's to the last's: none, unless
   // those take fewer tiles than the sharers would apart.
   FMHA_DEVICE Sequence find_prefix() const {
-    if (params_.prefix_keys() == 0) return {};
+    if (params_.prefix_keys == 0) return {};
     int sharers = 0, rows = 0, source = 0, begin = INT32_MAX, end = 0;
+    FMHA_NO_UNROLL
     for (int i = lane_index(); i < params_.problem.sequences; i += kWarpSize) {
       const Range own{params_.buffers.q_start[i], params_.buffers.q_start[i + 1]};
-      if (verdict(i) != kSharesPrefix) continue;
+      if (!shares(i)) continue;
       ++sharers, rows += own.size(), source = i;
       begin = min(begin, own.begin), end = max(end, own.end);
     }
@@ -67,26 +70,25 @@ class Planner {
     source = __reduce_max_sync(kAllLanes, source);
     // Next to a broken sequence, others may overlap, and their pieces would have no room.
     const int span = end - begin;
-    if (sharers < 2 || rows > span || ceil_div(span, params_.tiling.rows) >= sharers) return {};
+    if (sharers < 2 || rows > span || span > (sharers - 1) * params_.tiling.rows) return {};
     // With so many keys, a causal band shows the readable ones to every row.
-    return {source, 0, {begin, span}, {0, params_.prefix_keys() + span}};
+    return {source, 0, {begin, span}, {0, params_.prefix_keys + span}};
   }
 
   FMHA_DEVICE Entry entry_of(int index, bool has_prefix) const {
     Entry entry{params_.sequence(index)};
     Sequence& sequence = entry.sequence;
-    if (verdict(index) == kHasBadPage) sequence.keys = {}, sequence.broken = true;
-    entry.shares = has_prefix && verdict(index) == kSharesPrefix;
+    entry.shares = has_prefix && shares(index);
     const int skipped =
-        entry.shares ? params_.prefix_keys()
+        entry.shares ? params_.prefix_keys
                      : min(keys_in_band(params_.problem, sequence).begin, sequence.keys.length);
     const int first = sequence.keys.start + skipped, length = sequence.keys.length - skipped;
     // Keys that lie within one aligned run need no alignment, and could not be cut on both sides.
-    const int misaligned = first % params_.tiling.alignment;
+    const int misaligned = unsigned(first) % params_.tiling.alignment;
     const int lead = misaligned + length > params_.tiling.alignment ? misaligned : 0;
     sequence.keys = {first - lead, lead + length};
     entry.readable = {lead, lead + length};
-    return counted(entry);
+    return entry;
   }
 
   FMHA_DEVICE Entry counted(Entry entry) const {
@@ -95,11 +97,11 @@ class Planner {
     const int queries = entry.sequence.queries.length, rows = min(queries, tiling.rows);
     const auto steps_from = [&](int row) {
       const Range seen = intersect(band.seen({row, row + rows}), entry.readable);
-      return seen.empty() ? 1 : ceil_div(seen.end, tiling.keys) - seen.begin / tiling.keys;
+      return fmaxf(rounded_up(__fdividef(seen.size(), tiling.keys)), 1.f);
     };
     entry.tiles = ceil_div(queries, tiling.rows);
     entry.mean_steps = steps_from((queries - rows) / 2);
-    entry.most_steps = max(steps_from(queries - rows), entry.mean_steps);
+    entry.most_steps = fmaxf(steps_from(queries - rows), entry.mean_steps);
     return entry;
   }
 
@@ -107,13 +109,14 @@ class Planner {
   FMHA_DEVICE void number(const Outlook& outlook) {
     const Splitting splitting(params_);
     int totals[kTallies] = {};
+    FMHA_NO_UNROLL
     for (int first = 0; first < agenda_.count(); first += kPlanningThreads) {
       const int index = first + threadIdx.x;
       const bool exists = index < agenda_.count();
       Entry& entry = agenda_.entries()[exists ? index : kPrefix];
       int own[kTallies] = {}, ends[kTallies];
       if (exists) {
-        const int splits = entry.splits = splitting.splits(entry, outlook.quota);
+        const int splits = entry.splits = splitting.splits(entry, outlook.per_step);
         const int works = entry.tiles * strands_of(params_.problem) * splits;
         const int rows = splitting.has_pieces(entry, index, splits) * entry.sequence.queries.length;
         own[kTallWorks] = entry.is_flat() ? 0 : works;
@@ -127,13 +130,15 @@ class Planner {
       agenda_.ends(true)[index] = ends[kFlatWorks];
       entry.first_piece = own[kPieceRows] ? ends[kPieceRows] - own[kPieceRows] : Pieces::kWhole;
       MergedRow* const rows = agenda_.merged_rows() + ends[kMergedRows] - own[kMergedRows];
+      FMHA_NO_UNROLL
       for (int query = 0; query < own[kMergedRows]; ++query) rows[query] = {index, query};
     }
     if (threadIdx.x > 0) return;
-    const float among_tall = fmaxf(1.f - kTallLead * outlook.longest_tall / outlook.time, 0.f);
+    const float among_tall =
+        fmaxf(1.f - __fdividef(kTallLead * outlook.longest_tall, outlook.time), 0.f);
     const float mixed = totals[kTallWorks] + among_tall * totals[kFlatWorks];
     // Rounded up, so that the tall works cannot outlast the tickets.
-    const float share = fminf(totals[kTallWorks] / fmaxf(mixed, 1.f) * 1.001f, 1.f);
+    const float share = fminf(__fdividef(totals[kTallWorks], fmaxf(mixed, 1.f)) * 1.001f, 1.f);
     *agenda_.summary() = {{},
                           totals[kTallWorks],
                           totals[kFlatWorks],
@@ -161,24 +166,32 @@ class Planner {
   }
 };
 
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
+// The first block plans, if any does. Each of the others surveys a sequence.
+template <bool kPlans>
+__global__ void __launch_bounds__(kPlanningThreads)
     attention_plan(const __grid_constant__ PlanningParams params) {
   extern __shared__ __align__(16) char planning_shared[];
   let_next_kernel_start();
   wait_for_previous_kernel();
-  Planner(params, *reinterpret_cast<PlanningShared*>(planning_shared)).run();
+  if (kPlans && blockIdx.x == 0) {
+    Planner(params, *reinterpret_cast<PlanningShared*>(planning_shared)).run();
+  } else {
+    survey<kPlanningThreads>(params, blockIdx.x - kPlans);
+  }
 }
 
+// The planner waits for the survey only to learn who shares a prefix.
 template <bool kOverlaps>
 Error plan(Sequences call, const Tiling& tiling, cudaStream_t stream) {
-  const PlanningParams params{call.problem, call.buffers, tiling};
-  if (call.buffers.pages) {
-    FMHA_TRY(launch(attention_survey_pages<kSurveyThreads>, params,
-                    {unsigned(call.problem.sequences), kSurveyThreads, 0, kOverlaps}, stream));
+  const int prefix_keys = call.problem.shared_prefix / tiling.keys * tiling.keys;
+  const PlanningParams params{call.problem, call.buffers, tiling, prefix_keys};
+  unsigned unsurveyed = call.buffers.pages ? call.problem.sequences : 0;
+  if (prefix_keys > 0) {
+    FMHA_TRY(launch(attention_plan<false>, params,
+                    {std::exchange(unsurveyed, 0), kPlanningThreads, 0, kOverlaps}, stream));
   }
-  return launch(attention_plan<kPlanningThreads>, params,
-                {1, kPlanningThreads, sizeof(PlanningShared), kOverlaps}, stream);
+  return launch(attention_plan<true>, params,
+                {1 + unsurveyed, kPlanningThreads, sizeof(PlanningShared), kOverlaps}, stream);
 }
 
 }  // namespace fmha::cache

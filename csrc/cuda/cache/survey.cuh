@@ -1,4 +1,4 @@
-// Reads the page tables ahead of the agenda: which sequences have a bad page, and which the prefix.
+// Reads the page tables for the agenda: which sequences have a bad page, and which the prefix.
 #pragma once
 
 #include "cuda/cache/agenda.cuh"
@@ -9,11 +9,9 @@ struct PlanningParams {
   fmha_problem problem;
   fmha_buffers buffers;
   Tiling tiling;
+  int prefix_keys;  // Whole tiles, so that the prefix needs no mask.
 
   FMHA_HOST_DEVICE Sequences call() const { return {problem, buffers}; }
-
-  // Whole tiles, so that the prefix needs no mask.
-  FMHA_DEVICE int prefix_keys() const { return problem.shared_prefix / tiling.keys * tiling.keys; }
 
   // As its lengths state it. Its pages have not been looked at.
   FMHA_DEVICE Sequence sequence(int index) const {
@@ -30,8 +28,8 @@ struct PlanningParams {
   // All its queries see the whole prefix, and they are too few to fill tiles of their own.
   FMHA_DEVICE bool could_share(const Sequence& sequence) const {
     const int queries = sequence.queries.length;
-    return prefix_keys() > 0 && 0 < queries && queries <= tiling.rows && sequence.keys.start == 0 &&
-           sequence.keys.length - queries >= prefix_keys();
+    return prefix_keys > 0 && 0 < queries && queries <= tiling.rows && sequence.keys.start == 0 &&
+           sequence.keys.length - queries >= prefix_keys;
   }
 
   FMHA_DEVICE const int32_t* table(int index) const {
@@ -39,7 +37,7 @@ struct PlanningParams {
   }
 };
 
-constexpr int kSurveyThreads = 256, kSurveyedAtOnce = 8;
+constexpr int kSurveyedAtOnce = 4;
 
 // For a whole warp: the sequence whose first pages count as the prefix. There must be one.
 FMHA_DEVICE int first_that_could_share(const PlanningParams& params) {
@@ -50,19 +48,16 @@ FMHA_DEVICE int first_that_could_share(const PlanningParams& params) {
   }
 }
 
-// A block for each sequence. A page behind the window counts too, and an unused entry does not.
+// For a whole block. A page behind the window counts too, and an unused entry does not.
 template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
-    attention_survey_pages(const __grid_constant__ PlanningParams params) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+FMHA_DEVICE void survey(const PlanningParams& params, int index) {
   const int size = params.problem.page_size;
-  const Sequence sequence = params.sequence(blockIdx.x);
+  const Sequence sequence = params.sequence(index);
   const Span keys = sequence.keys;
   const int end = keys.length > 0 ? ceil_div(keys.start + keys.length, size) : 0;
   const bool could_share = params.could_share(sequence);
-  const int shared_end = could_share ? ceil_div(params.prefix_keys(), size) : 0;
-  const int32_t* const own = params.table(blockIdx.x);
+  const int shared_end = could_share ? ceil_div(params.prefix_keys, size) : 0;
+  const int32_t* const own = params.table(index);
   const int32_t* const prefix = could_share ? params.table(first_that_could_share(params)) : own;
 
   uint32_t highest = 0, difference = 0;  // A negative page counts as large.
@@ -79,9 +74,9 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_bad = __syncthreads_or(end > 0 && highest >= params.problem.keys / size);
   const bool shares = !__syncthreads_or(difference != 0) && could_share;
   if (threadIdx.x == 0) {
-    Agenda{params.call()}.verdicts()[blockIdx.x] = is_bad   ? kHasBadPage
-                                                   : shares ? kSharesPrefix
-                                                            : kAlone;
+    Agenda{params.call()}.verdicts()[index] = is_bad   ? kHasBadPage
+                                              : shares ? kSharesPrefix
+                                                       : kAlone;
   }
 }
 

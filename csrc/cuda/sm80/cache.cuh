@@ -26,7 +26,8 @@ inline cache::Tiling tiling_of_cache(const fmha_problem& problem, int tile_queri
   const int most = problem.key_splits > 0
                        ? whole * problem.key_splits
                        : whole + (problem.piece_rows > 0) * kMostRounds * workers;
-  return {rows, tile_keys, /*alignment=*/1, workers, most};
+  return {rows, tile_keys,         problem.key_dim + problem.value_dim, /*alignment=*/1, workers,
+          most, /*work_steps=*/1.f};
 }
 
 // Blocks start in the order of their index, which is their ticket. The longest tiles go first.
@@ -46,7 +47,7 @@ FMHA_DEVICE Share share_of_cache(Sequences call, int tile_rows) {
   const int first = (entry.tiles - 1 - take(entry.tiles)) * tile_rows;
   const int group = take(problem.groups), split = rest;
   const Range rows{first, min(first + tile_rows, entry.sequence.queries.length)};
-  return {{{entry.sequence, group, head}, rows, 0, split},
+  return {{{agenda.sequence_of(entry), group, head}, rows, 0, split},
           entry.splits,
           entry.piece(split),
           entry.readable.end};
@@ -84,7 +85,7 @@ class CacheStep : public Step {
     constexpr int kPieces = Tile::kPanelBytes / kCopyBytes;
     constexpr int kRowsAtOnce = kWarpSize / kPieces < kWarpRows ? kWarpSize / kPieces : kWarpRows;
     constexpr int kPanelsAtOnce = kWarpSize / kPieces / kRowsAtOnce;
-    // The table may have been surveyed, but a page is not trusted with an address.
+    // A bad page makes its sequence NaN, whatever is read in its place.
     const int pages = call.buffers.pages ? call.problem.keys / call.problem.page_size : 1;
     const int64_t own = clamp(page_, 0, pages - 1) * strides.batch + max(row_, 0) * strides.row;
     const int column = lane_index() / kPieces / kRowsAtOnce * Tile::kPanelColumns +

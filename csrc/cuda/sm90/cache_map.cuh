@@ -1,9 +1,9 @@
 // Tiles of keys or values from a cache, paged or not, by TMA.
 //
-// A tile comes in runs of equally many rows, none of which leaves its page. Each lane looks up and
-// copies a run of its own. The map is a ragged one (see tma.cuh) whose batch axis reaches the start
-// of every row, so a run can be cut off at its end; at its start it is cut by a negative row. What
-// is cut off arrives as zeros, and is never read.
+// A tile comes in runs of equally many rows, none of which leaves its page. Each lane looks one up
+// and copies it. The map is a ragged one (see tma.cuh) whose batch axis reaches the start of every
+// row, so a run can be cut off at its end; at its start it is cut by a negative row. What is cut
+// off arrives as zeros, and is never read.
 #pragma once
 
 #include "cuda/sm90/works.cuh"
@@ -68,7 +68,7 @@ struct CacheMap : TensorMap<Tile> {
     return TensorMap<Tile>::encode(view, 1, runs.rows);
   }
 
-  // The table may have been surveyed, but a page is not trusted with an address.
+  // A bad page makes its sequence NaN, whatever is read in its place.
   FMHA_DEVICE Box box(const Runs& runs, const Runs::Run& run, int group) const {
     const int start = clamp(run.page, 0, runs.page_count - 1) * page_step + run.row * row_step;
     const int head = group * this->group_step;
@@ -89,19 +89,22 @@ Error encode_keys(TensorMap<Tile>& map, Sequences call, const Runs&, const void*
   return map.encode(TensorView::of_keys(call, data, strides, dim));
 }
 
-// All lanes call `copy(first_row, run)` for their runs of the tile at `key`, after `make_room()`.
-// The first look at the table hides behind that.
-template <class MakeRoom, class Copy>
-FMHA_DEVICE void for_each_run(Sequences call, const Runs& runs, const Work& work, int key,
-                              MakeRoom make_room, Copy copy) {
-  int index = lane_index();
-  Runs::Run run = runs.find(call, work, key, index);
+// For a whole warp. After `make_room()`, each lane calls `copy(first_row, box)` for its runs of the
+// tile at `key`. The first look at the table hides behind that wait.
+template <class Map, class MakeRoom, class Copy>
+FMHA_DEVICE void for_each_run(Sequences call, const Runs& runs, const Map& map, const Work& work,
+                              int key, MakeRoom make_room, Copy copy) {
+  const auto look_up = [&](int first) {
+    return map.box(runs, runs.find(call, work, key, first + lane_index()), work.site.group);
+  };
+  Box own = look_up(0);
+  const int head = warp_uniform(own.head);
   make_room();
   FMHA_NO_UNROLL
-  while (index < runs.count) {
-    copy(index * runs.rows, run);
-    index += kWarpSize;
-    run = runs.find(call, work, key, index);
+  for (int first = 0; first < runs.count; first += kWarpSize) {
+    if (first > 0) own = look_up(first);
+    own.head = head;
+    if (first + lane_index() < runs.count) copy((first + lane_index()) * runs.rows, own);
   }
   __syncwarp();
 }

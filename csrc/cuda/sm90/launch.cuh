@@ -5,16 +5,19 @@
 
 namespace fmha::sm90 {
 
-// The blocks of a cluster do each work together.
+// The blocks of a cluster do each work together. `key_columns` are read for each key.
 template <class C, class Params>
 Error launch_forward(void (*kernel)(Params), const Params& params, const MergeParams& merge,
-                     int shared_bytes, unsigned cluster_blocks, cudaStream_t stream) {
+                     int shared_bytes, unsigned cluster_blocks, int key_columns,
+                     cudaStream_t stream) {
   constexpr bool kOverlaps = true;
   const Sequences call = merge.call();
   const unsigned workers =
       params.dealing.workers(call, call.problem.multiprocessors / cluster_blocks);
   if constexpr (C::kCache) {
-    const auto tiling = params.dealing.tiling(C::kTileKeys, params.runs.alignment(call), workers);
+    const cache::Tiling tiling{params.dealing.tile_rows,    C::kTileKeys, key_columns,
+                               params.runs.alignment(call), int(workers),
+                               /*most_works=*/1 << 23,      C::kWorkSteps};
     FMHA_TRY(cache::plan<kOverlaps>(call, tiling, stream));
   }
   FMHA_TRY(launch(kernel, params,

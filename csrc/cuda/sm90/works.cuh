@@ -21,6 +21,14 @@ struct alignas(16) Work {
   FMHA_DEVICE static Work none() { return {{{-1}}}; }
   FMHA_DEVICE bool exists() const { return site.sequence.index >= 0; }
   FMHA_DEVICE Range readable() const { return {first_key, mask.columns}; }
+
+  // Under its band: at least one. Rows that see nothing visit a tile past the end.
+  template <int kTileKeys>
+  FMHA_DEVICE Range key_tiles() const {
+    const Range tiles = tiles_over<kTileKeys>(mask.seen(rows)).share(split, splits);
+    const int past_end = ceil_div(mask.columns, kTileKeys);
+    return tiles.empty() ? Range{past_end, past_end + 1} : tiles;
+  }
 };
 
 // What the host says of the works.
@@ -44,10 +52,6 @@ struct Dealing {
   // Of so many that could run at once, those that may have work.
   unsigned workers(Sequences call, unsigned most) const {
     return call.buffers.agenda ? most : std::min(schedule.blocks(call.problem), most);
-  }
-
-  cache::Tiling tiling(int tile_keys, int alignment, unsigned workers) const {
-    return {tile_rows, tile_keys, alignment, int(workers), /*most_works=*/1 << 23};
   }
 
   FMHA_DEVICE int tiles_of(int rows) const { return tile_rows.divide(rows + tile_rows - 1); }
@@ -81,24 +85,32 @@ class Dealer {
       const Assignment assignment =
           Tickets::locate(dealing_.schedule, {place.entry, heads, entry.tiles, place.ticket});
       const int section = packs().divide(assignment.head), group = unsigned(section) / entry.splits;
-      Work work = tile_of(entry.sequence, assignment, section, group, from_first_row);
+      Work work = tile_of(agenda.sequence_of(entry), assignment, section, group, from_first_row);
       work.split = section - group * entry.splits, work.splits = entry.splits;
       work.piece = entry.piece(work.split);
       work.first_key = entry.readable.begin, work.mask.columns = entry.readable.end;
       return work;
     } else {
-      const Assignment assignment = tickets_.assign(dealing_.schedule, ticket, [&](int index) {
-        return dealing_.tiles_of(call_.queries(index).length);
-      });
-      if (assignment.sequence < 0) return Work::none();
-      const Sequence sequence = without_leading_keys(call_, assignment.sequence);
-      const int section = packs().divide(assignment.head);
-      const int group = dealing_.key_splits.divide(section);
-      Work work = tile_of(sequence, assignment, section, group, from_first_row);
-      work.split = section - group * dealing_.key_splits, work.splits = dealing_.key_splits;
-      work.piece = Pieces{call_}.of(sequence, work.split);
-      return work;
+      const Assignment assignment = assign(ticket);
+      return assignment.sequence < 0 ? Work::none() : describe(assignment, from_first_row);
     }
+  }
+
+  // The same in two steps, where the host has divided the call.
+  FMHA_DEVICE Assignment assign(int ticket) {
+    return tickets_.assign(dealing_.schedule, ticket, [&](int index) {
+      return dealing_.tiles_of(call_.queries(index).length);
+    });
+  }
+
+  FMHA_DEVICE Work describe(const Assignment& assignment, bool from_first_row) const {
+    const Sequence sequence = without_leading_keys(call_, assignment.sequence);
+    const int section = packs().divide(assignment.head);
+    const int group = dealing_.key_splits.divide(section);
+    Work work = tile_of(sequence, assignment, section, group, from_first_row);
+    work.split = section - group * dealing_.key_splits, work.splits = dealing_.key_splits;
+    work.piece = Pieces{call_}.of(sequence, work.split);
+    return work;
   }
 
  private:

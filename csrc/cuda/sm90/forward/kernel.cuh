@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/common/unowned_rows.cuh"
+#include "cuda/sm90/forward/cache_producer.cuh"
 #include "cuda/sm90/forward/producer.cuh"
 #include "cuda/sm90/launch.cuh"
 #ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
@@ -24,6 +25,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     shared.keys.init(kOneThread, C::kConsumerWarps);
     shared.values.init(kOneThread, C::kConsumerWarps);
     shared.biases.init(kOneThread, C::kConsumerWarps);
+    if constexpr (C::kCache) shared.crew.init();
     cutlass::arch::fence_barrier_init();
   }
   if (threadIdx.x < C::kConsumerWarps) {
@@ -34,11 +36,14 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
-    if (warp == 0) {
-      Producer<C>(params, shared).run();
-    } else {
-      UnownedRows(params.call(), threadIdx.x - kWarpSize, kWarpgroupThreads - kWarpSize)
+    constexpr int kProducers = (C::kCache ? kSpareWarp : 1) * kWarpSize;
+    if (warp >= kProducers / kWarpSize) {
+      UnownedRows(params.call(), threadIdx.x - kProducers, kWarpgroupThreads - kProducers)
           .clear_output<typename C::Element>();
+    } else if constexpr (C::kCache) {
+      CacheProducer<C>(params, shared).run(warp);
+    } else {
+      Producer<C>(params, shared).run();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
@@ -69,7 +74,8 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   }
 
   return launch_forward<C>(attention_forward<C>, params, MergeParams::of<C>(call),
-                           sizeof(Shared<C>), /*cluster_blocks=*/1, stream);
+                           sizeof(Shared<C>), /*cluster_blocks=*/1,
+                           problem.key_dim + problem.value_dim, stream);
 }
 
 }  // namespace fmha::sm90::forward

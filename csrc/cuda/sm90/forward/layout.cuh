@@ -6,7 +6,7 @@
 #include "cuda/common/modifiers.cuh"
 #include "cuda/common/sparse_mask.cuh"
 #include "cuda/sm90/cache_map.cuh"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/crew.cuh"
 
 namespace fmha::sm90::forward {
 
@@ -22,6 +22,7 @@ struct Config : Variant {
       consumer_registers(Variant::kWarpgroups, kProducerRegisters);
   // Two warpgroups cannot hide a load from global memory, so they start those of the next step.
   static constexpr bool kFetchesAhead = Variant::kSparse && Variant::kWarpgroups == 2;
+  static constexpr float kWorkSteps = 1.f;
   static constexpr bool kStagesBias = Variant::kScores == kStagedBias;
 
   using QueryTile = HeadTile<kTileQueries, Variant::kKeyDim>;
@@ -102,6 +103,7 @@ struct Shared {
   Step steps[C::kKeyStages][2];  // That of the stage, and the one after it unless it is the last.
   Work work[kWorkSlots];
   Seat seats[C::kConsumerWarps];  // Here to save registers.
+  Optional<C::kCache, Crew<kWorkSlots>> crew;
 };
 
 }  // namespace fmha::sm90::forward

@@ -5,42 +5,15 @@
 
 namespace fmha::sm90::forward {
 
-// Where a tile of keys lies: at a position in their tensor, or at a key of a work over a cache.
-struct InTensor {
-  TilePosition position{0, /*head=*/-1};
-
-  InTensor() = default;
-  FMHA_DEVICE InTensor(TilePosition position) : position(position) {}
-  FMHA_DEVICE InTensor(Sequences call, const Work& work)
-      : position(TilePosition::of_keys(call, work.site)) {}
-
-  FMHA_DEVICE bool exists() const { return position.head >= 0; }
-  FMHA_DEVICE InTensor down(int keys) const { return position.down(keys); }
-};
-
-struct InCache {
-  const Work* work = nullptr;  // In its slot.
-  int key = 0;
-
-  InCache() = default;
-  FMHA_DEVICE InCache(const Work* work, int key) : work(work), key(key) {}
-  FMHA_DEVICE InCache(Sequences, const Work& work) : work(&work) {}
-
-  FMHA_DEVICE bool exists() const { return work != nullptr; }
-  FMHA_DEVICE InCache down(int keys) const { return {work, key + keys}; }
-};
-
 template <class C>
 class Producer {
-  using KeyPlace = std::conditional_t<C::kCache, InCache, InTensor>;
-
   // A single stage of queries is free only after a work's last Q K^T. The next keys do not wait for
   // that, and the next queries come as far as the L2 cache.
   static constexpr bool kQueriesComeLate = C::kQueryStages == 1;
 
   const Params<C>& params_;
   Shared<C>& shared_;
-  Dealer<C::kCache> dealer_;
+  Dealer</*kCache=*/false> dealer_;
   Cursor<C::kQueryStages> query_at_;
   Cursor<C::kKeyStages> key_at_;
   Cursor<C::kKeyStages> value_at_;
@@ -53,19 +26,21 @@ class Producer {
 
   // Loads in the order of use: values trail keys by one tile, from one work into the next.
   FMHA_DEVICE void run() {
-    int drawn = blockIdx.x - gridDim.x;  // A block's first ticket is its index.
-    KeyPlace values{};
+    int drawn = blockIdx.x - gridDim.x;   // A block's first ticket is its index.
+    TilePosition values{0, /*head=*/-1};  // None yet.
     // Under a sparse mask, tiles keep to its cells.
     const bool on_cells = C::kSparse && SparseMask::present(params_.buffers);
     while (true) {
-      const Work& work = post(dealer_.work(drawn + gridDim.x, on_cells));
-      if (!work.exists()) break;
+      const Assignment assignment = dealer_.assign(drawn + gridDim.x);
+      if (assignment.sequence < 0) break;
+
+      const Work& work = post(dealer_.describe(assignment, on_cells));
       if constexpr (!kQueriesComeLate) {
         load_queries(work);
       } else if (cute::elect_one_sync()) {
         params_.q.prefetch(work.position);
       }
-      const KeyPlace keys(call(), work);
+      const TilePosition keys = TilePosition::of_keys(call(), work.site);
       bool has_drawn = false, needs_queries = kQueriesComeLate;
       for_each_step(work, [&](Step step, Step next, bool near_end) {
         // Late, so that work goes to the block that is free first; early enough to hide the
@@ -73,14 +48,15 @@ class Producer {
         if (near_end && !has_drawn) drawn = dealer_.draw();
         has_drawn |= near_end;
         load_keys(work, step, next, keys.down(step.key()));
-        if (values.exists()) load_values(values);
+        if (values.head >= 0) load_values(values);
         values = keys.down(step.key());
         if (needs_queries) load_queries(work);
         needs_queries = false;
       });
     }
-    if (values.exists()) load_values(values);
+    if (values.head >= 0) load_values(values);
     if (params_.problem.piece_rows > 0) let_next_kernel_start();
+    post(Work::none());
     shared_.queries.produce(query_at_, 0, [](int, uint64_t*) {});
     dealer_.retire();
   }
@@ -126,14 +102,17 @@ class Producer {
     });
   }
 
-  FMHA_DEVICE void load_keys(const Work& work, Step step, Step next, KeyPlace at) {
+  FMHA_DEVICE void load_keys(const Work& work, Step step, Step next, TilePosition at) {
     if (C::kSparse && step.partial()) {
       SparseMask{call(), work.site}.prefetch<C::kTileQueries>(work.rows.begin, step.key());
     }
-    load(shared_.keys, key_at_, params_.k, shared_.k, at, [&](int stage) {
-      shared_.steps[stage][0] = step;
-      if (C::kFetchesAhead) shared_.steps[stage][1] = next;
-    });
+    shared_.keys.produce(
+        key_at_, C::KeyTile::kBytes,
+        [&](int stage) {
+          shared_.steps[stage][0] = step;
+          if (C::kFetchesAhead) shared_.steps[stage][1] = next;
+        },
+        [&](int stage, uint64_t* barrier) { params_.k.load(shared_.k[stage], at, barrier); });
     if constexpr (C::kStagesBias) {
       shared_.biases.produce(bias_at_, C::BiasTile::kBytes, [&](int stage, uint64_t* barrier) {
         params_.bias.load(shared_.bias[stage],
@@ -142,33 +121,10 @@ class Producer {
     }
   }
 
-  FMHA_DEVICE void load_values(KeyPlace at) {
-    load(shared_.values, value_at_, params_.v, shared_.v, at, [](int) {});
-  }
-
-  // `write` is that of `Pipeline::produce`.
-  template <class Map, class Tile, class Write>
-  FMHA_DEVICE void load(Pipeline<C::kKeyStages>& pipeline, Cursor<C::kKeyStages>& cursor,
-                        const Map& map, Tile* tiles, KeyPlace at, Write write) {
-    if constexpr (C::kCache) {
-      char* const tile = tiles[cursor.stage()].bytes;
-      auto* const barrier = reinterpret_cast<uint64_t*>(&pipeline.full[cursor.stage()]);
-      for_each_run(
-          call(), params_.runs, *at.work, at.key,
-          [&] { pipeline.produce(cursor, Tile::kBytes, write, [](int, uint64_t*) {}); },
-          [&](int row, const Runs::Run& run) {
-            const Box box = map.box(params_.runs, run, at.work->site.group);
-            FMHA_UNROLL
-            for (int panel = 0; panel < Tile::kPanels; ++panel) {
-              const int column = panel * Tile::kPanelColumns;
-              load_box(map.map, tile + Tile::offset(row, column), column, box, barrier);
-            }
-          });
-    } else {
-      pipeline.produce(cursor, Tile::kBytes, write, [&](int stage, uint64_t* barrier) {
-        map.load(tiles[stage], at.position, barrier);
-      });
-    }
+  FMHA_DEVICE void load_values(TilePosition at) {
+    shared_.values.produce(value_at_, C::ValueTile::kBytes, [&](int stage, uint64_t* barrier) {
+      params_.v.load(shared_.v[stage], at, barrier);
+    });
   }
 
   // Consumers read it once the next stage of queries is full.

@@ -17,7 +17,8 @@ class Consumer {
 
   const Params<C>& params_;
   Shared<C>& shared_;
-  const int warp_;  // In its warpgroup.
+  const Shared<C>& operands_;  // The same memory, for wgmma.
+  const int warp_;             // In its warpgroup.
   Cursor<1> query_at_, handover_at_;
   Cursor<2> half_at_;
   Cursor<Shared<C>::kWorkSlots> work_at_;
@@ -26,7 +27,7 @@ class Consumer {
 
  public:
   FMHA_DEVICE Consumer(const Params<C>& params, Shared<C>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp) {}
+      : params_(params), shared_(shared), operands_(without_rank(shared)), warp_(warp) {}
 
   FMHA_DEVICE void run_left() {
     const float log2_scale = params_.unit * kLog2E;
@@ -44,11 +45,14 @@ class Consumer {
         if (FMHA_RARELY(params_.modifies)) rows.modify(scores, key);
         if (FMHA_RARELY(!unmasked.contains(key))) rows.mask(scores, key);
         const auto found = softmax.search(scores, log2_scale);
+        // The tensor cores wait for all this. So the rescaling has no branch, and fills the gaps
+        // between the exponentials; and the other warpgroup is served under this one's product.
+        output_.scale_rows(found.factors);
         softmax.add(scores, found, log2_scale, probabilities_);
-        const float2 factors{found.factors[0], found.factors[1]};
-        hand_over(factors);
-        rescale(factors);
-        add_values(shared_.lefts, shared_.left);
+        pin(output_), pin(probabilities_);
+        start_values(shared_.lefts, operands_.left);
+        hand_over({found.factors[0], found.factors[1]});
+        await_values(shared_.lefts);
       }
       const float2 factors = rows.finish(softmax);
       hand_over(factors);
@@ -64,7 +68,8 @@ class Consumer {
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         if (!params_.is_latent) half_at_.advance();
         rescale(take_over());
-        add_values(shared_.rights, shared_.right);
+        start_values(shared_.rights, operands_.right);
+        await_values(shared_.rights);
       }
       rescale(take_over());
       LaneRows<C>(params_, work(), warp_).store(output_, kHalfColumns);
@@ -72,12 +77,19 @@ class Consumer {
   }
 
  private:
+  // In a cluster, an address has the block's rank in its top byte, which would spill into the next
+  // field of a descriptor.
+  FMHA_DEVICE static const Shared<C>& without_rank(const Shared<C>& shared) {
+    const uint32_t rank_bits = cute::cast_smem_ptr_to_uint(&shared) & 0xff000000;
+    return *reinterpret_cast<const Shared<C>*>(reinterpret_cast<const char*>(&shared) - rank_bits);
+  }
+
   FMHA_DEVICE const Work& work() const { return shared_.work[work_at_.stage()]; }
 
   FMHA_DEVICE bool receive_work(Range& tiles) {
     shared_.queries.wait(query_at_);
     if (warp_uniform(work().site.sequence.index) < 0) return false;
-    const Range own = key_tiles<C::kTileKeys>(work());
+    const Range own = work().template key_tiles<C::kTileKeys>();
     tiles = {warp_uniform(own.begin), warp_uniform(own.end)};
     output_.clear();
     return true;
@@ -91,11 +103,11 @@ class Consumer {
   FMHA_DEVICE void find_scores(Scores& scores) {
     const int stage = half_at_.stage();
     shared_.lefts.wait(half_at_);
-    multiply<Element, kHalfColumns, Into::kNew>(scores, rows_of(shared_.q_left),
-                                                rows_of(shared_.left[stage]));
+    multiply<Element, kHalfColumns, Into::kNew>(scores, rows_of(operands_.q_left),
+                                                rows_of(operands_.left[stage]));
     shared_.rights.wait(half_at_);
-    multiply<Element, C::kRightColumns, Into::kSum>(scores, rows_of(shared_.q_right),
-                                                    rows_of(shared_.right[stage]));
+    multiply<Element, C::kRightColumns, Into::kSum>(scores, rows_of(operands_.q_right),
+                                                    rows_of(operands_.right[stage]));
     cute::warpgroup_wait<1>();
     release(shared_.lefts, !params_.is_latent);
     await<0>(scores);
@@ -104,10 +116,13 @@ class Consumer {
   }
 
   template <class Tile>
-  FMHA_DEVICE void add_values(Pipeline<2>& pipeline, const Tile* tiles) {
+  FMHA_DEVICE void start_values(Pipeline<2>& pipeline, const Tile* tiles) {
     pipeline.wait(half_at_);
     multiply<Element, C::kTileKeys, Into::kSum>(output_, probabilities_,
                                                 columns_of(tiles[half_at_.stage()]));
+  }
+
+  FMHA_DEVICE void await_values(Pipeline<2>& pipeline) {
     await<0>(output_);
     release(pipeline, true);
     half_at_.advance();

@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     shared.lefts.init(kOneThread, kWarpgroupWarps << params.is_paired);
     shared.rights.init(kOneThread, kWarpgroupWarps << params.is_paired);
     shared.tickets.init(kOneThread, kOneThread);
+    shared.crew.init();
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -32,11 +33,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
-    if (warp == 0) {
-      Producer<C>(params, shared).run();
+    if (warp < kSpareWarp) {
+      Producer<C>(params, shared).run(warp);
     } else {
-      UnownedRows(params.call(), threadIdx.x - kWarpSize, kWarpgroupThreads - kWarpSize)
-          .clear_output<typename C::Element>();
+      UnownedRows(params.call(), lane_index(), kWarpSize).clear_output<typename C::Element>();
     }
     __syncwarp();
     if (params.is_paired) cute::cluster_sync();
@@ -80,7 +80,8 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, bool is_pair
     FMHA_TRY(encode_keys(params.v, call, params.runs, buffers.v, problem.v, problem.value_dim));
   }
   return launch_forward<C>(attention_wide<C>, params, {problem, buffers, params.unit, 1.f},
-                           sizeof(Shared<C>), 1 + is_paired, stream);
+                           sizeof(Shared<C>), 1 + is_paired,
+                           problem.key_dim + problem.value_dim * !params.is_latent, stream);
 }
 
 // Both ways are the same kernel.

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "cuda/sm90/cache_map.cuh"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/crew.cuh"
 
 namespace fmha::sm90::wide {
 
@@ -24,6 +24,7 @@ struct Config {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = consumer_registers(2, kProducerRegisters);
+  static constexpr float kWorkSteps = 2.5f;
   static constexpr int kRightColumns = kKeyDim - kHalfColumns;
 
   static_assert(kTileKeys == kWarpgroupRows, "queries and keys have the same tiles");
@@ -62,15 +63,6 @@ struct Row {
   }
 };
 
-// At least one. Rows that see nothing visit a tile past the end.
-template <int kTileKeys>
-FMHA_DEVICE Range key_tiles(const Work& work) {
-  const Range tiles =
-      tiles_over<kTileKeys>(work.mask.seen(work.rows)).share(work.split, work.splits);
-  const int past_end = ceil_div(work.mask.columns, kTileKeys);
-  return tiles.empty() ? Range{past_end, past_end + 1} : tiles;
-}
-
 // What a thread of the first warpgroup hands to its twin in the second.
 struct Handover {
   uint4 probabilities[4][kWarpgroupThreads];
@@ -90,6 +82,7 @@ struct Shared {
   Pipeline<2> tickets;  // From the first block of a pair to the second. None can overtake.
   uint32_t ticket[2];
   Work work[kWorkSlots];
+  Crew<kWorkSlots> crew;
 };
 
 }  // namespace fmha::sm90::wide

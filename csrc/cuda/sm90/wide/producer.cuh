@@ -1,4 +1,4 @@
-// The warp that draws work and loads its tiles.
+// The crew that feeds the wide forward: one warp for works and queries, and one for each half.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -10,48 +10,53 @@ namespace fmha::sm90::wide {
 template <class C>
 class Producer {
   static constexpr int kLeftPanels = C::LeftTile::kPanels, kRightPanels = C::RightTile::kPanels;
-  // A latent tile is asked for one step ahead, too late for a busy memory. The L2 cache gets it
-  // earlier.
-  static constexpr int kPrefetchedAhead = 2;
+
+  using KeyMap = typename Params<C>::KeyMap;
 
   const Params<C>& params_;
   Shared<C>& shared_;
-  Dealer<C::kCache> dealer_;
   Cursor<1> query_at_;
   Cursor<2> half_at_, ticket_at_;
-  Cursor<Shared<C>::kWorkSlots> work_at_;
 
  public:
   FMHA_DEVICE Producer(const Params<C>& params, Shared<C>& shared)
-      : params_(params), shared_(shared), dealer_(params.call(), params.dealing) {}
+      : params_(params), shared_(shared) {}
 
-  FMHA_DEVICE void run() {
-    const int workers = gridDim.x >> params_.is_paired;
-    // Without counters, the first tickets are all that there are.
-    const bool draws = params_.dealing.schedule.counters != nullptr;
-    const Work* work = post(dealer_.work(blockIdx.x >> params_.is_paired, true));
-    while (work->exists()) {
-      load_queries(*work);
-      const Range tiles = key_tiles<C::kTileKeys>(*work);
-      int drawn = 0;
-      FMHA_NO_UNROLL
-      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
-        if (tile == tiles.begin && draws && params_.rank() == 0) drawn = dealer_.draw();
-        load(params_.k, *work, tile * C::kTileKeys, kRightPanels);
-        if (!params_.is_latent) {
-          load(params_.v, *work, tile * C::kTileKeys, kLeftPanels);
-        } else if (kPrefetchedAhead > 0 && tile - kPrefetchedAhead >= tiles.begin) {
-          prefetch(*work, (tile - kPrefetchedAhead) * C::kTileKeys);
-        }
-      }
-      work = post(draws ? dealer_.work(workers + agree_on(drawn), true) : Work::none());
-    }
-    if (params_.problem.piece_rows > 0) let_next_kernel_start();
-    shared_.queries.produce(query_at_, 0, [](int, uint64_t*) {});
-    if (draws) dealer_.retire();
+  FMHA_DEVICE void run(int warp) {
+    if (warp == kDealingWarp) return deal();
+    const bool is_left = warp == kFirstCopyingWarp;
+    shared_.crew.template follow<C::kTileKeys>(
+        shared_.work, /*makes_requests=*/is_left, [&](const Work& work, int key, bool) {
+          FMHA_NO_UNROLL
+          for (int of_values = 0; of_values <= !params_.is_latent; ++of_values) {
+            const int panels = is_left || of_values ? kLeftPanels : kRightPanels;
+            load_half(is_left, of_values ? params_.v : params_.k, work, key, panels);
+          }
+        });
   }
 
  private:
+  FMHA_DEVICE void deal() {
+    Dealer<C::kCache> dealer(params_.call(), params_.dealing);
+    // Without counters, the first tickets are all that there are.
+    const bool draws = params_.dealing.schedule.counters != nullptr;
+    shared_.crew.deal(
+        shared_.work,
+        [&](bool is_first) {
+          int ticket = blockIdx.x >> params_.is_paired;
+          if (!is_first) {
+            if (!draws) return Work::none();
+            ticket = (gridDim.x >> params_.is_paired) +
+                     agree_on(params_.rank() == 0 ? dealer.draw() : 0);
+          }
+          return dealer.work(ticket, /*from_first_row=*/true);
+        },
+        [&](const Work& work) { load_queries(work); });
+    if (params_.problem.piece_rows > 0) let_next_kernel_start();
+    shared_.queries.produce(query_at_, 0, [](int, uint64_t*) {});
+    if (draws && !C::kCache) dealer.retire();
+  }
+
   // The first block of a pair has drawn for both.
   FMHA_DEVICE int agree_on(int drawn) {
     if (!params_.is_paired) return drawn;
@@ -77,7 +82,7 @@ class Producer {
     const Box box = box_of(params_.q, at);
     constexpr int kBytes = (kLeftPanels + kRightPanels) * Panel::kBytes;
     shared_.queries.produce(query_at_, kBytes, [&](int, uint64_t* barrier) {
-      FMHA_NO_UNROLL
+      FMHA_UNROLL
       for (int panel = 0; panel < kLeftPanels + kRightPanels; ++panel) {
         char* const to = panel < kLeftPanels
                              ? shared_.q_left.bytes + panel * Panel::kBytes
@@ -87,61 +92,38 @@ class Producer {
     });
   }
 
-  using KeyMap = typename Params<C>::KeyMap;
-
-  FMHA_DEVICE void load(const KeyMap& map, const Work& work, int key, int right_panels) {
-    const int stage = half_at_.stage();
-    load_half(shared_.lefts, shared_.left[stage].bytes, map, work, key, {0, kLeftPanels});
-    load_half(shared_.rights, shared_.right[stage].bytes, map, work, key,
-              {kLeftPanels, kLeftPanels + right_panels});
-    half_at_.advance();
-  }
-
   // The blocks of a pair each copy every other panel, for both.
-  FMHA_DEVICE void load_half(Pipeline<2>& pipeline, char* tile, const KeyMap& map, const Work& work,
-                             int key, Range panels) {
-    Cursor<2> at = half_at_;
-    auto* const barrier = reinterpret_cast<uint64_t*>(&pipeline.full[at.stage()]);
-    for_each_box(
-        map, work, key,
-        [&] { pipeline.produce(at, panels.size() * Panel::kBytes, [](int, uint64_t*) {}); },
-        [&](int row, Box box) {
-          FMHA_NO_UNROLL
-          for (int i = params_.rank(); i < panels.size(); i += 1 + params_.is_paired) {
-            char* const to = tile + i * Panel::kBytes + row * Panel::kRowBytes;
-            const int column = (panels.begin + i) * Panel::kPanelColumns;
-            if (params_.is_paired) {
-              cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map.map, barrier, /*blocks=*/0b11,
-                                                     uint64_t(CacheHint::EVICT_NORMAL), to, column,
-                                                     box.row, box.head, box.batch, box.rewind);
-            } else {
-              load_box(map.map, to, column, box, barrier);
-            }
-          }
+  FMHA_DEVICE void load_half(bool is_left, const KeyMap& map, const Work& work, int key,
+                             int panels) {
+    Pipeline<2>& pipeline = is_left ? shared_.lefts : shared_.rights;
+    const int stage = half_at_.stage(), first_column = is_left ? 0 : kHalfColumns;
+    char* const tile = is_left ? shared_.left[stage].bytes : shared_.right[stage].bytes;
+    auto* const barrier = reinterpret_cast<uint64_t*>(&pipeline.full[stage]);
+    const auto make_room = [&] {
+      pipeline.produce(half_at_, panels * Panel::kBytes, [](int, uint64_t*) {});
+    };
+    const auto copy = [&](int row, Box box) {
+      const auto for_each_panel = [&](int first, int stride, auto load) {
+        FMHA_UNROLL
+        for (int i = 0; i < kRightPanels; i += stride) {
+          if (i + stride > kLeftPanels && first + i >= panels) break;
+          load(tile + (first + i) * Panel::kBytes + row * Panel::kRowBytes,
+               first_column + (first + i) * Panel::kPanelColumns);
+        }
+      };
+      if (params_.is_paired) {
+        for_each_panel(params_.rank(), 2, [&](char* to, int column) {
+          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map.map, barrier, /*blocks=*/0b11,
+                                                 uint64_t(CacheHint::EVICT_NORMAL), to, column,
+                                                 box.row, box.head, box.batch, box.rewind);
         });
-  }
-
-  FMHA_DEVICE void prefetch(const Work& work, int key) {
-    for_each_box(
-        params_.k, work, key, [] {},
-        [&](int, Box box) {
-          FMHA_NO_UNROLL
-          for (int i = params_.rank(); i < kLeftPanels + kRightPanels; i += 1 + params_.is_paired) {
-            cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&params_.k.map, i * Panel::kPanelColumns,
-                                                   box.row, box.head, box.batch, box.rewind);
-          }
-        });
-  }
-
-  // As `for_each_run`.
-  template <class MakeRoom, class Copy>
-  FMHA_DEVICE void for_each_box(const KeyMap& map, const Work& work, int key, MakeRoom make_room,
-                                Copy copy) const {
+      } else {
+        for_each_panel(0, 1,
+                       [&](char* to, int column) { load_box(map.map, to, column, box, barrier); });
+      }
+    };
     if constexpr (C::kCache) {
-      for_each_run(params_.call(), params_.runs, work, key, make_room,
-                   [&](int row, const Runs::Run& run) {
-                     copy(row, map.box(params_.runs, run, work.site.group));
-                   });
+      for_each_run(params_.call(), params_.runs, map, work, key, make_room, copy);
     } else {
       const Box box = box_of(map, TilePosition::of_keys(params_.call(), work.site).down(key));
       make_room();
@@ -151,15 +133,6 @@ class Producer {
 
   FMHA_DEVICE static Box box_of(const TensorMap<Panel>& map, TilePosition at) {
     return {at.row, map.head_of(at), at.batch * map.batch_step, map.rewind};
-  }
-
-  // Consumers read it once the queries' stage is full.
-  FMHA_DEVICE const Work* post(const Work& work) {
-    Work& slot = shared_.work[work_at_.stage()];
-    if (lane_index() == 0) slot = work;
-    work_at_.advance();
-    __syncwarp();
-    return &slot;
   }
 };
 

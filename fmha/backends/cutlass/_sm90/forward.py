@@ -29,6 +29,7 @@ from fmha.backends._native_training import (
 )
 from fmha.backends.cutlass import _agenda
 from fmha.backends.cutlass._agenda import Tiling
+from fmha.backends.cutlass._caches import shared_prefix
 from fmha.backends.cutlass._machine import Machine
 from fmha.backends.cutlass._sm90.tuning import WARP_ROWS, ForwardTuning, drain_rounds
 from fmha.backends.cutlass._sm90.variants import Variant
@@ -37,7 +38,8 @@ from fmha.native._source import symbol
 _RATES = Rates(speed=1.01, start=1.0, set_up=10.2, least=1.5, idle=0.77)
 # The code is unrolled over a tile's keys. From so many on, it takes a call longer to fetch it.
 _LONG_CODE_KEYS, _LONG_CODE_RATES = 128, _RATES._replace(set_up=11.4)
-_COPY = 0.03  # Microseconds that the producer takes to start one.
+_COPY = 0.03  # Microseconds that TMA takes for one, however small.
+_SHORT_WORKS = 1.1  # What a single stage of queries costs them. A shared prefix leaves many.
 
 
 def divide(problem: Problem, variant: Variant, machine: Machine) -> tuple[Division, int]:
@@ -120,6 +122,8 @@ def _divide_for(
 def _tilings(problem: Problem, variant: Variant, machine: Machine) -> Iterator[Tiling]:
     for index, row in enumerate(variant.forward_tunings):
         pace = _pace(problem, variant, row, machine)
+        if row.query_stages == 1 and shared_prefix(problem) and not machine.forced_splits:
+            pace = pace._replace(step=pace.step * _SHORT_WORKS)
         for pack in _packs(problem, variant, row):
             yield Tiling(pace, pack, machine.multiprocessors, index)
 

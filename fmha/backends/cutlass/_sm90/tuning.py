@@ -62,6 +62,16 @@ FORWARD: dict[tuple[int, int], tuple[ForwardTuning, ...]] = {
     (256, 256): (ForwardTuning(2, 80, query_stages=1, stages_output=False),),
 }
 
+# Over a cache, a third stage covers the time that pages take. It has the room of the second
+# queries, which only short works miss.
+FORWARD_OVER_A_CACHE = FORWARD | {
+    (128, 128): (
+        ForwardTuning(2, 128, query_stages=1, key_stages=3, stages_output=False),
+        ForwardTuning(3, 80, query_stages=1, key_stages=3, cost=0.97),
+        ForwardTuning(2, 128, cost=1.02),
+    )
+}
+
 # Dropout, sparse masks and score modifiers. Tiles are whole cells of a sparse mask.
 FORWARD_WITH_SPARE_REGISTERS: dict[tuple[int, int], tuple[ForwardTuning, ...]] = {
     **_small_heads((ForwardTuning(2, 128, key_stages=4),)),

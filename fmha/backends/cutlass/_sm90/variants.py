@@ -53,7 +53,7 @@ class Variant(NamedTuple):
 
     @property
     def forward_tunings(self) -> Sequence[ForwardTuning]:
-        table = tuning.FORWARD
+        table = tuning.FORWARD_OVER_A_CACHE if self.cache else tuning.FORWARD
         if self.scores is ScoreKind.STAGED_BIAS:
             table = tuning.FORWARD_WITH_STAGED_BIAS
             if self.dropout:  # A second row would spill.
