@@ -424,7 +424,7 @@ def test_build_command(nvcc, capsys):
     command += " --no-masks"
     assert main([*command.split(), "--no-dropout"]) == 0
     output = capsys.readouterr()
-    assert "10 of 10" in output.out and "10/10" in output.err
+    assert "12 of 12" in output.out and "12/12" in output.err
     nvcc.remove()
     assert main([*command.split(), "--no-dropout"]) == 0
     assert "0 compiled now" in capsys.readouterr().out
