@@ -11,7 +11,7 @@ namespace fmha::sm90 {
 
 enum CrewWarp { kDealingWarp, kFirstCopyingWarp, kSecondCopyingWarp, kSpareWarp };
 
-// The copying warps are done with a work before the consumers are, so they need not free its slot.
+// Only the copying warps free a work's slot. The consumers' layout says why they need not.
 template <int kSlots>
 struct Crew {
   // The next work is asked for when so many tiles are left to copy. That is late, so that work goes
@@ -22,7 +22,7 @@ struct Crew {
   Pipeline<1> requests;
 
   FMHA_DEVICE void init() {
-    posts.init(1, kOneThread);
+    posts.init(1, 2);
     requests.init(1, kOneThread);
   }
 
@@ -33,6 +33,7 @@ struct Crew {
     FMHA_NO_UNROLL
     for (Cursor<kSlots> at;; at.advance(), request_at.advance()) {
       const Work work = find(request_at.count == 0);
+      posts.acquire(at);
       if (lane_index() == 0) slots[at.stage()] = work;
       __syncwarp();
       posts.publish(at);
@@ -58,6 +59,7 @@ struct Crew {
         if (tile == due) requests.publish({});
         copy(work, tile * kTileKeys, tile == begin);
       }
+      posts.release(at);
     }
   }
 };
