@@ -53,6 +53,12 @@ ROWS: dict[str, tuple[BatchShape, Sequence[str]]] = {
     "mla-paged-16": (_latent([(2, n) for n in _lengths(48, 500, 9000)], 32, page_size=16), []),
     "paged-decode-float8": (BatchShape(_TOKENS, is_float8=True), ["triton_splitk"]),
 }
+_BARS = {
+    "paged-prefill-16": 1.1,
+    "paged-prefill-128": 1.05,
+    "mixed-batch": 1.05,
+    "paged-decode": 0.99,
+}
 
 
 def _copies(shape: BatchShape) -> list[Batch]:
@@ -79,7 +85,7 @@ def _contenders(row: str, options: Options) -> dict[str, replays.Entrant]:
 def _measure(row: str, options: Options) -> Result:
     shape = ROWS[row][0]
     figures = replays.measure(_contenders(row, options), options.repeats)
-    figures["fmha"].bar = Bar(0, list(batches.PEERS), [FORWARD])
+    figures["fmha"].bar = Bar(_BARS.get(row, 0), list(batches.PEERS), [FORWARD])
     return Result(row, str(shape), "us", figures, {FORWARD: shape.flops})
 
 

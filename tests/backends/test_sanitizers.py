@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import caches
 import cases
@@ -20,6 +21,8 @@ from families import held_to
 
 import fmha
 from fmha import attn_bias as ab
+from fmha.backends.cutlass._sm90_wide import forward as wide_forward
+from fmha.backends.cutlass._sm90_wide.variants import Pairing
 from fmha.native._folder import cache_root
 from fmha.native._toolchain import find_toolchain
 
@@ -113,9 +116,10 @@ def serving(op, head, dtype):
 def wide_on_hopper(_, head, dtype):
     op = held_to("hopper-wide")
     serving(op, head, dtype)
-    for sizes in (1, 600, 200, (1, 32)), (2, 1, 900, (1, 16)):  # Blocks in pairs, and alone.
-        q, k, v = qkv(*sizes, head, dtype=dtype)
-        fmha.memory_efficient_attention(q, k, k[..., :512] if head > 512 else v, op=op[0])
+    for pairing in Pairing:
+        q, k, v = qkv(1, 280 + pairing, 130, (1, 32), head, dtype=dtype)  # A new plan for each.
+        with mock.patch.object(wide_forward, "_pairings", return_value=[pairing]):
+            fmha.memory_efficient_attention(q, k, k[..., :512] if head > 512 else v, op=op[0])
 
 
 FAMILIES = {

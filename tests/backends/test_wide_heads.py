@@ -10,18 +10,18 @@ from test_serving import judge, paged, with_prefix
 import fmha
 from fmha import attn_bias as ab
 from fmha.backends.cutlass._sm90_wide import forward
+from fmha.backends.cutlass._sm90_wide.variants import Pairing
 
 HALF = torch.float16
 BOTTOM_RIGHT = ab.LowerTriangularFromBottomRightMask()
 
 
-@pytest.fixture(params=cases.sized(["alone", "paired"], ["alone"]))
+@pytest.fixture(params=Pairing if cases.ON_GPU else [Pairing.ALONE], ids=lambda x: x.name.lower())
 def op(request, monkeypatch):
-    """Blocks are held to working alone, or in pairs."""
-    every, entry = forward._tilings, int(request.param == "paired")
-    monkeypatch.setattr(forward, "_tilings", lambda *x: (t for t in every(*x) if t.entry == entry))
+    """Blocks are held to one way of pairing. The simulator has no clusters."""
+    monkeypatch.setattr(forward, "_pairings", lambda *_: [request.param])
     own = held_to("hopper-wide")[0]
-    return type(own)("FwOp", (own,), {"NAME": request.param})
+    return type(own)("FwOp", (own,), {"NAME": request.param.name})
 
 
 def latent(k):
@@ -44,6 +44,15 @@ def test_latent_attention_over_pages(op, page_size, heads):
     flat = judge(op, q, *latent(k), bias)
     apart = latent(in_pages(k, "sliced", page_size))
     assert torch.equal(fmha.memory_efficient_attention(q, *apart, bias, op=op), flat["out"])
+
+
+@pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU")
+def test_blocks_that_do_many_short_works_repeat_their_bits(op):
+    lengths = [1 + 37 * i % 300 for i in range(700)]
+    q, k, _, bias = paged([1] * 700, lengths, heads=(1, 40), head=576)
+    first = judge(op, q, *latent(k), bias)["out"]
+    for _ in range(50):
+        assert torch.equal(fmha.memory_efficient_attention(q, *latent(k), bias, op=op), first)
 
 
 def test_one_plan_serves_a_value_that_is_the_key_and_one_that_is_not(op):

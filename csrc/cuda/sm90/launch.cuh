@@ -5,17 +5,17 @@
 
 namespace fmha::sm90 {
 
-// The blocks of a cluster do each work together. `key_columns` are read for each key.
+// The blocks of a cluster do each work together. In a step they read `key_columns` of `step_keys`.
 template <class C, class Params>
 Error launch_forward(void (*kernel)(Params), const Params& params, const MergeParams& merge,
-                     int shared_bytes, unsigned cluster_blocks, int key_columns,
+                     int shared_bytes, unsigned cluster_blocks, int step_keys, int key_columns,
                      cudaStream_t stream) {
   constexpr bool kOverlaps = true;
   const Sequences call = merge.call();
   const unsigned workers =
       params.dealing.workers(call, call.problem.multiprocessors / cluster_blocks);
   if constexpr (C::kCache) {
-    const cache::Tiling tiling{params.dealing.tile_rows,    C::kTileKeys, key_columns,
+    const cache::Tiling tiling{params.dealing.tile_rows,    step_keys,    key_columns,
                                params.runs.alignment(call), int(workers),
                                /*most_works=*/1 << 23,      C::kWorkSteps};
     FMHA_TRY(cache::plan<kOverlaps>(call, tiling, stream));

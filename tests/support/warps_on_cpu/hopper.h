@@ -212,6 +212,8 @@ inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* to, 
   });
 }
 
+inline void st_async_weak_shared_cluster_mbarrier_complete_tx_bytes_v4_f32(...) { std::abort(); }
+
 inline void cp_async_bulk_wait_group() { stores[threadIdx.x].await(0); }
 
 inline void cp_async_ca_shared_global(uint32_t to, const void* from) {
@@ -345,6 +347,7 @@ struct SM90_TMA_LOAD_5D {
 
 // No launch with clusters gets as far as these.
 inline void cluster_sync() { std::abort(); }
+inline uint32_t set_block_rank(uint32_t, int) { std::abort(); }
 inline void store_shared_remote(...) { std::abort(); }
 struct SM90_TMA_LOAD_MULTICAST_5D {
   static void copy(...) { std::abort(); }

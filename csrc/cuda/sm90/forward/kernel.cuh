@@ -74,7 +74,7 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   }
 
   return launch_forward<C>(attention_forward<C>, params, MergeParams::of<C>(call),
-                           sizeof(Shared<C>), /*cluster_blocks=*/1,
+                           sizeof(Shared<C>), /*cluster_blocks=*/1, C::kTileKeys,
                            problem.key_dim + problem.value_dim, stream);
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wide/exchange.cuh"
 #include "cuda/sm90/wide/rows.cuh"
 
 namespace fmha::sm90::wide {
@@ -41,7 +42,7 @@ class Consumer {
         const int key = tile * C::kTileKeys;
         Scores scores;
         find_scores(scores);
-        shared_.queries.release_if(tile == tiles.begin, query_at_);
+        shared_.queries.release_if(tile == tiles.begin && !merges(), query_at_);
         if (FMHA_RARELY(params_.modifies)) rows.modify(scores, key);
         if (FMHA_RARELY(!unmasked.contains(key))) rows.mask(scores, key);
         const auto found = softmax.search(scores, log2_scale);
@@ -54,16 +55,18 @@ class Consumer {
         hand_over({found.factors[0], found.factors[1]});
         await_values(shared_.lefts);
       }
-      const float2 factors = rows.finish(softmax);
+      float2 totals[] = {softmax.piece(0), softmax.piece(1)};
+      const float2 weights = merges() ? exchange().pool(totals) : float2{1.f, 1.f};
+      const float2 normalizers = rows.finish(totals);
+      const float2 factors{weights.x * normalizers.x, weights.y * normalizers.y};
       hand_over(factors);
-      rescale(factors);
-      rows.store(output_, 0);
+      finish(rows, factors, /*half=*/0);
     }
   }
 
   FMHA_DEVICE void run_right() {
     for (Range tiles; receive_work(tiles); next_work()) {
-      shared_.queries.release(query_at_);
+      shared_.queries.release_if(!merges(), query_at_);
       FMHA_NO_UNROLL
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         if (!params_.is_latent) half_at_.advance();
@@ -71,8 +74,7 @@ class Consumer {
         start_values(shared_.rights, operands_.right);
         await_values(shared_.rights);
       }
-      rescale(take_over());
-      LaneRows<C>(params_, work(), warp_).store(output_, kHalfColumns);
+      finish(LaneRows<C>(params_, work(), warp_), take_over(), /*half=*/1);
     }
   }
 
@@ -85,6 +87,22 @@ class Consumer {
   }
 
   FMHA_DEVICE const Work& work() const { return shared_.work[work_at_.stage()]; }
+
+  // The queries' memory then serves the merge, and is freed only after it.
+  FMHA_DEVICE bool merges() const { return params_.pairing == kByKeys; }
+  FMHA_DEVICE Exchange<C> exchange() const { return {params_, shared_, query_at_.count}; }
+
+  FMHA_DEVICE void finish(const LaneRows<C>& rows, float2 factors, int half) {
+    rescale(factors);
+    if (merges() && half != params_.rank()) {
+      exchange().give(output_, rows.has_any());
+    } else {
+      if (merges()) exchange().take(output_, rows.has_any());
+      rows.store(output_, half * kHalfColumns);
+    }
+    __syncwarp();
+    shared_.queries.release_if(merges(), query_at_);
+  }
 
   FMHA_DEVICE bool receive_work(Range& tiles) {
     shared_.queries.wait(query_at_);
@@ -128,10 +146,10 @@ class Consumer {
     half_at_.advance();
   }
 
-  // Both blocks of a pair write to the stage, so both must hear. Racecheck has every lane signal.
+  // Blocks that share their copies must both hear. Racecheck has every lane signal.
   FMHA_DEVICE void release(Pipeline<2>& pipeline, bool is_due) {
     pipeline.release_if(is_due, half_at_);
-    const bool signals = params_.is_paired && is_due && lane_index() < kWarpArrivals;
+    const bool signals = params_.shares_copies() && is_due && lane_index() < kWarpArrivals;
     pipeline.empty[half_at_.stage()].arrive(params_.rank() ^ 1, signals);
   }
 

@@ -21,14 +21,16 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (!params.is_latent) params.v.prefetch_map();
     shared.queries.init(kOneThread, 2 * kWarpgroupWarps);
     shared.handovers.init(kWarpgroupWarps, kWarpgroupWarps);
-    shared.lefts.init(kOneThread, kWarpgroupWarps << params.is_paired);
-    shared.rights.init(kOneThread, kWarpgroupWarps << params.is_paired);
+    shared.lefts.init(kOneThread, kWarpgroupWarps << params.shares_copies());
+    shared.rights.init(kOneThread, kWarpgroupWarps << params.shares_copies());
     shared.tickets.init(kOneThread, kOneThread);
+    shared.totals_landed.init(kWarpgroupWarps);
+    shared.output_landed.init(kWarpgroupWarps);
     shared.crew.init();
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
-  if (params.is_paired) cute::cluster_sync();
+  if (params.is_paired()) cute::cluster_sync();
   wait_for_previous_kernel();
 
   if (warp < kWarpgroupWarps) {
@@ -39,7 +41,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       UnownedRows(params.call(), lane_index(), kWarpSize).clear_output<typename C::Element>();
     }
     __syncwarp();
-    if (params.is_paired) cute::cluster_sync();
+    if (params.is_paired()) cute::cluster_sync();
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
 #ifdef __CUDA_ARCH__
@@ -48,7 +50,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 #endif
     // Neither block may end while the other can still signal it.
     __syncwarp();
-    if (params.is_paired) cute::cluster_sync();
+    if (params.is_paired()) cute::cluster_sync();
   }
 }
 
@@ -60,35 +62,36 @@ inline bool is_latent(Sequences call) {
 }
 
 template <class C>
-Error run(const fmha_problem& problem, const fmha_buffers& buffers, bool is_paired,
+Error run(const fmha_problem& problem, const fmha_buffers& buffers, Pairing pairing,
           cudaStream_t stream) {
   const Sequences call{problem, buffers};
   Params<C> params;
   params.problem = problem;
   params.buffers = buffers;
-  params.dealing = Dealing::of(call, kWarpgroupRows << is_paired);
+  params.dealing = Dealing::of(call, kWarpgroupRows << (pairing == kByRows));
   params.runs = Runs::of(call, C::kTileKeys);
   params.is_latent = is_latent(call);
-  params.is_paired = is_paired;
+  params.pairing = pairing;
   // Plain scores are masked and compared before they are scaled.
   params.modifies = problem.softcap != 0 || buffers.alibi_slopes || problem.scale <= 0;
   params.unit = params.modifies ? 1.f : problem.scale;
   FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim),
-                           std::max(problem.packed_heads >> is_paired, 1)));
+                           std::max(problem.packed_heads >> (pairing == kByRows), 1)));
   FMHA_TRY(encode_keys(params.k, call, params.runs, buffers.k, problem.k, problem.key_dim));
   if (!params.is_latent) {
     FMHA_TRY(encode_keys(params.v, call, params.runs, buffers.v, problem.v, problem.value_dim));
   }
   return launch_forward<C>(attention_wide<C>, params, {problem, buffers, params.unit, 1.f},
-                           sizeof(Shared<C>), 1 + is_paired,
+                           sizeof(Shared<C>), 1 + (pairing != kAlone),
+                           C::kTileKeys << (pairing == kByKeys),
                            problem.key_dim + problem.value_dim * !params.is_latent, stream);
 }
 
-// Both ways are the same kernel.
+// All ways are the same kernel.
 template <class Variant>
 Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t stream) {
   using C = Config<typename Variant::Element, Variant::kKeyDim, Variant::kCache>;
-  return run<C>(problem, buffers, Variant::kPaired, stream);
+  return run<C>(problem, buffers, Pairing(Variant::kPairing), stream);
 }
 
 }  // namespace fmha::sm90::wide

@@ -5,8 +5,7 @@
 // keys and the values of one step. In *latent* attention the values are the keys' first columns, so
 // they hold the keys of two steps, and the cache is read once.
 //
-// So few rows would outrun the L2 cache. Two blocks can therefore form a pair, which takes 128 rows
-// and shares every copy.
+// Two blocks can form a pair, in one of the two ways that `Pairing` names.
 #pragma once
 
 #include "cuda/sm90/cache_map.cuh"
@@ -15,6 +14,14 @@
 namespace fmha::sm90::wide {
 
 constexpr int kHalfColumns = 256;
+
+enum Pairing {
+  kAlone,
+  // They take 128 rows and share every copy, since 64 rows would outrun the L2 cache.
+  kByRows,
+  // They take half of the keys each, and merge in shared memory. That spares a split its pieces.
+  kByKeys,
+};
 
 template <class Element_, int kKeyDim, bool kCache_>
 struct Config {
@@ -45,12 +52,15 @@ struct Params {
   Dealing dealing;
   Runs runs;  // Of a cache.
   bool is_latent;
-  bool is_paired;
+  Pairing pairing;
   bool modifies;  // Scores are scaled, and more, before the softmax.
   float unit;     // From what the softmax gets to a score.
 
   FMHA_DEVICE Sequences call() const { return {problem, buffers}; }
-  FMHA_DEVICE int rank() const { return is_paired ? blockIdx.x % 2 : 0; }
+  FMHA_DEVICE bool is_paired() const { return pairing != kAlone; }
+  FMHA_DEVICE bool shares_copies() const { return pairing == kByRows; }
+  FMHA_DEVICE int rank() const { return is_paired() ? blockIdx.x % 2 : 0; }
+  FMHA_DEVICE int first_row() const { return shares_copies() ? rank() * kWarpgroupRows : 0; }
 };
 
 // Where one of a work's rows lies. Its heads follow each other, each with all its queries.
@@ -81,6 +91,8 @@ struct Shared {
   Pipeline<2> lefts, rights;
   Pipeline<2> tickets;  // From the first block of a pair to the second. None can overtake.
   uint32_t ticket[2];
+  Barrier totals_landed, output_landed;  // See exchange.cuh.
+  float4 other_totals[kWarpgroupRows / 2];
   Work work[kWorkSlots];
   Crew<kWorkSlots> crew;
 };

@@ -43,13 +43,17 @@ class Producer {
     shared_.crew.deal(
         shared_.work,
         [&](bool is_first) {
-          int ticket = blockIdx.x >> params_.is_paired;
+          int ticket = blockIdx.x >> params_.is_paired();
           if (!is_first) {
             if (!draws) return Work::none();
-            ticket = (gridDim.x >> params_.is_paired) +
+            ticket = (gridDim.x >> params_.is_paired()) +
                      agree_on(params_.rank() == 0 ? dealer.draw() : 0);
           }
-          return dealer.work(ticket, /*from_first_row=*/true);
+          Work work = dealer.work(ticket, /*from_first_row=*/true);
+          if (params_.pairing == kByKeys) {
+            work.split = 2 * work.split + params_.rank(), work.splits *= 2;
+          }
+          return work;
         },
         [&](const Work& work) { load_queries(work); });
     if (params_.problem.piece_rows > 0) let_next_kernel_start();
@@ -59,7 +63,7 @@ class Producer {
 
   // The first block of a pair has drawn for both.
   FMHA_DEVICE int agree_on(int drawn) {
-    if (!params_.is_paired) return drawn;
+    if (!params_.is_paired()) return drawn;
     const Cursor<2> at = ticket_at_;
     ticket_at_.advance();
     Barrier& barrier = shared_.tickets.full[at.stage()];
@@ -76,7 +80,7 @@ class Producer {
   }
 
   FMHA_DEVICE void load_queries(const Work& work) {
-    const Row first = Row::of(params_.rank() * kWarpgroupRows, params_.dealing.tile_rows);
+    const Row first = Row::of(params_.first_row(), params_.dealing.tile_rows);
     TilePosition at = work.position.down(first.query);
     at.head += first.head;
     const Box box = box_of(params_.q, at);
@@ -92,7 +96,7 @@ class Producer {
     });
   }
 
-  // The blocks of a pair each copy every other panel, for both.
+  // Blocks that share their copies each make every other panel, for both.
   FMHA_DEVICE void load_half(bool is_left, const KeyMap& map, const Work& work, int key,
                              int panels) {
     Pipeline<2>& pipeline = is_left ? shared_.lefts : shared_.rights;
@@ -111,7 +115,7 @@ class Producer {
                first_column + (first + i) * Panel::kPanelColumns);
         }
       };
-      if (params_.is_paired) {
+      if (params_.shares_copies()) {
         for_each_panel(params_.rank(), 2, [&](char* to, int column) {
           cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map.map, barrier, /*blocks=*/0b11,
                                                  uint64_t(CacheHint::EVICT_NORMAL), to, column,

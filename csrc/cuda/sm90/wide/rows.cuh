@@ -20,7 +20,7 @@ class LaneRows {
   FMHA_DEVICE LaneRows(const Params<C>& params, const Work& work, int warp)
       : params_(params),
         work_(work),
-        index_(params.rank() * kWarpgroupRows + warp * kFragmentRows + lane_row()) {}
+        index_(params.first_row() + warp * kFragmentRows + lane_row()) {}
 
   // The first keys of the tiles that the warp need not mask.
   FMHA_DEVICE Range unmasked() const {
@@ -56,28 +56,31 @@ class LaneRows {
     }
   }
 
-  // Stores the LSE, or a piece's totals. Returns the last factors on the output.
-  template <class Softmax>
-  FMHA_DEVICE float2 finish(const Softmax& softmax) const {
+  // From each row's peak and sum, stores the LSE or a piece's totals. Returns the last factors on
+  // the output.
+  FMHA_DEVICE float2 finish(const float2 (&sums)[2]) const {
     const Sequences call = params_.call();
     const bool is_piece = work_.piece != Pieces::kWhole;
-    const RowTotals both = softmax.finish(params_.unit);
+    const bool stores = lane_column() == 0 && (params_.pairing != kByKeys || params_.rank() == 0);
     float factors[2];
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float2 of_piece = softmax.piece(r);
-      RowTotals totals = both;
+      const auto [peak, sum] = sums[r];
+      RowTotals totals{{sum == 0.f ? 0.f : __fdividef(1.f, sum)},
+                       {fmaf(peak, params_.unit, __logf(sum))}};
       totals.complete(call, site(r));
-      factors[r] = is_piece ? 1.f : totals.normalizer[r];
-      if (!exists(r) || lane_column() > 0) continue;
+      factors[r] = is_piece ? 1.f : totals.normalizer[0];
+      if (!exists(r) || !stores) continue;
       if (is_piece) {
-        Pieces{call}.store_total(site(r), work_.piece, query(r), of_piece);
+        Pieces{call}.store_total(site(r), work_.piece, query(r), sums[r]);
       } else if (call.buffers.lse) {
-        call.buffers.lse[site(r).lse_index(call.problem, query(r))] = totals.lse[r];
+        call.buffers.lse[site(r).lse_index(call.problem, query(r))] = totals.lse[0];
       }
     }
     return {factors[0], factors[1]};
   }
+
+  FMHA_DEVICE bool has_any() const { return exists(0); }
 
   // The output's columns from `column` on.
   FMHA_DEVICE void store(Fragment<kHalfColumns>& output, int column) const {

@@ -13,6 +13,7 @@ from fmha._spec.problem import Problem, Resources
 from fmha.backends._division import (
     MOST_SPLITS,
     Division,
+    Pace,
     Rates,
     by_queries,
     piece_bytes,
@@ -25,12 +26,12 @@ from fmha.backends.cutlass._agenda import Agenda, Tiling
 from fmha.backends.cutlass._machine import Machine
 from fmha.backends.cutlass._sm90.forward import copy_time, has_neighbouring_heads
 from fmha.backends.cutlass._sm90.tuning import WARPGROUP_ROWS, drain_rounds
-from fmha.backends.cutlass._sm90_wide.variants import VALUE_DIM, Variant
+from fmha.backends.cutlass._sm90_wide.variants import VALUE_DIM, Pairing, Variant
 from fmha.native._source import symbol
 
 _TILE_KEYS = 64
 _RATES = Rates(speed=0.68, start=4.0, set_up=8.0)
-_L2_BYTES = 42e3  # That a multiprocessor gets in a microsecond, when all ask.
+_L2_BYTES = 46e3  # That a multiprocessor gets in a microsecond, when all ask.
 
 
 def divide(problem: Problem, variant: Variant, machine: Machine) -> tuple[Division, Tiling]:
@@ -65,7 +66,9 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         if problem.mask.layout or _works(problem, tiling) * division.splits > tiling.workers:
             pointers["counters"] = "counters"
     params = params_of(draft, processors, drain_tiles=drain * tiling.workers, **fields)
-    launch(draft, variant.forward_unit(), symbol(tiling.entry), params, pointers, stride_unit=1)
+    launch(
+        draft, variant.forward_unit(), symbol(int(tiling.entry)), params, pointers, stride_unit=1
+    )
 
 
 def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
@@ -93,16 +96,31 @@ def _columns(problem: Problem) -> int:
 
 
 def _tilings(problem: Problem, variant: Variant, machine: Machine) -> Iterator[Tiling]:
+    """Of ways that are estimated alike, the earlier is taken."""
     card, heads, columns = machine.card, problem.q.shape[3], _columns(problem)
-    for blocks in (1, 2)[: 1 + (machine.has_clusters and card.multiprocessors > 1)]:
-        tile = WARPGROUP_ROWS, _TILE_KEYS
-        pace = _RATES.pace(card, tile, variant.key_dim + VALUE_DIM, card.newest)
-        reading = 2 * columns * _TILE_KEYS / blocks / _L2_BYTES
-        copying = copy_time(problem, _TILE_KEYS, columns) / blocks
-        pace = pace._replace(queries=blocks * WARPGROUP_ROWS, step=max(pace.step, reading, copying))
+    alone = _RATES.pace(
+        card, (WARPGROUP_ROWS, _TILE_KEYS), variant.key_dim + VALUE_DIM, card.newest
+    )
+    loading = max(2 * columns * _TILE_KEYS / _L2_BYTES, copy_time(problem, _TILE_KEYS, columns))
+    for pairing in _pairings(problem, machine):
+        by_rows, by_keys = (1 + (pairing is x) for x in (Pairing.BY_ROWS, Pairing.BY_KEYS))
+        step = max(alone.step, loading / by_rows)
+        pace = Pace(by_rows * alone.queries, by_keys * alone.keys, step, _RATES)
         most = min(pace.queries, 2 * heads - 1) if has_neighbouring_heads(problem) else 1
         for power in reversed(range(most.bit_length())):
-            yield Tiling(pace, 1 << power, card.multiprocessors // blocks, blocks - 1)
+            yield Tiling(pace, 1 << power, card.multiprocessors // (by_rows * by_keys), pairing)
+
+
+def _pairings(problem: Problem, machine: Machine) -> list[Pairing]:
+    """A merge in shared memory delays the next work, so it is for calls that must split anyway."""
+    if not machine.has_clusters or machine.multiprocessors < 2:
+        return [Pairing.ALONE]
+    call = Extents.of(problem)
+    tiles = call.groups * max(
+        call.batch * call.queries * call.heads / WARPGROUP_ROWS, call.sequences
+    )
+    must_split = tiles < machine.multiprocessors and not machine.forced_splits
+    return [Pairing.BY_KEYS] * must_split + [Pairing.ALONE, Pairing.BY_ROWS]
 
 
 def _works(problem: Problem, tiling: Tiling) -> int:

@@ -1,5 +1,6 @@
 """The compiled variants: which one serves a call, and the source that instantiates it."""
 
+import enum
 import functools
 from typing import NamedTuple
 
@@ -16,6 +17,14 @@ VALUE_DIM = 512
 HEAD_SIZES = (512, VALUE_DIM), (576, VALUE_DIM)
 
 
+class Pairing(enum.IntEnum):
+    """As in csrc/cuda/sm90/wide/layout.cuh. A unit has an entry for each."""
+
+    ALONE = 0
+    BY_ROWS = 1
+    BY_KEYS = 2
+
+
 class Variant(NamedTuple):
     """Everything that is fixed at compile time. Softcap, ALiBi and latent values are not."""
 
@@ -28,7 +37,6 @@ class Variant(NamedTuple):
         return ScoreKind.PLAIN
 
     def forward_unit(self) -> Unit:
-        """Its first entry runs blocks alone, and its second in pairs."""
         return _unit(self)
 
 
@@ -48,7 +56,7 @@ def _unit(variant: Variant) -> Unit:
     element, header = WGMMA_ELEMENTS[variant.dtype], "sm90/wide/kernel.cuh"
     name = f"{UNIT_PREFIX}-wide-forward-{dtype_name(variant.dtype)}-k{variant.key_dim}-v{VALUE_DIM}"
     entries = [
-        Entry(header, "sm90::wide::run<{}>", element, constants | {"paired": paired})
-        for paired in (False, True)
+        Entry(header, "sm90::wide::run<{}>", element, constants | {"pairing": int(pairing)})
+        for pairing in Pairing
     ]
     return unit_of(name + "-cache" * variant.cache, "90a", entries)
