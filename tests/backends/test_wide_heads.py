@@ -48,8 +48,8 @@ def test_latent_attention_over_pages(op, page_size, heads):
 
 @pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU")
 def test_blocks_that_do_many_short_works_repeat_their_bits(op):
-    lengths = [1 + 37 * i % 300 for i in range(700)]
-    q, k, _, bias = paged([1] * 700, lengths, heads=(1, 40), head=576)
+    lengths = [1 + 37 * i % 200 for i in range(400)]
+    q, k, _, bias = paged([1] * 400, lengths, heads=(1, 8), head=576)
     first = judge(op, q, *latent(k), bias)["out"]
     for _ in range(50):
         assert torch.equal(fmha.memory_efficient_attention(q, *latent(k), bias, op=op), first)

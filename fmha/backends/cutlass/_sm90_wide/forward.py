@@ -23,6 +23,7 @@ from fmha.backends._native_launch import launch
 from fmha.backends._native_training import params_of, prepare_inputs
 from fmha.backends.cutlass import _agenda
 from fmha.backends.cutlass._agenda import Agenda, Tiling
+from fmha.backends.cutlass._caches import has_agenda
 from fmha.backends.cutlass._machine import Machine
 from fmha.backends.cutlass._sm90.forward import copy_time, has_neighbouring_heads
 from fmha.backends.cutlass._sm90.tuning import WARPGROUP_ROWS, drain_rounds
@@ -112,14 +113,17 @@ def _tilings(problem: Problem, variant: Variant, machine: Machine) -> Iterator[T
 
 
 def _pairings(problem: Problem, machine: Machine) -> list[Pairing]:
-    """A merge in shared memory delays the next work, so it is for calls that must split anyway."""
+    """A merge in shared memory delays the next work, so it is for calls that must split anyway.
+
+    Not for a cache: its lengths are uneven, and half as many workers share them less evenly.
+    """
     if not machine.has_clusters or machine.multiprocessors < 2:
         return [Pairing.ALONE]
     call = Extents.of(problem)
     tiles = call.groups * max(
         call.batch * call.queries * call.heads / WARPGROUP_ROWS, call.sequences
     )
-    must_split = tiles < machine.multiprocessors and not machine.forced_splits
+    must_split = tiles < machine.multiprocessors and not has_agenda(problem)
     return [Pairing.BY_KEYS] * must_split + [Pairing.ALONE, Pairing.BY_ROWS]
 
 
