@@ -54,6 +54,7 @@ class Capabilities:
     SUPPORTS_ATTN_BIAS_GRAD: ClassVar[bool] = False
     SUPPORTS_QUANTIZED_KV: ClassVar[bool] = False
     SUPPORTS_FLOAT8_KV: ClassVar[bool] = False
+    SUPPORTS_FLOAT8_QUERY: ClassVar[bool] = False  # With scales for blocks of rows, too.
     SUPPORTS_PAGE_AXIS: ClassVar[bool] = False  # A paged cache as [pages, page_size, G, K].
     SUPPORTS_SOFTCAP: ClassVar[bool] = False
     SUPPORTS_ALIBI: ClassVar[bool] = False

@@ -39,6 +39,13 @@ class Problem(NamedTuple):
     # axes, and expanded where a tensor or a head has one scale.
     k_scale: torch.Tensor | None = None
     v_scale: torch.Tensor | None = None
+    # Present exactly with a float8 query, whose key and value are float8 too: float32 [B, M, G, H],
+    # and expanded likewise.
+    q_scale: torch.Tensor | None = None
+    # A scale whose axis 1 is shorter than its tensor's has an entry there for each block of so many
+    # rows, of which the last may be short. Only an op that takes a float8 query is given one.
+    scale_block: int = 1
+    precision: str | None = None  # "fp8" permits an op to round the inputs and weights to float8.
 
     def tensors(self) -> Tensors:
         own = {name: x for name, x in self._asdict().items() if isinstance(x, torch.Tensor)}
