@@ -6,15 +6,12 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 
-from benchmarks import contenders
+from benchmarks import contenders, gpt2
 from benchmarks.workload import Shape, Workload
 
-MODEL = "openai-community/gpt2"
 MOST_ERROR = 1.05  # Times FlashAttention-2's.
 _LAYERS = (0, 5, 11)
 _SPREADS = (1e-3, 0.03, 0.3, 1, 1.15, 1.5, 3, 9, 30, 1e3)
@@ -26,26 +23,20 @@ _DECODERS = ("decoder", "triton_splitk")
 Activations = dict[int, list[torch.Tensor]]  # By layer: q, k, v and the output's gradient.
 
 
-def model_activations() -> Activations:
-    """From one training step on English prose. It downloads the model, and needs no GPU."""
-    import transformers
-
+def model_activations(source: str) -> Activations:
+    """From one training step on English prose. It needs no GPU."""
     seen: list[list[torch.Tensor]] = []
 
-    def attend(module: Any, *inputs: Any, **options: Any) -> tuple[torch.Tensor, None]:
-        q, k, v = inputs[:3]
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         out = out.transpose(1, 2)
         out.retain_grad()
-        seen.append([*(x.detach().transpose(1, 2) for x in inputs[:3]), out])
-        return out, None
+        seen.append([q.detach(), k.detach(), v.detach(), out])
+        return out
 
-    transformers.AttentionInterface.register("recorded", attend)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="recorded")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    prose = " ".join(topics["execmodel"].split())
-    tokens = tokenizer(prose, return_tensors="pt", truncation=True).input_ids
-    model(tokens, labels=tokens).loss.backward()
+    model = gpt2.Model(source, torch.float32, "cpu")
+    model.loss(model.windows[0], attend).backward()
     activations = {}
     for layer in _LAYERS:
         *inputs, out = seen[layer]
@@ -72,10 +63,10 @@ def _workloads(activations: Activations) -> Iterator[tuple[str, Workload, Sequen
             workload.q, workload.k, workload.v, workload.grad_out = (
                 x.to(workload.q) for x in tensors
             )
-            yield f"{workload.shape}, layer {layer} of {MODEL}", workload, _TRAINERS
+            yield f"{workload.shape}, layer {layer} of {gpt2.NAME}", workload, _TRAINERS
 
 
-def _exact(workload: Workload) -> list[torch.Tensor]:
+def exact_results(workload: Workload) -> list[torch.Tensor]:
     """The output, dq, dk and dv in float64."""
     shape = workload.shape
     leaves = [x.double().requires_grad_() for x in (workload.q, workload.k, workload.v)]
@@ -89,7 +80,7 @@ def _exact(workload: Workload) -> list[torch.Tensor]:
 
 def error_ratios(workload: Workload, names: Sequence[str]) -> dict[str, list[float]]:
     """By contender, the L2 error of each result over the peer's. Decoders have only the output."""
-    exact = _exact(workload)
+    exact = exact_results(workload)
 
     def errors(name: str) -> torch.Tensor:
         calls = contenders.prepare(name, workload)
@@ -107,11 +98,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--activations",
         type=Path,
         default=Path("activations.pt"),
-        help=f"those of {MODEL}, recorded there unless the file exists (default: %(default)s)",
+        help=f"those of {gpt2.NAME}, recorded there unless the file exists (default: %(default)s)",
     )
-    path = parser.parse_args(argv).activations
-    if not path.exists():
-        torch.save(model_activations(), path)
+    gpt2.add_option(parser)
+    arguments = parser.parse_args(argv)
+    if not (path := arguments.activations).exists():
+        torch.save(model_activations(arguments.model), path)
     if not torch.cuda.is_available():
         sys.exit(f"The comparison needs a GPU. The activations are in {path}.")
     print(f"L2 error against float64, over {_PEER}'s: the output, dq, dk and dv.")

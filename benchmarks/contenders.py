@@ -67,17 +67,20 @@ def _bias(classes: Any, shape: Shape) -> Any:
     return classes.LowerTriangularMask() if shape.causal else None
 
 
-def fmha_calls(op: Any, workload: Workload, bias: Any = None, expands: bool = True) -> Calls:
-    """`bias` is another form of the workload's mask."""
+def fmha_calls(
+    op: Any, workload: Workload, bias: Any = None, expands: bool = True, **options: Any
+) -> Calls:
+    """`bias` is another form of the workload's mask, and `options` go to the call."""
     shape, bias = workload.shape, _bias(fmha.attn_bias, workload.shape) if bias is None else bias
     group = shape.heads // shape.kv_heads
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         if group == 1:
-            return fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op)
+            return fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op, **options)
         q = q.unflatten(2, (shape.kv_heads, group))
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, group if expands else 1, -1) for x in (k, v))
-        return fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op).flatten(2, 3)
+        out = fmha.memory_efficient_attention(q, k, v, bias, shape.dropout, op=op, **options)
+        return out.flatten(2, 3)
 
     return _through_autograd(attend, workload, _unchanged, _unchanged)
 
@@ -150,8 +153,9 @@ def fa3_operators() -> Any:
     return torch.ops.flash_attn_3
 
 
-def _fa3(workload: Workload) -> Calls:
-    shape, ops = workload.shape, fa3_operators()
+def fa3_calls(workload: Workload, ops: Any = None, **forward_options: Any) -> Calls:
+    """`ops` are those of another build."""
+    shape, ops = workload.shape, ops or fa3_operators()
     if shape.dropout:
         raise NotImplementedError("has no dropout")
     tensors = (workload.q, workload.k, workload.v, workload.grad_out)
@@ -162,10 +166,10 @@ def _fa3(workload: Workload) -> Calls:
     if shape.documents:
         options |= _lengths(workload)
     # With 0 it splits the keys where it sees fit, which pays only for few queries.
-    splits = 0 if shape.queries < shape.keys else 1
+    forward_options.setdefault("num_splits", 0 if shape.queries < shape.keys else 1)
 
     def forward() -> Tensors:
-        return ops.fwd(q, k, v, num_splits=splits, **options)
+        return ops.fwd(q, k, v, **options, **forward_options)
 
     def training() -> Tensors:
         out, lse = forward()[:2]
@@ -240,7 +244,7 @@ PEERS: dict[str, Callable[[Workload], Calls]] = {
     "mem-eff": functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
     "SDPA": functools.partial(_sdpa, None),
     "Flex": _flex,
-    "FA3": _fa3,
+    "FA3": fa3_calls,
     "FA4": _fa4,
     "xFormers": _xformers,
 }

@@ -24,6 +24,7 @@ from fmha.dispatch._registry import backends
 _DEFAULT = "default"
 _NEVER_FASTEST = ("portable", "reference")  # Timing them would take most of a run.
 _MOST_DECODED_QUERIES = 1024  # Likewise for the backends without a backward, past this.
+_ON_REQUEST = ("cutlass_fp8",)  # Dispatch never lowers the precision, so it is no rival.
 _SLOW, _MOST_SLOW_SHARE, _SLOWEST = 1.1, 0.05, 1.3
 
 
@@ -70,7 +71,7 @@ def steps_for(call: Call, device: str = "cuda") -> Iterator[tuple[str, Step]]:
             continue
         step: Any = step_of((forward, backward))
         with contextlib.suppress(ValueError):  # A refusal.
-            if name not in _NEVER_FASTEST and forward is not None:
+            if name not in (*_NEVER_FASTEST, *_ON_REQUEST) and forward is not None:
                 pairs = zip(step(), expected, strict=True)
                 if any(not (a - b).norm() <= 2 * workload.tolerance * b.norm() for a, b in pairs):
                     sys.exit(f"WRONG RESULT: {name} and the default differ on {call}.")

@@ -48,7 +48,9 @@ def _step(calls: Sequence[Attend]) -> tuple[timing.Step, torch.Tensor]:
     return graph.replay, out
 
 
-def measure(entrants: Mapping[str, Entrant], repeats: int) -> dict[str, Figures]:
+def measure(
+    entrants: Mapping[str, Entrant], repeats: int, tolerance: float = TOLERANCE
+) -> dict[str, Figures]:
     """Microseconds a call, for each contender that runs and is right.
 
     Several copies are replayed from a graph. A single one is timed as any other call is.
@@ -65,11 +67,11 @@ def measure(entrants: Mapping[str, Entrant], repeats: int) -> dict[str, Figures]
             figures[name] = Figures(failure=describe_failure(refusal))
             continue
         error = copies[0].error(out)
-        if error <= TOLERANCE:
+        if error <= tolerance:
             figures[name] = Figures(error=error, bytes_read=copies[0].shape.bytes_read)
             steps[name] = step
         else:
-            failure = f"WRONG RESULT: error {error:.2g}, allowed {TOLERANCE:.2g}"
+            failure = f"WRONG RESULT: error {error:.2g}, allowed {tolerance:.2g}"
             figures[name] = Figures(error=error, failure=failure, wrong=True)
     in_graphs = any(len(calls) > 1 for calls in held)
     for name, milliseconds in timing.device_ms(steps, repeats, flush_by_reading=in_graphs).items():
