@@ -73,6 +73,7 @@ def _calls() -> dict[str, dict[str, Any]]:
         "bfloat16": _call(dtype=torch.bfloat16),
         "float32": _call(dtype=torch.float32),
         "float64": _call(dtype=torch.float64),
+        "float8_e4m3fn": _call(dtype=torch.float8_e4m3fn),
         **{f"Head size {size}": _call(size=size) for size in (36, 40, 128, 256, 512)},
         "Head sizes 192 and 128": _call(size=192, value_size=128),
         "Head sizes 576 and 512": _call(size=576, value_size=512),
@@ -107,7 +108,9 @@ def _runs_on(backend: _registry.Backend, target: str) -> bool:
 def _cell(backend: _registry.Backend, call: dict[str, Any]) -> str:
     target = next(name for name in _SAMPLE_TARGETS if _runs_on(backend, name))
     op, trains = (backend.forward, backend.backward), backend.backward is not None
-    decision = fmha.explain(**call, target=target, op=op, needs_gradient=trains)
+    decision = fmha.explain(**call, target=target, op=op, needs_gradient=trains, precision="fp8")
+    if decision._widened:
+        return "widened"
     return "" if decision.forward is None else "F" if decision.backward is None else "FB"
 
 
@@ -120,6 +123,10 @@ def _features(is_chosen: Callable[[_registry.Backend], bool]) -> str:
     backends = [x for x in _registry.backends() if x.name in BUILT_IN and is_chosen(x)]
     rows = ([name, *(_cell(x, call) for x in backends)] for name, call in _calls().items())
     return _table(["", *(f"`{x.name}`" for x in backends)], rows)
+
+
+def _has_fp8(backend: _registry.Backend) -> bool:
+    return backend.ops[0].SUPPORTS_FLOAT8_QUERY
 
 
 def render() -> str:
@@ -136,21 +143,23 @@ other cards see [other NVIDIA GPUs](other-gpus.md) and [ROCm](rocm.md).
 {_table(["Target", "Cards", "Backends, in their usual order"], orders)}
 
 Without a compiler, a native backend is passed over unless its kernel was built beforehand. For a
-few queries over a long cache, the decoding backends go first. [Dispatch](dispatch.md#the-order) has
+few queries over a long cache, the decoding backends go first. `cutlass_fp8` goes first in a call
+that [asks for FP8](fp8.md), and is not tried in any other. [Dispatch](dispatch.md#the-order) has
 the finer rules.
 
 ## By feature
 
 Each row is a float16 call with head size 64, changed in the one way named, on an H100 or, for AMD's
 backends, an MI300. `FB` means forward and backward, and `F` the forward alone; another backend
-then supplies the backward. For your own call or card, ask
+then supplies the backward. `widened` means a forward on bfloat16 copies. The column of
+`cutlass_fp8` is for calls with `precision="fp8"`. For your own call or card, ask
 [`fmha.explain`](dispatch.md#which-op-will-run-explain).
 
-{_features(lambda backend: backend.backward is not None)}
+{_features(lambda backend: backend.backward is not None or _has_fp8(backend))}
 
 ### Decoding backends
 
-{_features(lambda backend: backend.backward is None)}
+{_features(lambda backend: backend.backward is None and not _has_fp8(backend))}
 """
 
 

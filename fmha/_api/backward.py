@@ -1,5 +1,6 @@
 """Entry points that leave autograd to the caller."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from typing_extensions import Unpack
 from fmha._call import autocast, chunks, operators, plans, sharded, traced
 from fmha._call.describe import describe
 from fmha._ops.base import BwOpType, FwOpType
+from fmha._ops.xformers import scaled
 from fmha._ops.xformers.inputs import Context, Gradients, Inputs, InputsFp8, bias_tensor
 from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import Geometry
@@ -84,6 +86,11 @@ def _as_backward(
     """`earlier` is the op that the forward chose."""
     if request.forward is not None and request.backward is None:
         raise ValueError(f"op is {request.forward.NAME}, a forward op; give a backward op.")
+    if request.precision is not None:
+        raise ValueError(
+            f"precision is {request.precision!r}, but the LSE of FP8 products fits no backward op. "
+            "Pass the output and LSE of a forward without it, or leave the backward to autograd."
+        )
     query, lse, shape = tensors["q"], results["lse"], tensors["q"].shape
     is_packed = True
     usual = (shape[0], *(shape[2:-1] or (1,)), shape[1]) if len(shape) > 2 else None
@@ -170,10 +177,23 @@ def _memory_efficient_attention_backward(
     return Gradients(found["dq"], found["dk"], found["dv"], db)
 
 
+def _unpacked(inputs: Inputs) -> Inputs:
+    tensors = inputs.query, inputs.key, inputs.value
+    check_types(*tensors)
+    query, key, value, dtype, scales = scaled.unpacked(
+        *tensors, inputs.output_dtype, inputs._given_scales(), inputs.is_partial
+    )
+    inputs = copy.copy(inputs)
+    vars(inputs).update(query=query, key=key, value=value, output_dtype=dtype, **scales)
+    return inputs
+
+
 def _described(inputs: Inputs, op: Any, needs_gradient: bool) -> tuple[Inputs, Request, Tensors]:
+    if scaled.is_any_scaled(inputs.query, inputs.key, inputs.value):
+        inputs = _unpacked(inputs)
     inputs._check_arguments()
     inputs = inputs._plain()
-    keywords = scores_of(inputs) | inputs._given_scales()
+    keywords = scores_of(inputs) | inputs._given_scales() | inputs._float8_options()
     if isinstance(inputs, InputsFp8):
         keywords["fp8_scale_shift"] = inputs._scale_shift()
     arguments = inputs.query, inputs.key, inputs.value, inputs.attn_bias, inputs.p, inputs.scale

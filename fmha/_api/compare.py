@@ -14,11 +14,14 @@ from fmha._api.attention import memory_efficient_attention
 from fmha._api.explain import explain
 from fmha._call import autocast
 from fmha._ops.base import AttentionOp, BwOpType, FwOpType
+from fmha._ops.xformers import scaled
 from fmha._ops.xformers.inputs import Inputs, bias_tensor, with_bias_tensor
-from fmha._spec.float8 import Scale, is_scaled
+from fmha._spec import float8
+from fmha._spec.float8 import Precision, Scale
 from fmha._spec.formats import ScaleShift, is_quantized
 from fmha._spec.geometry import is_expanded
 from fmha._spec.scores import Scores
+from fmha._spec.validation import check_types
 from fmha.attn_bias._base import Bias
 from fmha.backends import portable, reference
 from fmha.dispatch import Decision, _registry, force
@@ -39,6 +42,10 @@ class Measurement:
     backward: BwOpType | None = None
     reasons: list[str] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)  # The largest, for "out", "dq", ...
+    # Where the products are in FP8: the output's error as a share of its L2 norm, and the most that
+    # the op allows itself on normal inputs.
+    l2_error: float | None = None
+    l2_tolerance: float | None = None
     forward_ms: float | None = None
     total_ms: float | None = None  # Forward and backward.
     peak_bytes: int | None = None  # Above what was allocated before the call; results included.
@@ -70,6 +77,12 @@ class Comparison:
                 rows.append([f"{mark} {row.backend}", *cells, ""])
             lines += ["", *table(rows, right=range(1, len(rows[0])))]
             lines += ["", "  > is the dispatcher's choice. Errors are the largest against float64."]
+            lines += [
+                f"  {x.backend} has FP8 products. Its output errs by {x.l2_error:.1%} in L2; its "
+                f"tolerance on normal inputs is {x.l2_tolerance:.1%}."
+                for x in ran
+                if x.l2_tolerance is not None
+            ]
         if skipped := [row for row in self.measurements if row.reasons]:
             lines += ["", "Not run", *table([(x.backend, "\n".join(x.reasons)) for x in skipped])]
         return "\n".join(lines)
@@ -86,8 +99,11 @@ def compare(
     needs_gradient: bool | None = None,
     repeats: int = 10,
     fp8_scale_shift: ScaleShift | None = None,
+    q_scale: Scale | None = None,
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
+    scale_block: int | None = None,
+    precision: Precision | None = None,
     **scores: Unpack[Scores],
 ) -> Comparison:
     """Runs every capable backend on these inputs, for its error, time and peak memory.
@@ -102,7 +118,11 @@ def compare(
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
     modifiers: dict[str, Any] = dict(scores)
-    modifiers.update(fp8_scale_shift=fp8_scale_shift, k_scale=k_scale, v_scale=v_scale)
+    modifiers.update(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, scale_block=scale_block)
+    modifiers.update(fp8_scale_shift=fp8_scale_shift, precision=precision)
+    check_types(query, key, value)
+    query, key, value, dtype, modifiers = scaled.unpacked(query, key, value, None, modifiers)
+    modifiers["output_dtype"] = dtype
     decision = explain(
         query, key, value, attn_bias, p, scale, **modifiers, needs_gradient=needs_gradient
     )
@@ -156,10 +176,12 @@ class _Trial:
 
     def _fill(self, row: Measurement, expected: Sequence[Tensor], repeats: int) -> None:
         device, op = self._inputs.device, (row.forward, row.backward)
-        results = zip(
-            ["out", *self._leaves], self._seeded(self._leaves, op), expected, strict=False
-        )
-        row.errors = {name: _largest_error(found, wanted) for name, found, wanted in results}
+        found = self._seeded(self._leaves, op)
+        results = zip(["out", *self._leaves], found, expected, strict=False)
+        row.errors = {name: _largest_error(x, wanted) for name, x, wanted in results}
+        if op[0] and (tolerance := op[0].ERROR_L2.get(self._inputs.query.dtype)):
+            row.l2_error, row.l2_tolerance = measure.l2_error(found[0], expected[0]), tolerance
+        del found, results
         if self._inputs.p and op[0] and op[0].DROPOUT_GENERATOR != reference.FwOp.DROPOUT_GENERATOR:
             row.errors = dict.fromkeys(row.errors, math.nan)  # It dropped other scores.
         run: Callable[[], object] = functools.partial(self._run, self._leaves, op)
@@ -172,26 +194,32 @@ class _Trial:
     @functools.cached_property
     def _expected(self) -> Sequence[Tensor]:
         query, key = self._inputs.query, self._inputs.key
-        has_codes = is_quantized(key) or is_scaled(query, key)  # The op widens those itself.
+        has_codes = is_quantized(key) or float8.is_float8(key)  # The op widens those itself.
         leaves = {
             name: x.detach().double().requires_grad_(self._trains)
             for name, x in self._leaves.items()
             if not (has_codes and name in ("dk", "dv"))
         }
         leaves = self._leaves | leaves
+        if (scale := self._modifiers["q_scale"]) is not None:  # An op would round this product.
+            scale = float8.broadcastable(
+                float8.on_device("q_scale", scale, key.device), query.shape
+            )
+            by_row = float8.by_row(scale, query.shape[1], self._modifiers["scale_block"])
+            leaves["dq"] = leaves["dq"] * by_row.unsqueeze(-1)
         oracle = reference if self._reference_fits else portable
-        return self._seeded(leaves, (oracle.FwOp, oracle.BwOp))
+        return self._seeded(leaves, (oracle.FwOp, oracle.BwOp), q_scale=None, output_dtype=None)
 
-    def _seeded(self, leaves: _Leaves, op: AttentionOp) -> Sequence[Tensor]:
+    def _seeded(self, leaves: _Leaves, op: AttentionOp, **changed: Any) -> Sequence[Tensor]:
         """From one seed, so that every op drops the same scores."""
         device = self._inputs.device
         torch.default_generator.manual_seed(0)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(0)
-        return self._run(leaves, op)
+        return self._run(leaves, op, **changed)
 
-    def _run(self, leaves: _Leaves, op: AttentionOp) -> Sequence[Tensor]:
-        out = memory_efficient_attention(**self._arguments(leaves), op=op)
+    def _run(self, leaves: _Leaves, op: AttentionOp, **changed: Any) -> Sequence[Tensor]:
+        out = memory_efficient_attention(**self._arguments(leaves) | changed, op=op)
         if not out.requires_grad:
             return [out]
         if self._grad is None:

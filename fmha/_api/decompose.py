@@ -7,6 +7,7 @@ import torch
 
 from fmha import _tiles
 from fmha._call.schema import from_arguments
+from fmha._spec.float8 import by_row, is_float8
 from fmha._spec.formats import lse_dtype, output_dtype_of, real_values
 from fmha._spec.geometry import Geometry
 from fmha._spec.mask import Layout, MaskSpec
@@ -39,7 +40,8 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     geometry = Geometry.of(given["q"], given["k"], given["v"])
     tensors: Tensors = {name: geometry.lower(name, x) for name, x in given.items()}
     q, wide = tensors["q"], lse_dtype(given["q"].dtype)
-    k, v = (_real_cache(x, tensors, wide) for x in "kv")
+    k, v = (_real(x, tensors, wide, request.scale_block) for x in "kv")
+    q = _real("q", tensors, wide, request.scale_block) if is_float8(q) else q
     mask = MaskSpec.of(request.band, request.layout, tensors)
     scale = tensors.get("scale", q.shape[-1] ** -0.5 if request.scale is None else request.scale)
     softcap = tensors.get("softcap", dict(request.numbers).get("softcap"))
@@ -54,7 +56,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     lse = torch.where(visible, scores + added, -torch.inf).logsumexp(-1)
 
-    dtype = output_dtype_of(q.dtype, request.output_dtype, request.is_partial)
+    dtype = output_dtype_of(given["q"].dtype, request.output_dtype, request.is_partial)
     if softcap is None and dtype == q.dtype and not isinstance(scale, Tensor):
         # The scores above are dead code then, unless the program uses the LSE.
         is_plain = "alibi_slopes" not in tensors and mask.is_positional and mask.layout is None
@@ -76,10 +78,12 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, lse.contiguous().view(geometry.lse_shape)
 
 
-def _real_cache(name: str, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+def _real(name: str, tensors: Tensors, dtype: torch.dtype, block: int | None) -> Tensor:
     values = real_values(tensors[name], tensors.get(f"{name}_scale_shift"), dtype)
     scale = tensors.get(f"{name}_scale")
-    return values if scale is None else values * scale.to(values.device)[..., None]
+    if scale is None:
+        return values
+    return values * by_row(scale.to(values.device), values.shape[1], block)[..., None]
 
 
 def _by_pytorch(

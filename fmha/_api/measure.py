@@ -50,3 +50,9 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
 def _synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def l2_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """As a share of the norm of `expected`, which is float64. Infinite if either holds NaN."""
+    error = (found.double() - expected).norm()
+    return float((error / expected.norm()).nan_to_num(torch.inf, torch.inf)) if error else 0.0

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fmha._call.attend import attend
+from fmha._ops.xformers.scaled import dequantized
 from fmha._spec import flat_heads
 from fmha._spec.request import (
     AS_IN_SDPA,
@@ -57,6 +58,7 @@ def scaled_dot_product_attention(
         if out is not None:
             return out
     check_types(query, key, value)
+    query, key, value = dequantized(query), dequantized(key), dequantized(value)
     axes = HEADS_FIRST_CONTIGUOUS if query.is_contiguous() else HEADS_FIRST
     (query, key, value), out_shape = _in_rank_four(query, key, value, enable_gqa)
     band, attn_mask = _split_mask(attn_mask, band, (*out_shape[:-1], key.shape[2]))

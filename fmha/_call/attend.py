@@ -12,6 +12,7 @@ from fmha._call.describe import describe, request_of, sort
 from fmha._call.lowering import in_rank_five
 from fmha._call.planning import Plan
 from fmha._call.plans import add_plan, known_plan, run
+from fmha._ops.xformers import scaled
 from fmha._spec import flat_heads
 from fmha._spec.formats import output_dtype_of
 from fmha._spec.memory import PLAIN_TYPES, are_plain, is_intercepted
@@ -62,6 +63,12 @@ def attend(
         if axes >= AS_IN_SDPA:
             return None, None
         check_types(query, key, value)
+        if scaled.is_any_scaled(query, key, value):
+            if axes:  # Their scales are for fmha's own order of axes.
+                query, key, value = map(scaled.dequantized, (query, key, value))
+            plain = scaled.unpacked(query, key, value, output_dtype, keywords, is_partial)
+            wanted = axes, wants_lse, is_partial, keys_after
+            return attend(*plain[:3], attn_bias, p, scale, op, *plain[3:], *wanted)
         if axes:
             q, k, v, bias = in_rank_five(query, key, value, attn_bias, axes)
             out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, 0, wants_lse)

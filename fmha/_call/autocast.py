@@ -26,7 +26,7 @@ def cast_inputs(
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, is_key: bool = False) -> torch.Tensor:
     if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor
-    if is_key and is_float8(tensor):  # These are codes, which ops widen as they read them.
+    if is_float8(tensor):  # These are codes, which mean nothing without their scale.
         return tensor
     # A plain cast stores an expanded head once for each repeat.
     if not (is_key and is_expanded(tensor)) or torch._C._are_functorch_transforms_active():

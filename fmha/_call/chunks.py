@@ -78,10 +78,11 @@ class Chunk(NamedTuple):
 
         return float8.moved(x, copied)
 
-    def scale(self, x: Tensor, cache: Tensor) -> Tensor:
+    def scale(self, x: Tensor, cache: Tensor, block: int | None) -> Tensor:
         """That of a float8 `cache`, to go with its `keys`."""
         if self.rows is None or x.ndim == 0 or x.shape[:2] == (1, 1):
             return x
+        x = float8.by_row(x, cache.shape[1], block)
         return self.keys(x.expand(*cache.shape[:2], *x.shape[2:]))
 
     def _has_page_axis(self, x: Tensor) -> bool:
@@ -136,7 +137,7 @@ def placed(request: Request, tensors: Tensors, after: KeysAfter) -> tuple[Chunk,
     moved.update({name: chunk.keys(moved[name]) for name in SCALE_SHIFT_TENSORS if name in moved})
     for name in float8.SCALE_TENSORS:
         if name in moved:
-            moved[name] = chunk.scale(moved[name], tensors[name[0]])
+            moved[name] = chunk.scale(moved[name], tensors[name[0]], request.scale_block)
     layout = None if chunk.mask.layout is None else chunk.mask.layout.form
     request = request._replace(band=chunk.mask.band, layout=layout)
     return chunk, request, {**moved, **chunk.mask.tensors()}

@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
 from fmha._call import flops, mapping, operators, repeats, second_order
+from fmha._call.lowering import RESULT_TENSORS
 from fmha._call.operators import DIRECTIONS, TWICE_DIFFERENTIATED, Operator
 from fmha._call.schema import from_arguments
 from fmha._spec.memory import savable
@@ -22,9 +23,30 @@ from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
 from fmha._spec.scores import MODIFIERS
 from fmha._spec.validation import refuse_forward_mode
+from fmha.dispatch._overrides import without_float8_forward
 
 Tensor = torch.Tensor
 _Head = tuple[Request, tuple[str, ...]]
+
+
+def without_float8(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
+    """The backward of a call with a `precision`, as that of the same call without one.
+
+    The LSE of FP8 products does not fit the scores that a backward op computes: where those are
+    large, its weights would be far off, or overflow. So the forward is repeated without FP8. That
+    is no step of the backward's plan, since sinks and second derivatives read its results too.
+    """
+    if request.precision is None:
+        return request, tensors
+    forward = request.forward
+    request = request._replace(
+        precision=None,
+        forward=None if forward and forward.SUPPORTS_FLOAT8_QUERY else forward,
+        overrides=without_float8_forward(request.overrides),
+    )
+    inputs = {name: x for name, x in tensors.items() if name not in RESULT_TENSORS}
+    out, lse = operators.attention(request._replace(output_dtype=tensors["out"].dtype), inputs)
+    return request, tensors | {"out": out, "lse": lse}
 
 
 def input_gradients(ctx: Any, request: Request, tensors: Tensors) -> Tensors:
@@ -84,6 +106,7 @@ class FmhaAttentionOperator(_OperatorFunction):
         if grad_lse is not None:
             tensors["grad_lse"] = grad_lse
         request = ctx.request._replace(needs_gradient=True, needs_bias_grad=bool(needs.get("bias")))
+        request, tensors = without_float8(request, tensors)
         is_owed = any(map(needs.get, ("q", "k", "v", "bias")))
         return by_argument(ctx, input_gradients(ctx, request, tensors) if is_owed else {}, tensors)
 

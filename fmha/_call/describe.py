@@ -10,7 +10,7 @@ import torch
 
 from fmha._call.schema import as_number_tensor
 from fmha._spec import float8
-from fmha._spec.float8 import SCALE_TENSORS
+from fmha._spec.float8 import ALL_SCALES
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, check_scale_shift
 from fmha._spec.problem import Tensors
 from fmha._spec.request import LENGTH_FIRST, Request
@@ -24,7 +24,7 @@ from fmha.dispatch._registry import split_ops
 
 Tensor = torch.Tensor
 _NO_MASK = None, None
-_CACHE_KEYWORDS = ("fp8_scale_shift", *SCALE_TENSORS)
+_FORMAT_KEYWORDS = ("fp8_scale_shift", *ALL_SCALES, *float8.OPTIONS)
 # The forward and the backward op, or else a rule; then a `Request` from `numbers` to `bias_type`.
 Sorted = tuple[Any, Any, str | Settings | None, Any, Any, Any, bool, type]
 
@@ -43,7 +43,7 @@ def describe(
     lowers: bool = False,
     may_pad: bool = False,
 ) -> tuple[Request, Tensors]:
-    """`keywords` are the score modifiers and a cache's scales. See `sort` for the last two."""
+    """`keywords` are the score modifiers and those of formats. See `sort` for the last two."""
     tensors: Tensors = {"q": query, "k": key, "v": value}
     rest = sort(attn_bias, op, keywords, tensors, LENGTH_FIRST, lowers, may_pad)
     options = p, scale, output_dtype, is_partial, True, LENGTH_FIRST, rest
@@ -97,10 +97,13 @@ def request_of(
     forward, backward, rule, numbers, band, layout, is_lowered, bias_type = rest
     overrides = state.text if rule is None else with_rule(state.text, rule)
     trained = [name for name, x in tensors.items() if torch.is_grad_enabled() and x.requires_grad]
+    options = {name: x for name, x in numbers if name in float8.OPTIONS}
+    numbers = tuple((name, x) for name, x in numbers if name not in options)
     return Request(
         python_number(p), python_number(scale), output_dtype, is_partial, forward, backward,
         overrides, numbers, band, layout, is_lowered, bias_type, axes,
         needs_gradient=bool(trained), needs_bias_grad="bias" in trained, wants_lse=wants_lse,
+        **options,
     )  # fmt: skip
 
 
@@ -110,7 +113,7 @@ def _sort_keywords(
     """Puts those that are tensors into `tensors`, and returns the others."""
     numbers = []
     for name, given in keywords.items():
-        if name not in MODIFIERS and name not in _CACHE_KEYWORDS:
+        if name not in MODIFIERS and name not in _FORMAT_KEYWORDS:
             known = ", ".join(MODIFIERS)
             raise TypeError(f"{name} is no argument of this call; the score modifiers are {known}.")
         if given is None:
@@ -121,7 +124,9 @@ def _sort_keywords(
                 check_tensors(tensors["q"], tensors["k"], tensors["v"], page_size_of(attn_bias))
                 check_scale_shift(given, tensors["q"], tensors["k"], tensors["v"])
             tensors[SCALE_SHIFT_TENSORS[0]], tensors[SCALE_SHIFT_TENSORS[1]] = given
-        elif name in SCALE_TENSORS:
+        elif name in float8.OPTIONS:
+            numbers.append((name, float8.checked_option(name, given)))
+        elif name in ALL_SCALES:
             tensors[name] = _scale_tensor(name, given, tensors["q"], tensors["k"])
         elif MODIFIERS[name].is_tensor and isinstance(given, Tensor):
             tensors[name] = given

@@ -86,6 +86,8 @@ class FmhaAttention(torch.autograd.Function):
         if forward_ad._current_level >= 0:
             _refuse_tangents(grad_out, grad_lse)
         request = ctx.request
+        if request.precision is not None:
+            return _gradients_by_operator(ctx, tensors)
         if ctx.repeats and repeats.sums_suffice(ctx):
             request = request._replace(per_head=False)
         records_graph, has_modes = _is_grad_enabled(), _count_modes()
@@ -163,9 +165,9 @@ def _gradients(ctx: Any, request: Request, tensors: Tensors, plan: plans.Plan | 
 def _gradients_by_operator(ctx: Any, tensors: Tensors) -> tuple[Tensor | None, ...]:
     """Through the operator, which torch can map, differentiate and unwrap the tensors of."""
     request, standard = in_standard_form(ctx.request, tensors)
-    results = derivatives.input_gradients(
-        ctx, request._replace(forward=request.chosen[0]), standard
-    )
+    request = request._replace(forward=request.chosen[0])
+    request, standard = derivatives.without_float8(request, standard)
+    results = derivatives.input_gradients(ctx, request, standard)
     if axes := ctx.request.axes:
         results = {n: flat_heads.from_rank_five(n, x, axes, tensors) for n, x in results.items()}
     if "dbias" in results:

@@ -15,7 +15,7 @@ from fmha._ops.capability import Question
 from fmha._ops.xformers.inputs import Inputs, InputsFp8
 from fmha._ops.xformers.rebuild import rebuild_bias
 from fmha._spec import flat_heads
-from fmha._spec.float8 import SCALE_TENSORS
+from fmha._spec.float8 import ALL_SCALES
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, kernel_output_dtype, lse_dtype
 from fmha._spec.geometry import Geometry, cache_rows
 from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, MaskSpec, Tiles
@@ -94,8 +94,9 @@ def inputs_of(request: Request, tensors: Tensors, origin: Origin) -> Inputs:
         check_types(query, key, value)
         query, key, value, origin = in_rank_five(query, key, value, origin, request.axes)
     arguments = query, key, value, without_causal_bias(origin, query, key), *request[:4]
-    named = tensors.keys() & (*MODIFIERS, *SCALE_TENSORS)
+    named = tensors.keys() & (*MODIFIERS, *ALL_SCALES)
     keywords = dict(request.numbers) | {name: tensors[name] for name in named}
+    keywords.update(scale_block=request.scale_block, precision=request.precision)
     if SCALE_SHIFT_TENSORS[0] in tensors:
         return InputsFp8(*arguments, *map(tensors.get, SCALE_SHIFT_TENSORS), **keywords)
     return Inputs(*arguments, **keywords)

@@ -73,7 +73,7 @@ def runnable(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
         number = float(tensors.pop(name))
         changed: Any = {"numbers": tuple((dict(request.numbers) | {name: number}).items())}
         request = request._replace(**changed if name in MODIFIERS else {name: number})
-    for name in tensors.keys() & float8.SCALE_TENSORS:
+    for name in tensors.keys() & float8.ALL_SCALES:
         tensors[name] = float8.on_device(name, tensors[name], tensors["k"].device)
     if request.layout is not None and tensors["q_start"].is_cpu:
         layout: Any = MaskSpec.of(None, request.layout, tensors).layout

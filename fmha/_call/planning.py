@@ -14,9 +14,10 @@ from fmha._ops.capability import Question
 from fmha._ops.draft import Draft, Step
 from fmha._ops.xformers import adapter
 from fmha._ops.xformers.inputs import Context
+from fmha._spec import widening
 from fmha._spec.constants import constant
 from fmha._spec.dropout import draw_seed
-from fmha._spec.float8 import SCALE_TENSORS
+from fmha._spec.float8 import ALL_SCALES, SCALE_TENSORS
 from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import Heads
 from fmha._spec.mask import MaskPart, Tiles
@@ -66,7 +67,11 @@ def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
     if not request.is_backward:
         warn_of_fallback(selection, decision)
         backward_request = request._replace(
-            is_backward=True, chosen=ops, per_head=True, has_packed_lse=op.VARLEN_LSE_PACKED
+            precision=request.precision if op.SUPPORTS_FLOAT8_QUERY else None,
+            is_backward=True,
+            chosen=ops,
+            per_head=True,
+            has_packed_lse=op.VARLEN_LSE_PACKED,
         )
     device = question.problem.q.device
     has_choice = device.type == "cuda" and torch.cuda.device_count() > 1
@@ -110,6 +115,8 @@ def _add_forward_steps(
     plan: Plan, lowering: Lowering, question: Question, tensors: Tensors
 ) -> None:
     op, problem, (request, geometry, dtype) = plan.op, question.problem, lowering
+    if not op.SUPPORTS_FLOAT8_QUERY:
+        problem = widening.with_wide_options(problem)
     shapes = {"out": geometry.out_shape}
     if request.wants_lse or request.needs_gradient or problem.sinks is not None:
         shapes["lse"] = geometry.lse_shape
@@ -126,7 +133,7 @@ def _add_forward_steps(
     if problem.p and "seed" not in tensors:
         plan.steps.append(_seeding(op, problem.q.device))
         tensors["seed"] = problem.q.new_empty(1, dtype=torch.int64)
-    if problem.k_scale is not None and (absent := set(SCALE_TENSORS) - tensors.keys()):
+    if absent := (problem.tensors().keys() & ALL_SCALES) - tensors.keys():
         plan.steps.append(add_ones := _adding_ones(absent, problem.q.device))
         add_ones(tensors)
     if _keeps_tiles(plan.decision, problem) and not geometry.is_empty:
@@ -137,6 +144,8 @@ def _add_forward_steps(
     wants_lse = "lse" in shapes or not op._MAY_SKIP_LSE
     problem = problem._replace(seed=tensors.get("seed"), wants_lse=wants_lse)
     draft = _draft(plan, lowering, question.target, tensors, problem)
+    if not op.SUPPORTS_FLOAT8_QUERY:
+        steps.widen(draft, plan.decision._widened, question.problem.scale_block)
     draft.wanted_out_strides = presenter.wanted_out_strides()
     if op._has_plan and not geometry.is_empty:
         op._plan(draft, request.needs_gradient)
@@ -262,9 +271,12 @@ def _adding_sinks(dtype: torch.dtype) -> Step:
 
 def _applying_forward(plan: Plan, lowering: Lowering) -> Step:
     op, backward, (request, geometry, dtype) = plan.op, plan.decision.backward, lowering
+    widened = plan.decision._widened
 
     def step(tensors: Tensors) -> None:
         inputs, layout = lowering.inputs(tensors, tensors["origin"]), lowering.mask(tensors).layout
+        if widened or request.scale_block:
+            inputs = inputs._widened(widened)
         wants_context = request.wants_lse or request.needs_gradient or "sinks" in tensors
         tensors["out"], context = adapter.forward(op, geometry, inputs, wants_context)
         if context is None:

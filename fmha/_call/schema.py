@@ -1,7 +1,8 @@
 """A call as the arguments of a `torch.library` operator, and back.
 
 Exported programs hold these arguments, so their order and meaning are fixed. An option that has no
-place among them travels in the last two: a list of tensors, and their names.
+place among them travels in the last two: a list of tensors, and their names. One that is a
+constant of the graph has no tensor, and follows those names as ``name=value``.
 """
 
 from collections.abc import Sequence
@@ -39,6 +40,11 @@ def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()
     softcap = numbers.pop("softcap", None)
     others = {name: x for name, x in tensors.items() if name not in (*leading, *_TENSORS)}
     others.update({name: as_number_tensor(x) for name, x in numbers.items() if name not in others})
+    names = list(others)
+    if request.scale_block is not None:
+        names.append(f"scale_block={request.scale_block}")
+    if request.precision is not None:
+        names.append(f"precision={request.precision}")
     reaches = (
         [] if band is None else [_UNBOUNDED if x is None else x for x in (band.left, band.right)]
     )
@@ -53,7 +59,7 @@ def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()
         *(request.needs_gradient, request.needs_bias_grad),
         *["" if op is None else op._key for op in (request.forward, request.backward)],
         request.overrides,
-        *((list(others.values()), ",".join(others)) if others else ()),
+        *((list(others.values()) or None, ",".join(names)) if names else ()),
     ]
 
 
@@ -77,8 +83,11 @@ def from_arguments(
     (extents, reaches, kind, p, scale, softcap, output_dtype, is_partial, needs_gradient,
      needs_bias_grad, forward, backward, overrides, *others) = arguments[count:]
     # fmt: on
-    if others and others[0]:
-        tensors.update(zip(others[1].split(","), others[0], strict=True))
+    constants = {}
+    if len(others) == 2 and others[1]:
+        names, values = others[1].split(","), others[0] or ()
+        tensors.update(zip(names[: len(values)], values, strict=True))
+        constants = dict(name.split("=") for name in names[len(values) :])
     band = layout = None
     if reaches:
         left, right, bottom_right = reaches
@@ -99,6 +108,8 @@ def from_arguments(
         needs_bias_grad=needs_bias_grad,
         # A backward that names its forward may follow an eager one, whose dropout no graph carried.
         is_traced=not (leading and forward),
+        scale_block=int(constants["scale_block"]) if "scale_block" in constants else None,
+        precision=constants.get("precision"),
         is_backward=bool(leading),
         chosen=(ops[0] if leading else None, None),
         per_head=bool(leading),

@@ -38,8 +38,11 @@ def attend(
         return _attend_by_shard(request, tensors, keys_after)
     request, tensors = checked(request, tensors)
     query = tensors["q"]
+    if float8.is_float8(query):
+        if request.needs_gradient:
+            float8.refuse_gradient(query.dtype)
     # Under vmap a tensor does not tell whether the one that it wraps requires grad.
-    if torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
+    elif torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
         request = request._replace(needs_gradient=True)
     chunk = None
     if keys_after is not None:
@@ -70,7 +73,7 @@ def _attend_by_shard(
         return attend(request, local, local.pop("keys_after", keys_after))
 
     standard = checked(request, tensors.copy())[1]
-    tensors = tensors | {name: standard[name] for name in float8.SCALE_TENSORS if name in standard}
+    tensors = tensors | {name: standard[name] for name in float8.ALL_SCALES if name in standard}
     shape, size = tensors["q"].shape, output_size(tensors["q"], tensors["v"])
     results = {"out": (*shape[:-1], size), "lse": (shape[0], *(shape[2:-1] or (1,)), shape[1])}
     out, lse = sharded.locally(run, request, sharded.by_head(tensors, keys_after), results)
@@ -83,7 +86,8 @@ def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
     if torch.compiler.is_compiling() and forward_ad._current_level >= 0:
         validation.refuse_forward_mode()
     query, key, value = tensors["q"], tensors["k"], tensors["v"]
-    validation.check_tensors(query, key, value, request.layout.page_size if request.layout else 0)
+    page_size = request.layout.page_size if request.layout else 0
+    validation.check_tensors(query, key, value, page_size)
     scores = {name: x for name, x in tensors.items() if name in MODIFIERS}
     numbers = {"p": request.p, "scale": request.scale, **dict(request.numbers)}
     for name, number in list(numbers.items()):
@@ -94,9 +98,10 @@ def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
     check_scores({**numbers, **scores}, query, MaskSpec.of(None, request.layout, tensors).layout)
     if SCALE_SHIFT_TENSORS[0] in tensors:
         check_scale_shift([tensors[name] for name in SCALE_SHIFT_TENSORS], query, key, value)
-    for name in float8.SCALE_TENSORS:
+    float8.check_block(request.scale_block, query, key, page_size)
+    for name in float8.ALL_SCALES:
         if name in tensors:
-            float8.check_scale(name, tensors[name], tensors[name[0]])
+            float8.check_scale(name, tensors[name], tensors[name[0]], request.scale_block)
             if tensors[name].ndim:  # The operator takes rank 0, or that of the cache's rows.
                 tensors[name] = float8.broadcastable(tensors[name], tensors[name[0]].shape)
     for name, x in scores.items():

@@ -7,13 +7,11 @@ import torch
 
 from fmha import attn_bias as biases
 from fmha._cli import _options
-from fmha._spec.float8 import FLOAT8_DTYPES, SCALE_TENSORS
-from fmha._spec.formats import dtype_name
+from fmha._spec.float8 import SCALE_TENSORS
 from fmha.attn_bias._positions import INT32_MAX
 from fmha.attn_bias._varlen import VarlenBias
 
 Tensor = torch.Tensor
-_FLOAT8 = {dtype_name(dtype): dtype for dtype in FLOAT8_DTYPES}
 _ELEMENTS_IN_WORD = {"fp8": 4, "int4": 8}
 
 
@@ -25,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache-lengths", type=sizes, metavar="L,L,...", help="each one's keys, or one for all")
     add("--query-lengths", type=sizes, metavar="L,L,...", help="each one's queries (default: M)")
     add("--shared-prefix", type=size, metavar="N", help="all have the same first N tokens' pages")
-    add("--cache-format", choices=[*_FLOAT8, *_ELEMENTS_IN_WORD], help="the last two are int32")
+    add(
+        "--cache-format",
+        choices=[*_options.FLOAT8, *_ELEMENTS_IN_WORD],
+        help="the last two are int32",
+    )
     add("--cache-scale", choices=("tensor", "head", "row"), help="of float8 (default: tensor)")
     add("--latent-value", type=size, metavar="KV", help="the value is the key's first KV columns")
 
@@ -106,15 +108,15 @@ def formatted(
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """The key and the value as the cache holds them, and the keywords with their scales."""
     name, columns, size = arguments.cache_format, arguments.latent_value, key.shape[-1]
-    if arguments.cache_scale and name not in _FLOAT8:
+    if arguments.cache_scale and name not in _options.FLOAT8:
         raise ValueError("--cache-scale is for a float8 cache; give --cache-format float8_e4m3fn.")
     if columns is not None and (arguments.value_size is not None or name in _ELEMENTS_IN_WORD):
         raise ValueError("--latent-value goes with neither --value-size nor an int32 format.")
     if columns is not None and not 0 < columns <= size:
         raise ValueError(f"--latent-value is {columns}; it must be from 1 to K, {size}.")
     scales: dict[str, Any] = {}
-    if name in _FLOAT8:
-        key, value = key.to(_FLOAT8[name]), value.to(_FLOAT8[name])
+    if name in _options.FLOAT8:
+        key, value = key.to(_options.FLOAT8[name]), value.to(_options.FLOAT8[name])
         shape = {"head": key.shape[2:-1], "row": key.shape[:-1]}.get(arguments.cache_scale, ())
         scales = dict.fromkeys(SCALE_TENSORS, key.new_empty(shape, dtype=torch.float32))
     elif name is not None:

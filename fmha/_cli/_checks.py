@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fmha import attn_bias
+from fmha._api import measure
 from fmha._api.attention import memory_efficient_attention
 from fmha._api.explain import explain
 from fmha._ops.base import AttentionOpBase
 from fmha._ops.xformers.inputs import bias_tensor
 from fmha._spec import dropout
+from fmha._spec.float8 import ALL_SCALES, WIDE_DTYPE, is_float8, working_dtype
 from fmha.attn_bias._base import Bias
 from fmha.dispatch._registry import Backend
 
@@ -21,6 +23,7 @@ Tensor = torch.Tensor
 # kernels round once; float32 also rounds at each step of its sums.
 _FLOOR = {torch.float16: 2, torch.bfloat16: 2, torch.float32: 16}
 _GROUPS, _HEADS, _SIZE = 2, 2, 64
+_BLOCK = 128  # Tokens that share a scale.
 _SEED = 0
 
 
@@ -60,6 +63,13 @@ CASES = (
         "bfloat16", lambda device: attn_bias.LowerTriangularMask(), dtype=torch.bfloat16, size=128
     ),
     Case("float32", lambda device: attn_bias.LowerTriangularMask(), dtype=torch.float32),
+    Case(
+        "float8",
+        lambda device: attn_bias.LowerTriangularMask(),
+        dtype=torch.float8_e4m3fn,
+        size=128,
+        trains=False,
+    ),
     Case("decoding", queries=1, keys=1500, trains=False),
     Case("paged cache", _pages, batch=1, queries=3, keys=24 * 64, trains=False),
 )
@@ -95,7 +105,8 @@ def _check(backend: Backend, case: Case, device: torch.device) -> Outcome:
     for leaf in leaves:
         leaf.requires_grad_(trains)
     q, k, v = leaves[:3]
-    decision = explain(q, k, v, bias, case.p, op=op)
+    options = _float8_options(backend, q, k)
+    decision = explain(q, k, v, bias, case.p, op=op, **options)
     if decision.forward is None:
         return Outcome("skipped", "; ".join(decision.candidates[0].reasons))
     if case.p and decision.forward.DROPOUT_GENERATOR != AttentionOpBase.DROPOUT_GENERATOR:
@@ -107,21 +118,43 @@ def _check(backend: Backend, case: Case, device: torch.device) -> Outcome:
 
     with torch.set_grad_enabled(decision.backward is not None):
         torch.manual_seed(_SEED)
-        found = results(memory_efficient_attention(q, k, v, bias, case.p, op=op), leaves)
+        found = results(memory_efficient_attention(q, k, v, bias, case.p, op=op, **options), leaves)
         wide = [x.detach().double().requires_grad_() for x in leaves]
+        if is_float8(q):
+            scales = (options[name].repeat_interleave(_BLOCK, 1) for name in ALL_SCALES)
+            wide = [
+                x * each[:, : x.shape[1], ..., None] for x, each in zip(wide, scales, strict=True)
+            ]
+            leaves = [x.to(WIDE_DTYPE) for x in wide]
         exact, plain = (results(_by_definition(x, bias, case.p), x) for x in (wide, leaves))
     shares = {}
     for name, ours, theirs, truth in zip(
         ("out", "dq", "dk", "dv", "dbias"), found, plain, exact, strict=False
     ):
-        floor = _FLOOR[case.dtype] * torch.finfo(case.dtype).eps * truth.abs().max()
+        dtype = working_dtype(case.dtype)
+        floor = _FLOOR[dtype] * torch.finfo(dtype).eps * truth.abs().max()
         share = float((ours - truth).abs().max() / (2 * (theirs - truth).abs().max() + floor))
+        if name == "out" and case.dtype in decision.forward.ERROR_L2:
+            share = measure.l2_error(ours, truth) / decision.forward.ERROR_L2[case.dtype]
         shares[name] = math.inf if math.isnan(share) else share
     if wrong := [
         f"{name} errs by {x:.3g} times what is allowed" for name, x in shares.items() if x > 1
     ]:
         return Outcome("FAILED", "; ".join(wrong))
     return Outcome("passed", ", ".join(shares), max(shares.values()))
+
+
+def _float8_options(backend: Backend, q: Tensor, k: Tensor) -> dict[str, Any]:
+    """Scales for float8 inputs. From wider ones, an op with FP8 products is allowed to use them."""
+    if not is_float8(q):
+        return (
+            {"precision": "fp8"}
+            if backend.forward and backend.forward.SUPPORTS_FLOAT8_QUERY
+            else {}
+        )
+    shapes = [(x.shape[0], -(-x.shape[1] // _BLOCK), *x.shape[2:-1]) for x in (q, k, k)]
+    scales = [0.5 + torch.rand(shape, device=q.device) for shape in shapes]
+    return dict(zip(ALL_SCALES, scales, strict=True)) | {"scale_block": _BLOCK}
 
 
 def _by_definition(inputs: list[Tensor], bias: Bias, p: float) -> Tensor:

@@ -2,11 +2,13 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from fmha._ops.capability import hardware_reasons
+from fmha._spec.float8 import FLOAT8_DTYPES
+from fmha._spec.formats import dtype_name
 from fmha._spec.target import default_device, target_of
 from fmha.dispatch import _registry
 
@@ -14,6 +16,7 @@ _SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64"
 DTYPES = {
     name: getattr(torch, full) for short, full in _SHORT_NAMES.items() for name in (full, short)
 }
+FLOAT8 = {dtype_name(dtype): dtype for dtype in FLOAT8_DTYPES}
 _MOST_ELEMENTS = 2**60  # At 8 bytes each, torch can no longer count them.
 
 
@@ -36,13 +39,17 @@ def sizes(text: str) -> list[int]:
     return [size(part) for part in text.strip("[]() ").replace("x", ",").split(",")]
 
 
-def add_tensors(parser: argparse.ArgumentParser, shape_help: str) -> None:
-    add = parser.add_argument_group("tensors").add_argument
+def add_tensors(
+    parser: argparse.ArgumentParser, shape_help: str, dtypes: Collection[str] = DTYPES
+) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("tensors")
+    add = group.add_argument
     add("--shape", type=sizes, help=shape_help)
     add("--keys", type=size, metavar="N", help="the number of keys (default: M)")
     add("--kv-heads", type=size, metavar="G", help="share this many key/value heads among the H")
     add("--value-size", type=size, metavar="KV", help="the value's head size (default: K)")
-    add("--dtype", choices=DTYPES, metavar="DTYPE", help="such as bfloat16, a GPU's default")
+    add("--dtype", choices=dtypes, metavar="DTYPE", help="such as bfloat16, a GPU's default")
+    return group
 
 
 def add_mask(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -5,6 +5,7 @@ options, every variant is built.
 
 examples:
   python -m fmha build --dtype bfloat16 --head-size 64 128 --no-dropout
+  python -m fmha build --dtype float8_e4m3fn --head-size 128
   python -m fmha build --from-record records/
   FMHA_CACHE_DIR=/opt/fmha python -m fmha build --target sm90
   python -m fmha build --target gfx942 --backend ck
@@ -23,6 +24,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from fmha._spec.float8 import FLOAT8_DTYPES
 from fmha._spec.target import (
     Target,
     default_device,
@@ -35,7 +37,9 @@ from fmha.dispatch import _registry
 from fmha.native import BuildError, _cache
 from fmha.native._compile import BuildScope, Unit
 
-_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_DTYPES = {
+    name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float8_e4m3fn")
+}
 _TARGET_WITHOUT_GPU = "sm90"
 # Its kernels repeat the work of others, so they are built only when it is named.
 _FORCED_ONLY = "cutlass_sm80"
@@ -119,6 +123,12 @@ def _units(arguments: argparse.Namespace) -> list[Unit]:
             raise ValueError("--backend does not apply to --c-library; leave it out")
         if arguments.c_library.is_dir():
             raise ValueError(f"--c-library is {arguments.c_library}, a folder; name a file")
+        # The C interface has no FP8.
+        selection = selection._replace(
+            dtypes=[x for x in selection.dtypes if x not in FLOAT8_DTYPES]
+        )
+        if not selection.dtypes:
+            raise ValueError("--c-library has no float8 kernels; give another --dtype")
         return _c_library.units(target, selection, backward=not arguments.forward_only)
     native = _native_backends(arguments.forward_only)
     for name in arguments.backend or ():

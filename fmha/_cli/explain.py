@@ -6,23 +6,28 @@ examples:
   python -m fmha explain --shape 4,4096,16,128 --causal --backward
   python -m fmha explain --shape 1,8192,32,128 --kv-heads 8 --documents 5000,3192 --target sm80
   python -m fmha explain --shape 64,1,32,128 --kv-heads 8 --keys 4096 --page-size 16 --causal
+  python -m fmha explain --shape 1,16384,16,128 --dtype float8_e4m3fn --scale-block 128
 """
 
 import argparse
 import json
+from typing import Any
 
 import torch
 
 from fmha import attn_bias as biases
 from fmha._api.explain import explain
 from fmha._cli import _caches, _options
+from fmha._spec.float8 import is_float8, working_dtype
 from fmha.attn_bias._base import Bias
+
+_DTYPES = _options.DTYPES | _options.FLOAT8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _options.add_tensors(
-        parser, "the query's: B,M,H,K or B,M,K or B,M,G,H,K (default: %(default)s)"
-    )
+    shape_help = "the query's: B,M,H,K or B,M,K or B,M,G,H,K (default: %(default)s)"
+    add = _options.add_tensors(parser, shape_help, _DTYPES).add_argument
+    add("--scale-block", type=_options.size, metavar="T", help="float8 has a scale every T tokens")
     parser.set_defaults(shape="1,4096,16,128", dtype="bfloat16")
     add = _options.add_mask(parser).add_argument
     add("--bias", choices=("fixed", "trainable", "bool"), help="a tensor with an entry a score")
@@ -38,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sinks", action="store_true", help="each head has an attention sink")
     add("--partial", action="store_true", help="partial attention, for a later merge")
     add("--deterministic", action="store_true", help="as torch.use_deterministic_algorithms(True)")
+    add("--precision", choices=("fp8",), help="16-bit inputs may be rounded to it")
     add("--op", metavar="BACKEND", help="force this backend")
 
     parser.add_argument("--target", help="answer for another machine: sm80, gfx942, cpu, ...")
@@ -53,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         bias = _positional_bias(arguments)
     bias = _with_tensors(bias, arguments, query, key)
     key, value, scales = _caches.formatted(arguments, key, value)
+    if arguments.scale_block is not None:
+        scales |= _block_scales(arguments, {"q": query, "k": key, "v": value})
     trains = arguments.backward or arguments.bias == "trainable"
     for_each_head = query.new_empty(query.shape[2:-1], dtype=torch.float32)
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -70,6 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             softcap=arguments.softcap,
             alibi_slopes=for_each_head if arguments.alibi else None,
             sinks=for_each_head if arguments.sinks else None,
+            precision=arguments.precision,
             is_partial=arguments.partial,
             needs_gradient=trains,
             **scales,
@@ -99,10 +108,21 @@ def _tensors(arguments: argparse.Namespace) -> list[torch.Tensor]:
     for name, shape in zip(("query", "key", "value"), shapes, strict=True):
         _options.check_size(name, shape)
     _options.check_size("the output", (*shapes[0][:-1], value_size))
-    return [
-        torch.empty(shape, dtype=_options.DTYPES[arguments.dtype], device="meta")
-        for shape in shapes
-    ]
+    return [torch.empty(shape, dtype=_DTYPES[arguments.dtype], device="meta") for shape in shapes]
+
+
+def _block_scales(
+    arguments: argparse.Namespace, tensors: dict[str, torch.Tensor]
+) -> dict[str, Any]:
+    block = arguments.scale_block
+    if block == 0 or arguments.cache_scale:
+        raise ValueError("--scale-block must be at least 1, and does not go with --cache-scale.")
+    shapes = {n: (x.shape[0], -(-x.shape[1] // block), *x.shape[2:-1]) for n, x in tensors.items()}
+    return {"scale_block": block} | {
+        f"{name}_scale": x.new_empty(shapes[name], dtype=torch.float32)
+        for name, x in tensors.items()
+        if is_float8(x)
+    }
 
 
 def _with_tensors(
@@ -122,7 +142,7 @@ def _with_tensors(
     is_mask = arguments.bias == "bool"
     tensor = query.new_empty(
         scores,
-        dtype=torch.bool if is_mask else query.dtype,
+        dtype=torch.bool if is_mask else working_dtype(query.dtype),
         requires_grad=arguments.bias == "trainable",
     )
     if bias is None:

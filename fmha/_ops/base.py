@@ -8,7 +8,7 @@ An op implements one of three methods, and inherits the others in terms of it:
 """
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -91,6 +91,11 @@ class AttentionFwOpBase(AttentionOpBase):
     # Its reasons for a few queries do not depend on the exact number of keys, so one plan may serve
     # a growing cache. A subclass does not inherit this promise.
     _TAKES_ANY_KEY_LENGTH: ClassVar[bool] = False
+    # The op that is tried first where this one is forced on a call that asks for FP8.
+    _FLOAT8_TWIN: ClassVar[Any] = None
+    # For an op with FP8 products, by the query's dtype: the most that its output may err on normal
+    # inputs, as a share of that output's L2 norm.
+    ERROR_L2: ClassVar[Mapping[torch.dtype, float]] = {}
     ERROR_ATOL = {torch.float32: 3e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}  # noqa: RUF012
     ERROR_RTOL = {torch.float32: 2e-5, torch.float16: 4e-4, torch.bfloat16: 5e-3}  # noqa: RUF012
 

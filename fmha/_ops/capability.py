@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from fmha._spec.cost import Estimate
+from fmha._spec.float8 import working_dtype
 from fmha._spec.formats import dtype_name, is_quantized, output_size
 from fmha._spec.mask import MaskPart
 from fmha._spec.pages import has_page_axis, key_rows
@@ -108,6 +109,7 @@ class Capabilities:
         if problem.k_scale is not None and not cls.SUPPORTS_FLOAT8_KV:
             found, needed = dtype_name(problem.k.dtype), dtype_name(problem.q.dtype)
             yield f"key and value are {found}; needs {needed}"
+        yield from float8_reasons(cls, problem)
         if has_page_axis(problem) and not cls.SUPPORTS_PAGE_AXIS:
             yield "the cache's pages have a stride of their own; needs them end to end"
 
@@ -161,6 +163,14 @@ def declared_reasons(op: type[Capabilities], question: Question) -> list[str]:
     return list(dict.fromkeys(reasons))
 
 
+def float8_reasons(op: type[Capabilities], problem: Problem) -> Iterator[str]:
+    """The dispatcher meets these only in a backward op: for a forward op it widens the call."""
+    if problem.q_scale is not None and not op.SUPPORTS_FLOAT8_QUERY:
+        yield "does not support a float8 query"
+    if problem.scale_block > 1 and not op.SUPPORTS_FLOAT8_QUERY:
+        yield f"does not support scales for blocks (scale_block={problem.scale_block})"
+
+
 def modifier_reasons(op: type[Capabilities], problem: Problem) -> Iterator[str]:
     for name, value in scores_of(problem).items():
         modifier = MODIFIERS[name]
@@ -175,6 +185,7 @@ def _dtype_reasons(op: type[Capabilities], question: Question) -> Iterator[str]:
         yield f"dtype is {dtype_name(dtype)}; needs {either(map(dtype_name, op.SUPPORTED_DTYPES))}"
     if is_quantized(question.problem.k) and not op.SUPPORTS_QUANTIZED_KV:
         yield f"key and value are quantized (int32); needs {dtype_name(dtype)}"
+    dtype = working_dtype(dtype)
     if wanted != dtype and not op.SUPPORTS_OUTPUT_DTYPE and op._DIRECTION == "forward":
         yield f"output dtype is {dtype_name(wanted)}; only writes the query's, {dtype_name(dtype)}"
 

@@ -1,5 +1,6 @@
-"""Steps that many plans share: calling an op's `run`, and preparing sparse masks."""
+"""Steps that many plans share: calling an op's `run`, widening, and preparing sparse masks."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from fmha import _tiles
 from fmha._ops.draft import Draft, Step
+from fmha._spec import widening
 from fmha._spec.formats import lse_dtype, output_size
 from fmha._spec.mask import RANGE_TENSORS, MaskSpec, Ranges
 from fmha._spec.pages import key_rows
@@ -101,6 +103,20 @@ def is_small_row_mask(problem: Problem) -> bool:
     layout, _, dense, bias, _, _ = problem.mask
     is_row = dense is not None and dense.shape[3] == 1 and bias is None and layout is None
     return is_row and problem.q.shape[:-1].numel() * problem.k.shape[1] <= _MOST_SCORES_UNCLASSIFIED
+
+
+def widen(draft: Draft, names: tuple[str, ...], block: int) -> None:
+    """Replaces these float8 inputs by their values, and any scales for blocks by those of rows."""
+
+    def widen_one(name: str) -> None:
+        scale = f"{name}_scale"
+        draft.derive(lambda x, factor: {name: widening.widen(x, factor, block)}, name, scale)
+
+    for name in widening.spread_scales(draft.problem, names):
+        rows = draft.examples[name[0]].shape[1]
+        draft.prepare(name, functools.partial(widening.spread, rows=rows, block=block))
+    for name in names:
+        widen_one(name)
 
 
 def classify(draft: Draft) -> None:

@@ -1,12 +1,13 @@
-"""Caches of a float8 dtype, which names their format: ``real = code * scale``.
+"""Tensors of a float8 dtype, which names their format: ``real = code * scale``.
 
 Dynamo traces the checks.
 """
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -16,8 +17,12 @@ from fmha._spec.scalars import python_number
 
 Tensor = torch.Tensor
 FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+WIDE_DTYPE = torch.bfloat16  # It holds every code exactly, and has the range of any scale.
 SCALE_TENSORS = ("k_scale", "v_scale")
+ALL_SCALES = ("q_scale", *SCALE_TENSORS)
+OPTIONS = ("scale_block", "precision")  # The keywords that are no tensors.
 Scale = float | Tensor
+Precision = Literal["fp8"]
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -25,9 +30,9 @@ def is_float8(x: Tensor) -> bool:
     return x.dtype in FLOAT8_DTYPES
 
 
-def is_scaled(query: Tensor, key: Tensor) -> bool:
-    """Whether the call has a float8 cache. One that is float8 throughout is another op's affair."""
-    return key.dtype in FLOAT8_DTYPES and query.dtype not in FLOAT8_DTYPES
+def working_dtype(query: torch.dtype) -> torch.dtype:
+    """What stands for the query's dtype in an output or a bias."""
+    return WIDE_DTYPE if query in FLOAT8_DTYPES else query
 
 
 def moved(x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
@@ -36,14 +41,53 @@ def moved(x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def check_is_scaled(name: str, query: Tensor, key: Tensor) -> None:
-    if not is_scaled(query, key):
+    if name == "q_scale" and not is_float8(query):
         raise ValueError(
-            f"{name} is for a float8 key and value under a wider query, but key is {key.dtype} and "
-            f"query {query.dtype}. Leave it out."
+            f"q_scale is for a float8 query, but query is {query.dtype}. Leave it out; to have "
+            "wider inputs quantized, pass precision='fp8'."
+        )
+    if name != "q_scale" and not is_float8(key):
+        raise ValueError(
+            f"{name} is for a float8 key and value, but key is {key.dtype}. Leave it out."
         )
 
 
-def check_scale(name: str, scale: object, cache: Tensor) -> None:
+def checked_option(name: str, given: Any) -> Any:
+    """One of `OPTIONS` that is not None, as a `Request` holds it."""
+    if name == "precision":
+        if not isinstance(given, str) or given != "fp8":
+            raise ValueError(f"precision is {given!r}; it must be 'fp8', or None for the inputs'.")
+        return given
+    is_integer = isinstance(number := python_number(given), (int, torch.SymInt))
+    if not is_integer or isinstance(number, bool) or number < 1:
+        raise ValueError(
+            f"scale_block is {given!r}; it must be the number of tokens that share a scale, an "
+            "integer of at least 1, or None."
+        )
+    return operator.index(number)  # A graph takes it as a constant.
+
+
+def check_block(block: int | None, query: Tensor, key: Tensor, page_size: int) -> None:
+    if block is None:
+        return
+    check_is_scaled("scale_block", query, key)
+    if page_size:
+        raise ValueError(
+            f"scale_block is {block}, but the mask is paged. Leave it out: with key and value as "
+            "[pages, page_size, ...], a scale of [pages, 1, ...] has an entry for each page."
+        )
+
+
+def refuse_gradient(dtype: torch.dtype) -> NoReturn:
+    raise NotImplementedError(
+        f"A gradient is needed, but query, key and value are {dtype}, which has no backward. Call "
+        "under torch.no_grad(), or train on 16-bit inputs with precision='fp8'."
+    )
+
+
+def check_scale(name: str, scale: object, cache: Tensor, block: int | None = None) -> None:
+    """`cache` is the tensor that it scales, which may be the query too."""
+    owner = "query" if name == "q_scale" else "key" if name == "k_scale" else "value"
     if not isinstance(scale, Tensor):
         check_number(name, python_number(scale))
         return
@@ -51,21 +95,29 @@ def check_scale(name: str, scale: object, cache: Tensor) -> None:
     if not (scale.is_floating_point() and is_at_hand and scale.layout == torch.strided):
         raise ValueError(
             f"{name} is {scale.dtype} on {scale.device}; it must be a number, or a dense "
-            f"floating-point tensor on the cache's device, {cache.device}."
+            f"floating-point tensor on the {owner}'s device, {cache.device}."
         )
     rows, shape = cache.shape[:-1], broadcast_shape(scale.shape, cache.shape)
     forms = f"a number, {list(rows[2:] or (1,))} for its heads, or what broadcasts to {list(rows)}"
     if len(shape) != len(rows):
         raise ValueError(
-            f"{name} is {list(scale.shape)}, but a cache of {list(cache.shape)} needs {forms} and "
-            "has that rank."
+            f"{name} is {list(scale.shape)}, but a {owner} of {list(cache.shape)} needs {forms} "
+            "and has that rank."
         )
     for axis, size in enumerate(shape):
-        if size != 1 and size != rows[axis]:
+        is_blocks = axis == 1 and block is not None and size == (rows[1] + block - 1) // block
+        if size != 1 and size != rows[axis] and not is_blocks:
             raise ValueError(
                 f"{name} is {list(scale.shape)}, which has {size} entries for axis {axis} of a "
-                f"cache of {list(cache.shape)}. It must be {forms}."
+                f"{owner} of {list(cache.shape)}. It must be {forms}."
+                f"{_block_hint(rows[1], block) if axis == 1 else ''}"
             )
+
+
+def _block_hint(rows: int, block: int | None) -> str:
+    if block is None:
+        return " For one entry to a block of tokens, pass scale_block."
+    return f" With scale_block={block}, axis 1 may have {(rows + block - 1) // block} entries."
 
 
 def check_is_number(name: str, number: object) -> None:
@@ -94,6 +146,13 @@ def broadcast_shape(scale: Sequence[int], cache: Sequence[int]) -> tuple[int, ..
 def broadcastable(scale: Tensor, cache: Sequence[int]) -> Tensor:
     """A view of a checked scale that broadcasts to the rows of a cache of this shape."""
     return scale.reshape(broadcast_shape(scale.shape, cache))
+
+
+def by_row(scale: Tensor, rows: int, block: int | None) -> Tensor:
+    """A `broadcastable` scale, with an entry for each row if it had one for each block."""
+    if block is None or scale.ndim == 0 or scale.shape[1] == 1 or scale.shape[1] == rows:
+        return scale
+    return scale.index_select(1, torch.arange(rows, device=scale.device) // block)
 
 
 def varies_within_group(scale: Tensor, cache: Sequence[int]) -> bool:

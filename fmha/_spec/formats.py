@@ -8,6 +8,7 @@ import enum
 
 import torch
 
+from fmha._spec.float8 import FLOAT8_DTYPES, working_dtype
 from fmha._spec.problem import Problem
 
 INT4_GROUPS = (1, 2, 4, 8)
@@ -39,11 +40,16 @@ def output_size(query: torch.Tensor, value: torch.Tensor) -> int:
 def output_dtype_of(
     query: torch.dtype, requested: torch.dtype | None, is_partial: bool
 ) -> torch.dtype:
-    return requested or (lse_dtype(query) if is_partial else query)
+    return requested or (lse_dtype(query) if is_partial else working_dtype(query))
 
 
 def kernel_output_dtype(query: torch.dtype, wanted: torch.dtype) -> torch.dtype:
-    """Kernels write the query's dtype or float32; any other is a cast of the wider."""
+    """Kernels write the query's dtype or float32; any other is a cast of the wider.
+
+    For a float8 query they write either 16-bit dtype.
+    """
+    if query in FLOAT8_DTYPES:
+        return wanted if wanted in (torch.bfloat16, torch.float16) else torch.float32
     return query if query == wanted else lse_dtype(query)
 
 

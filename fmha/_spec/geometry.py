@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -119,7 +119,11 @@ class Geometry(NamedTuple):
         if name in SCALE_SHIFT_TENSORS:
             return self._lower_pages(self._lower_key(x.unsqueeze(-1)).squeeze(3))
         if name in SCALE_TENSORS:
-            return self._lower_pages(self._lower_scale(x, self._cache_shape(name)))
+            cache = self._cache_shape(name)
+            assert self.heads in (_PLAIN, _DISTINCT) or not varies_within_group(x, cache)
+            return self._lower_pages(self._lower_scale(x, cache, self._lower_key))
+        if name == "q_scale":
+            return self._lower_scale(x, self.q_shape, self._lower_query)
         if name in MODIFIERS:
             return MODIFIERS[name].lower(x, *self.groups_and_heads)
         return x
@@ -186,11 +190,19 @@ class Geometry(NamedTuple):
     def _cache_shape(self, scale: str) -> tuple[int, ...]:
         return self.k_shape if scale == "k_scale" else self.v_shape
 
-    def _lower_scale(self, x: torch.Tensor, cache: tuple[int, ...]) -> torch.Tensor:
-        """The rows are expanded last, so that no cast or copy stores their repeats."""
-        assert self.heads in (_PLAIN, _DISTINCT) or not varies_within_group(x, cache)
-        by_head = unexpanded(broadcastable(x, cache)).float().expand(-1, -1, *cache[2:-1])
-        return self._lower_key(by_head.unsqueeze(-1)).squeeze(3).expand(*cache[:2], -1)
+    @staticmethod
+    def _lower_scale(
+        x: torch.Tensor, shape: tuple[int, ...], lower: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """For a tensor of this `shape`, which `lower` lowers. Blocks stay blocks.
+
+        The rows are expanded last, so that no cast or copy stores their repeats.
+        """
+        by_head = unexpanded(broadcastable(x, shape)).float().expand(-1, -1, *shape[2:-1])
+        lowered = lower(by_head.unsqueeze(-1)).squeeze(-1)
+        return lowered.expand(
+            shape[0], shape[1] if lowered.shape[1] == 1 else -1, *lowered.shape[2:]
+        )
 
     def _lower_lse(self, x: torch.Tensor) -> torch.Tensor:
         if self.heads is _GROUPED:

@@ -39,6 +39,8 @@ class Request(NamedTuple):
     needs_bias_grad: bool = False
     wants_lse: bool = True
     is_traced: bool = False  # By torch.compile or a function transform.
+    scale_block: int | None = None
+    precision: str | None = None  # In a backward: the forward's results are those of FP8 products.
     # The rest is for a backward.
     is_backward: bool = False
     chosen: tuple[Any, Any] = (None, None)  # The ops that the forward settled on, if known.

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fmha._spec.float8 import is_scaled
+from fmha._spec.float8 import is_float8
 from fmha._spec.formats import is_quantized
 
 _LAYOUTS = {3: "[B, M, K]", 4: "[B, M, H, K]", 5: "[B, M, G, H, K]"}
@@ -42,7 +42,13 @@ def check_tensors(
             f"{key.device} and {value.device}. Move them with .to(query.device)."
         )
     quantized = is_quantized(key) and is_quantized(value)
-    if is_scaled(query, key) or is_scaled(query, value):
+    _check_unscaled(query, key, value)
+    if is_float8(query) and not query.dtype == key.dtype == value.dtype:
+        raise ValueError(
+            f"query is {query.dtype}, so key and value must be too, but they are {key.dtype} and "
+            f"{value.dtype}. Store all three in one float8 format, or widen the query."
+        )
+    if is_float8(key) or is_float8(value):
         _check_float8(key, value)
     elif not (quantized or query.dtype == key.dtype == value.dtype):
         raise ValueError(
@@ -62,11 +68,15 @@ def _check_float8(key: torch.Tensor, value: torch.Tensor) -> None:
             f"key and value must have one dtype, but have {key.dtype} and {value.dtype}. Store "
             "both in one float8 format, or cast both to the query's dtype."
         )
-    for name, x in (("key", key), ("value", value)):
+
+
+def _check_unscaled(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    """The attention functions have unpacked these by now. An op's own methods do not."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
         if type(x).__name__ == "ScaledTensor":
             raise ValueError(
-                f"{name} is a ScaledTensor, whose scale no op would apply. Pass its data, and its "
-                f"scale as {name[0]}_scale."
+                f"{name} is a ScaledTensor, whose scale would not be applied here. Pass its data, "
+                f"and its scale as {name[0]}_scale, or call memory_efficient_attention."
             )
 
 

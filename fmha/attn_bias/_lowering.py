@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from fmha._spec.addressing import unexpanded
+from fmha._spec.float8 import working_dtype
 from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import cache_rows
 from fmha._spec.mask import Band, LayoutForm, MaskSpec
@@ -113,7 +114,8 @@ def lower_tensor(name: str, x: torch.Tensor, rank: int, dtype: torch.dtype, trai
         return in_rank_five(_broadcast.nonzero_entries(x), rank)
     # Each entry of a trained bias is owed a gradient, even where it repeats another.
     x = x if trains else unexpanded(x)
-    return in_rank_five(x if x.dtype in (torch.float32, dtype) else x.to(lse_dtype(dtype)), rank)
+    is_read = x.dtype in (torch.float32, working_dtype(dtype))
+    return in_rank_five(x if is_read else x.to(lse_dtype(dtype)), rank)
 
 
 def lower(attn_bias: Bias, query: torch.Tensor, key: torch.Tensor) -> MaskSpec:
@@ -134,7 +136,8 @@ def lower(attn_bias: Bias, query: torch.Tensor, key: torch.Tensor) -> MaskSpec:
         )
     if type(attn_bias).materialize is not AttentionBias.materialize:
         # A user's own bias means whatever that method returns.
-        tensor = materialized(attn_bias, score_shape(query, key), query.dtype, query.device)
+        dtype = working_dtype(query.dtype)
+        tensor = materialized(attn_bias, score_shape(query, key), dtype, query.device)
         return MaskSpec(None, None, *_tensor_parts(tensor, query, key))
     if not isinstance(attn_bias, (_BatchedBias, VarlenBias, LaidOut)):
         return _lower_arbitrary(attn_bias, query, key)

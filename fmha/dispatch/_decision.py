@@ -29,6 +29,9 @@ class Decision:
     candidates: list[Candidate]  # In the order tried: forward ops, then backward ops.
     forced_by: str | None = None
     _kernels: tuple[str, ...] = ()  # The names of the native libraries that the two ops load.
+    # For a call that asks for FP8 products and gets none: what happens in their place, and why.
+    without_fp8: str | None = None
+    _widened: tuple[str, ...] = ()  # The float8 inputs that the forward op gets in a wider dtype.
     copies: list[str] = field(default_factory=list)
     workspace_bytes: int = 0
     estimates: dict[type[AttentionOpBase], Estimate] = field(default_factory=dict)  # Of able ops.
@@ -58,6 +61,7 @@ class Decision:
             "forward": self.forward and self.forward.NAME,
             "backward": self.backward and self.backward.NAME,
             "forced_by": self.forced_by,
+            "without_fp8": self.without_fp8,
             "candidates": [
                 {"op": op.NAME, "direction": op._DIRECTION, "reasons": list(reasons)}
                 for op, reasons in self.candidates
@@ -69,7 +73,10 @@ class Decision:
 
     def __repr__(self) -> str:
         where = f"{self.target}" + (" (assumed)" if self.target.hypothetical else "")
-        lines = [self._headline(where), "", *table(self.call.rows())]
+        lines = [self._headline(where)]
+        if note := self.without_fp8:
+            lines.append(f"{note[0].upper()}{note[1:]}.")
+        lines += ["", *table(self.call.rows())]
         for direction in ("forward", "backward"):
             rows = [
                 self._row(candidate)

@@ -15,6 +15,7 @@ from fmha.backends.cutlass._caches import has_agenda, shared_prefix
 BUILT_IN = (
     "cutlass",
     "cutlass_sm80",
+    "cutlass_fp8",
     "ck",
     "cudnn",
     "triton",
@@ -48,6 +49,9 @@ _SPLIT_K: dict[str, tuple[str, ...]] = {
     "amd": ("triton_splitk", "ck_splitk"),
 }
 
+# These lead when a call asks for FP8, and are not tried otherwise. When it is decoding they come
+# just before the fallback: its time is that of reading the cache, which the others do faster.
+_FLOAT8 = {"sm90": ("cutlass_fp8",)}
 
 # Other libraries' kernels. They round their output to half precision, even where float32 is wanted.
 _WRAPPED = ("cudnn", "flash", "efficient", "ck")
@@ -68,11 +72,15 @@ def built_in_order(
     direction: str = "forward",
     estimate: Callable[[str], Estimate | None] = lambda name: None,
 ) -> tuple[str, ...]:
-    """`estimate` gives a backend's time for the problem."""
+    """`estimate` gives a backend's time for the problem.
+
+    A call with float8 inputs is given as the others would get it, and with a `precision`.
+    """
     *general, fallback = _ORDERS.get(target.arch) or _ORDERS.get(target.vendor) or (FALLBACK,)
     split_k = _SPLIT_K.get(target.vendor, ())
+    float8 = _FLOAT8.get(target.arch, ()) if problem is None or problem.precision else ()
     if problem is None:
-        return (*general, *split_k, fallback)
+        return (*general, *split_k, *float8, fallback)
     general = [name for name in general if not _may_be_wrong(name, problem, direction)]
     demoted = _demoted(target, problem, direction)
     general.sort(key=demoted.__contains__)
@@ -89,7 +97,8 @@ def built_in_order(
         slower = (place for place, other in enumerate(ranked) if times[other] > clearly)
         ranked.insert(next(slower, len(ranked)), name)
     fastest = iter(ranked)
-    return (*(next(fastest) if name in times else name for name in usual), fallback)
+    order = [next(fastest) if name in times else name for name in usual]
+    return (*order, *float8, fallback) if is_decoding(problem) else (*float8, *order, fallback)
 
 
 def _suits_tiles(problem: Problem, target: Target) -> bool:

@@ -89,6 +89,14 @@ def parse(text: str) -> Overrides:
     return Overrides(forward, backward, forced_by, disabled, settings)
 
 
+def without_float8_forward(text: str) -> str:
+    """`text`, but a forward op that it forces is let go if that has FP8 products."""
+    forward, backward, forced_by, *_ = parse(text)
+    if forward is None or not forward.SUPPORTS_FLOAT8_QUERY:
+        return text
+    return f"{text};{forced_by}" + ("" if backward is None else f",{backward._key}")
+
+
 def _keys(op: Any) -> list[str]:
     return [half._key for half in _registry.requested_ops(op) if half is not None]
 

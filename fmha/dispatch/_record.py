@@ -101,7 +101,8 @@ def _notes(decision: Decision) -> list[str]:
     names: dict[str, list[str]] = {}
     for op, reasons in decision.passed_over:
         names.setdefault("; ".join(reasons), []).append(op.NAME)
-    return [f"not {' or '.join(ops)}: {why}" for why, ops in names.items()]
+    notes = [f"not {' or '.join(ops)}: {why}" for why, ops in names.items()]
+    return [decision.without_fp8, *notes] if decision.without_fp8 else notes
 
 
 @contextlib.contextmanager

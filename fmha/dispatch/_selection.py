@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
-from fmha._ops.capability import Question
+from fmha._ops.capability import Question, hardware_reasons
+from fmha._spec import float8, widening
 from fmha._spec.cost import Estimate
+from fmha._spec.extents import is_decoding
 from fmha._spec.request import Request
-from fmha.dispatch import _failures, _overrides, _registry
+from fmha.dispatch import _failures, _float8, _overrides, _registry
 from fmha.dispatch._decision import Candidate, Decision
 from fmha.dispatch._summary import CallSummary
 
@@ -54,9 +56,22 @@ class Selection:
         self.forced_by = _overrides.OP_ARGUMENT if forward or backward else None
         if self.forced_by is None and any(self._forced.values()):
             self.forced_by = self._rules.forced_by
-        self._own_reasons = functools.cache(functools.partial(reasons_against, question=question))
-        self.estimate = functools.cache(functools.partial(_estimate, question=question))
+        forced = self._forced["forward"]
+        reads_codes = forced is None or (forced.SUPPORTS_FLOAT8_KV and not forced._style.has_apply)
+        self._widened = widening.widened_names(question.problem, reads_codes)
+        self._wide = _float8.widened_question(question, self._widened)
+        self._own_reasons = functools.cache(lambda op: reasons_against(op, self.question_for(op)))
+        self.estimate = functools.cache(lambda op: _estimate(op, self.question_for(op)))
         self.candidates: list[Candidate] = []
+
+    def question_for(self, op: _Op) -> Question:
+        """The call as `op` would get it."""
+        question = self.question
+        if self._wide is question or op.SUPPORTS_FLOAT8_QUERY or op._DIRECTION == "backward":
+            return question
+        if op._style.has_own_reasons:
+            return self._wide._replace(inputs=question.inputs._widened(self._widened, True))
+        return self._wide
 
     def is_forced(self, direction: str) -> bool:
         return self._forced[direction] is not None
@@ -72,11 +87,33 @@ class Selection:
         summary, (_, problem, target, *_) = CallSummary.of(question), question
         native: list[Any] = [op for op in (forward, backward) if hasattr(op, "_units_for")]
         has_work = problem.q.numel() and problem.v.numel()
-        units = tuple(x.name for op in native if has_work for x in op._units_for(problem, target))
-        return Decision(summary, target, forward, backward, self.candidates, self.forced_by, units)
+        given = [(op, self.question_for(op).problem) for op in native if has_work]
+        units = tuple(x.name for op, own in given for x in op._units_for(own, target))
+        decision = Decision(
+            summary, target, forward, backward, self.candidates, self.forced_by, units
+        )
+        if forward and not forward.SUPPORTS_FLOAT8_QUERY and _float8.asks_for_float8(problem):
+            decision._widened = self._widened
+            decision.without_fp8 = _float8.note(problem, self._widened, self._why_wide(forward))
+        return decision
+
+    def _why_wide(self, chosen: _Op) -> str:
+        if self.is_forced("forward"):
+            return f"{chosen.NAME} is forced"
+        refusals = []
+        for op in (op for op in _registry.ALL_FW_OPS if op.SUPPORTS_FLOAT8_QUERY):
+            if not (reasons := hardware_reasons(op, self.question.target) or self._reasons(op)):
+                is_faster = is_decoding(self.question.problem)
+                return (
+                    f"{chosen.NAME} {'decodes faster than' if is_faster else 'precedes'} {op.NAME}"
+                )
+            refusals.append(f"{op.NAME} cannot run the call ({'; '.join(reasons)})")
+        return " and ".join(refusals)
 
     def insist(self) -> Decision:
         """`decide`, but raises unless the call can run."""
+        if self._request.needs_gradient and self.question.problem.q_scale is not None:
+            float8.refuse_gradient(self.question.problem.q.dtype)
         decision, request = self.decide(), self._request
         if decision.forward is None and not request.is_backward:
             raise self.refusal("forward")
@@ -137,9 +174,13 @@ class Selection:
 
     def _ops(self, direction: str) -> list[tuple[_Op, bool]]:
         """Each op to ask, and whether it may be chosen."""
-        if self.is_forced(direction):
-            return [(self._forced[direction], True)]
-        _, problem, target, *_ = self.question
+        asks_for_float8 = direction == "forward" and _float8.asks_for_float8(self.question.problem)
+        if (forced := self._forced[direction]) is not None:
+            twin = forced._FLOAT8_TWIN if asks_for_float8 else None
+            return [(op, True) for op in (twin, forced) if op]
+        _, problem, target, *_ = self._wide
+        if asks_for_float8:  # The others are ordered as for the call that they would get.
+            problem = problem._replace(precision="fp8")
         tried, others = _registry.ordered(target, problem, direction, self.estimate)
         pairs = [(getattr(backend, direction), backend in tried) for backend in tried + others]
         earlier = self._request.chosen[1] if direction == "backward" else None

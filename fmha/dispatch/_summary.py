@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._ops.capability import Question
+from fmha._spec.addressing import steps
 from fmha._spec.formats import Format, dtype_name, format_of
 from fmha._spec.mask import Band, MaskSpec
 from fmha._spec.problem import Problem
@@ -36,6 +37,7 @@ class CallSummary(NamedTuple):
             f"dropout {problem.p:g}": problem.p,
             f"scale {problem.scale:g}": inputs.scale is not None,
             **{MODIFIERS[name].label.format(x): True for name, x in scores_of(problem).items()},
+            f"precision {problem.precision}": problem.precision,
             "partial": inputs.is_partial,
             f"{dtype_name(out_dtype)} output": out_dtype != inputs.query.dtype,
             "deterministic": problem.deterministic,
@@ -85,11 +87,17 @@ def _describe_cache(problem: Problem) -> str:
         return {Format.FP8: "packed FP8 cache", Format.INT4: "int4 cache"}.get(
             format_of(problem), ""
         )
-    varies = [
-        any(x.shape[axis] > 1 and x.stride(axis) for x in (problem.k_scale, problem.v_scale))
-        for axis in range(3)
-    ]
-    owner = "row" if varies[0] or varies[1] else "head" if varies[2] else "tensor"
+    scales = [x for x in (problem.q_scale, problem.k_scale, problem.v_scale) if x is not None]
+    varies = {axis for x in scales for axis, step in enumerate(steps(x)) if step}
+    owner = "head" if varies - {0} else "tensor"
+    if problem.scale_block > 1:
+        owner = f"block of {problem.scale_block}"
+    elif 1 in varies or (0 in varies and problem.q_scale is None):
+        owner = "row"
+    elif 0 in varies:
+        owner = f"batch entry{' and head' * (owner == 'head')}"
+    if problem.q_scale is not None:
+        return f"scaled by {owner}"
     return f"{dtype_name(problem.k.dtype)} cache scaled by {owner}"
 
 

@@ -74,6 +74,8 @@ def check_call(
     validation.check_tensors(query, key, value)
     request, named = describe(query, key, value, None, p, scale, op, output_dtype, keywords)
     validation.check_options(request.p, request.scale, output_dtype)
+    if request.precision is not None:  # Its backward needs the LSE of the forward's own merge.
+        raise ValueError("precision is not for context parallelism; leave it out.")
     if key.dtype not in _DTYPES:
         raise ValueError(f"key is {key.dtype}; context parallelism needs one of {_DTYPES}.")
     for name, x in (("query", query), ("key", key), ("value", value)):

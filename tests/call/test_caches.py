@@ -146,7 +146,7 @@ REFUSED = {
         lambda q, k, v, m: (q, k, v, ab.MaskedBias(bias=q.new_zeros(PAGE), base=m))
     ),
     "k_scale is for a float8 key": lambda *plain: (plain, {"k_scale": 1.0}),
-    "under a wider query": lambda *x: ((*(y.to(FLOAT8) for y in x[:3]), x[3]), {"k_scale": 1.0}),
+    "so key and value must be too": lambda q, k, v, m: ((q.to(FLOAT8), k, v, m), {}),
     "one float8 format": lambda q, k, v, m: ((q, k.to(FLOAT8), v.to(torch.float8_e5m2), m), {}),
     "must have one dtype": lambda q, k, v, m: ((q, k, v.to(FLOAT8), m), {}),
     "3 entries for axis 2": _with_scale(torch.ones(3, device=DEVICE)),
@@ -178,7 +178,7 @@ def test_what_would_drop_a_scale_is_refused():
         attention(q, k, k, k_scale=[1.0, 2.0])
     carrying = pack_fp8_tensorwise_per_head(k, 2.0, q.dtype)
     with pytest.raises(ValueError, match="ScaledTensor"):
-        attention(q, carrying, carrying)
+        fmha.portable.FwOp.apply(fmha.Inputs(q, carrying, carrying), False)
 
     class Credulous(framework.ApplyFwOp):
         @classmethod

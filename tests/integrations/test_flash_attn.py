@@ -298,7 +298,7 @@ def test_padding_and_unpadding():
 def test_refusals_name_the_argument():
     (q, k, v), rows = leaves(2, 8), starts([3, 13])
     tokens = [x.flatten(0, 1) for x in (q, k, v)]
-    for name, value in {"qv": q, "k_descale": q, "attention_chunk": 4}.items():
+    for name, value in {"qv": q, "attention_chunk": 4}.items():
         with pytest.raises(NotImplementedError, match=f"^{name} is not"):
             three.flash_attn_func(q, k, v, **{name: value})
     refusals = {
@@ -306,6 +306,7 @@ def test_refusals_name_the_argument():
         "return_attn_probs with dropout": lambda: two.flash_attn_func(
             q, k, v, 0.1, return_attn_probs=True
         ),
+        "k_descale is for float8": lambda: three.flash_attn_func(q, k, v, k_descale=q),
         "window_size is 3": lambda: two.flash_attn_func(q, k, v, window_size=3),
         "2, 4 and 4 heads": lambda: two.flash_attn_func(k, q, q),
         r"each must be \[batch": lambda: two.flash_attn_func(*tokens),

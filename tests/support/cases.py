@@ -41,7 +41,10 @@ def _package(op):
     return op.__module__.split(".")[:3]
 
 
-FORWARD_OPS = _runnable([*fmha.ALL_FW_OPS, fmha.reference.FwOp])
+_FORWARDS = _runnable([*fmha.ALL_FW_OPS, fmha.reference.FwOp])
+# Those with FP8 products take only calls that ask for them: see ops/test_ops_float8.py.
+FLOAT8_OPS = [op for op in _FORWARDS if op.SUPPORTS_FLOAT8_QUERY]
+FORWARD_OPS = [op for op in _FORWARDS if op not in FLOAT8_OPS]
 BACKWARD_OPS = _runnable([*fmha.ALL_BW_OPS, fmha.reference.BwOp])
 OPS = [(forward, _backward_of(forward)) for forward in FORWARD_OPS]
 REFERENCE = (fmha.reference.FwOp, fmha.reference.BwOp)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fmha._ops import steps
+from fmha._ops.capability import float8_reasons
 from fmha._ops.xformers.inputs import (
     Context,
     Gradients,
@@ -142,6 +143,8 @@ def _refuse_scales(op: Any, problem: Problem) -> None:
     """A direct call of `apply` has not been through the dispatcher."""
     if problem.k_scale is not None and not op.SUPPORTS_FLOAT8_KV:
         raise ValueError(f"key and value are {problem.k.dtype}, which {op.NAME} cannot read.")
+    for reason in float8_reasons(op, problem):
+        raise ValueError(f"{op.NAME} {reason}. Call memory_efficient_attention, which adapts them.")
 
 
 def forward_by_run(

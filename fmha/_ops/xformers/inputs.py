@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from fmha._spec import float8, formats, scalars, validation
-from fmha._spec.float8 import SCALE_TENSORS, Scale
+from fmha._spec import float8, formats, scalars, validation, widening
+from fmha._spec.float8 import ALL_SCALES, SCALE_TENSORS, Precision, Scale
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, ScaleShift
 from fmha._spec.geometry import Geometry, joined_pages
 from fmha._spec.mask import MaskSpec
@@ -19,6 +19,8 @@ from fmha.attn_bias import LowerTriangularMaskWithTensorBias, MaskedBias, TileMa
 from fmha.attn_bias._base import Bias
 from fmha.attn_bias._causal_bias import without_causal_bias
 from fmha.attn_bias._lowering import lower, page_size_of
+
+_FIELDS = {"q": "query", "k": "key", "v": "value"}
 
 
 @dataclass
@@ -36,8 +38,11 @@ class Inputs:
     softcap: float | None = field(default=None, kw_only=True)
     alibi_slopes: torch.Tensor | None = field(default=None, kw_only=True)
     sinks: torch.Tensor | None = field(default=None, kw_only=True)
+    q_scale: Scale | None = field(default=None, kw_only=True)
     k_scale: Scale | None = field(default=None, kw_only=True)
     v_scale: Scale | None = field(default=None, kw_only=True)
+    scale_block: int | None = field(default=None, kw_only=True)
+    precision: Precision | None = field(default=None, kw_only=True)
 
     @property
     def device(self) -> torch.device:
@@ -114,9 +119,11 @@ class Inputs:
         page_size = page_size or page_size_of(self.attn_bias)
         validation.check_tensors(self.query, self.key, self.value, page_size)
         validation.check_options(self.p, self.scale, self.output_dtype)
+        block = self._float8_options().get("scale_block")
+        float8.check_block(block, self.query, self.key, page_size)
         for name, scale in self._given_scales().items():
             float8.check_is_scaled(name, self.query, self.key)
-            float8.check_scale(name, scale, self.key if name == "k_scale" else self.value)
+            float8.check_scale(name, scale, getattr(self, _FIELDS[name[0]]), block)
 
     def _check_scores(self, mask: MaskSpec) -> None:
         check_scores(scores_of(self), self.query, mask.layout)
@@ -142,13 +149,31 @@ class Inputs:
         return {name: x for name, x in scores_of(self).items() if MODIFIERS[name].is_tensor}
 
     def _given_scales(self) -> dict[str, Scale]:
-        return {name: x for name in SCALE_TENSORS if (x := getattr(self, name)) is not None}
+        return {name: x for name in ALL_SCALES if (x := getattr(self, name)) is not None}
+
+    def _float8_options(self) -> dict[str, Any]:
+        given = {name: x for name in float8.OPTIONS if (x := getattr(self, name)) is not None}
+        return {name: float8.checked_option(name, x) for name, x in given.items()}
+
+    def _widened(self, names: tuple[str, ...], is_example: bool = False) -> Self:
+        """For an op that reads `Inputs` and has no FP8 products; see `fmha._spec.widening`."""
+        inputs, tensors, block = copy.copy(self), self._tensors(), self.scale_block or 1
+        inputs.scale_block = inputs.precision = None
+        for name in tensors.keys() & ALL_SCALES:
+            codes = tensors[name[0]]
+            scale = float8.broadcastable(tensors[name], codes.shape)
+            if name[0] in names:
+                setattr(inputs, _FIELDS[name[0]], widening.widen(codes, scale, block, is_example))
+            is_left = name[0] not in names
+            setattr(inputs, name, float8.by_row(scale, codes.shape[1], block) if is_left else None)
+        return inputs
 
     def _tensors(self) -> Tensors:
         """By name, all but those of the bias."""
         tensors = {"q": self.query, "k": self.key, "v": self.value, **self._score_tensors()}
-        if float8.is_scaled(self.query, self.key):
-            scales = dict.fromkeys(SCALE_TENSORS, 1.0) | self._given_scales()
+        if float8.is_float8(self.key):
+            names = ALL_SCALES if float8.is_float8(self.query) else SCALE_TENSORS
+            scales = dict.fromkeys(names, 1.0) | self._given_scales()
             tensors |= {name: float8.on_device(name, x, self.device) for name, x in scales.items()}
         return tensors
 
@@ -160,6 +185,8 @@ class Inputs:
             name: lowered[name] for name in tensors.keys() & Problem._fields
         }
         fields["softcap"] = scalars.kernel_softcap(self.softcap, scale, dtype)
+        if any(lowered[x].shape[1] != lowered[x[0]].shape[1] for x in lowered.keys() & ALL_SCALES):
+            fields["scale_block"] = self._float8_options()["scale_block"]
         return Problem(
             mask=MaskSpec.of(mask.band, mask.layout and mask.layout.form, lowered),
             scale=scale,
@@ -167,6 +194,7 @@ class Inputs:
             seed=None,
             out_dtype=formats.kernel_output_dtype(dtype, self.get_output_dtype()),
             deterministic=torch.are_deterministic_algorithms_enabled(),
+            precision=self.precision,
             **fields,
         )
 

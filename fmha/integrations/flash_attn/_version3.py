@@ -42,8 +42,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over ``[B, length, heads, size]``. The key's heads need only divide the query's."""
-    _check_supported(qv, q_descale, k_descale, v_descale, attention_chunk)
-    options = 0.0, softmax_scale, settings(deterministic, sm_margin), modifiers(softcap, None)
+    keywords = modifiers(softcap, None)
+    if descales := _descales(q, qv, q_descale, k_descale, v_descale, attention_chunk):
+        keywords = {**(keywords or {}), **_float8.batched_scales(q, k, v, descales)}
+    options = 0.0, softmax_scale, settings(deterministic, sm_margin), keywords
     band = band_of(causal, window_size)
     results = _attention.batched(q, k, v, band, options, bool(return_attn_probs))
     return results if return_attn_probs else results[0]
@@ -107,11 +109,13 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention within each sequence of ``[tokens, heads, size]``."""
-    _check_supported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    keywords = modifiers(softcap, None)
+    lengths = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    if descales := _descales(q, qv, q_descale, k_descale, v_descale, attention_chunk):
+        keywords = {**(keywords or {}), **_float8.packed_scales(q, k, v, lengths[0], descales)}
     if seqused_q is not None:
         refuse(seqused_q=seqused_q)
-    options = 0.0, softmax_scale, settings(deterministic, sm_margin), modifiers(softcap, None)
-    lengths = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    options = 0.0, softmax_scale, settings(deterministic, sm_margin), keywords
     band, wants_lse = band_of(causal, window_size), bool(return_attn_probs)
     results = _attention.packed(q, k, v, *lengths, band, options, wants_lse, seqused_k)
     return results if wants_lse else results[0]
@@ -150,9 +154,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes `k` and `v`, if given, after the keys in the cache, and attends to all of them."""
-    is_float8 = _float8.is_used(k_cache)
-    descales = (None, None, None) if is_float8 else (q_descale, k_descale, v_descale)
-    _check_supported(qv, *descales, attention_chunk)
+    descales = _descales(k_cache, qv, q_descale, k_descale, v_descale, attention_chunk)
     cache = _cache.Cache(
         k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table
     )
@@ -164,11 +166,7 @@ def flash_attn_with_kvcache(
     ragged = None if cu_seqlens_q is None else (cu_seqlens_q, max_seqlen_q)
     band = band_of(causal, window_size)
     step = q, cache, new, band, options, bool(return_softmax_lse), ragged
-    if is_float8:
-        given = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-        results = _float8.step(*step, given)
-    else:
-        results = _cache.step(*step)
+    results = _float8.step(*step, descales) if _float8.is_used(k_cache) else _cache.step(*step)
     return results if return_softmax_lse else results[0]
 
 
@@ -189,7 +187,17 @@ def get_scheduler_metadata(*_: object, **__: object) -> None:
     """There is none to prepare: fmha's kernels divide their work as they run."""
 
 
-def _check_supported(qv: Any, q_descale: Any, k_descale: Any, v_descale: Any, chunk: int) -> None:
-    if chunk or not (qv is q_descale is k_descale is v_descale is None):
-        scales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-        refuse(qv=qv, **scales, attention_chunk=chunk)
+def _descales(
+    codes: Any, qv: Any, q_descale: Any, k_descale: Any, v_descale: Any, chunk: int
+) -> dict[str, Any]:
+    """By name, if there are any. It refuses them unless `codes` is float8, and the rest always."""
+    if chunk or qv is not None:
+        refuse(qv=qv, attention_chunk=chunk)
+    if q_descale is k_descale is v_descale is None:
+        return {}
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    if not _float8.is_used(codes):
+        name = next(name for name, x in descales.items() if x is not None)
+        found = getattr(codes, "dtype", type(codes).__name__)
+        raise ValueError(f"{name} is for float8 inputs, but they are {found}. Leave it out.")
+    return descales
