@@ -56,7 +56,7 @@ def _bits(half: tensor) -> tensor:
 
 
 @triton.jit
-def _float8_codes(x: tensor, FORMAT: constexpr) -> tensor:
+def float8_codes(x: tensor, FORMAT: constexpr) -> tensor:
     """As int32, rounded to even and saturated. No GPU has an instruction for all three formats."""
     dropped: constexpr = 23 - FORMAT.mantissa_bits
     magnitude = tl.minimum(tl.abs(x), FORMAT.largest)
@@ -135,7 +135,7 @@ def store(target: tensor, place: tensor, x: tensor, is_written: tensor, FORMAT: 
         wide = x.to(tl.float32)
         half = _float16_scale(_divided(_row_max(tl.abs(wide)), FORMAT.largest))
         tl.store(coefficients, _bits(half), is_written)
-        codes = _float8_codes(_divided(wide, half.to(tl.float32)), FORMAT)
+        codes = float8_codes(_divided(wide, half.to(tl.float32)), FORMAT)
         _store_words(start, rows, codes, is_written, 8, FORMAT.size)
     else:
         if FORMAT.mantissa_bits > 0:
@@ -144,5 +144,5 @@ def store(target: tensor, place: tensor, x: tensor, is_written: tensor, FORMAT: 
                 scale = _found_scale(x.to(tl.float32), coefficients, is_written, FORMAT)
             elif target.coefficients is not None:
                 scale = tl.load(coefficients, is_written, 1).to(tl.float32)
-            x = _float8_codes(_divided(x.to(tl.float32), scale), FORMAT).to(tl.uint8)
+            x = float8_codes(_divided(x.to(tl.float32), scale), FORMAT).to(tl.uint8)
         tl.store(start + columns_of(rows, columns), x, is_written & (columns < FORMAT.size))
