@@ -2,11 +2,13 @@
 
 import json
 
+import float8
 import pytest
 import torch
 
 import fmha
 from fmha._cli import _checks, main
+from fmha.dispatch import _registry
 
 
 class Faulty(fmha.portable.FwOp):
@@ -33,6 +35,20 @@ def test_selftest_passes(capsys):
     checks = json.loads(capsys.readouterr().out)["checks"]
     assert [check["status"] for check in checks] == ["passed"] * len(_checks.CASES)
     assert "out, dq, dk, dv, dbias" in [check["detail"] for check in checks]
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.1, "FAILED")])
+def test_selftest_holds_an_fp8_op_to_its_own_tolerance(factor, status):
+    class Scaled(float8.StandIn):
+        @classmethod
+        def run(cls, problem, needs_gradient):
+            out, lse = super().run(problem, needs_gradient)
+            return factor * out, lse
+
+    backend, cpu = _registry.Backend("scaled", Scaled, None), torch.device("cpu")
+    for case in _checks.CASES:
+        if case.name in ("causal", "float8"):
+            assert _checks.check(backend, case, cpu).status == status
 
 
 def test_selftest_reports_wrong_results_and_errors(faulty, capsys):

@@ -6,6 +6,7 @@ of what DTensors do on a GPU. With a GPU, one rank on NCCL runs too.
 
 import copy
 
+import float8
 import oracle
 import pytest
 import torch
@@ -81,6 +82,14 @@ def judge_float8_pages(mesh):
     )
 
 
+def judge_float8_blocks(mesh):
+    codes, scales, real = float8.Call.of(*(x.detach() for x in qkv(batch=2)), (4, "head", 4))
+    rank = mesh.get_local_rank(1)
+    given = (DTensor.from_local(x.chunk(2, 2)[rank], mesh, [WHOLE, Shard(2)]) for x in codes)
+    out = fmha.memory_efficient_attention(*given, CAUSAL, **scales)
+    float8.assert_accurate(fmha.portable.FwOp, {"out": whole(out)}, real, CAUSAL)
+
+
 def on_placements(size):
     mesh = mesh_of("dp", "tp")
     by_batch_and_head = [Shard(0), Shard(2)]
@@ -92,6 +101,7 @@ def on_placements(size):
     packed = ab.BlockDiagonalCausalMask.from_seqlens([3, 7], device="cpu")
     judge(mesh, [WHOLE, Shard(2)], qkv(batch=1), packed, alibi_slopes=torch.rand(2, 4))
     judge_float8_pages(mesh)
+    judge_float8_blocks(mesh)
     for shape in (3, 4, 10, 10), (1, 4, 1, 10), (10, 10):
         judge(mesh, by_batch_and_head, qkv(), torch.randn(shape, requires_grad=True))
     visible = torch.rand(3, 4, 10, 10) > 0.3

@@ -3,6 +3,7 @@
 The tests of every op skip a case that the op refuses, so a new refusal would shrink them unseen.
 """
 
+import dataclasses
 import itertools
 
 import cases
@@ -27,6 +28,7 @@ _LENGTHS = [(1, 1), (1, 700), (700, 1), (63, 65), (128, 128), (191, 192)]
 CLAIMED = {
     "cutlassF": (24, 29, 81, 12),
     "cutlass_sm80F": (24, 29, 81, 12),
+    "cutlass_fp8F": (0, 0, 0, 0),
     "ckF": (16, 15, 48, 12),
     "cudnnF": (2, 3, 36, 7),
     "tritonF": (24, 30, 90, 12),
@@ -48,6 +50,11 @@ CLAIMED = {
     "portableB": (24, 30, 132, 12),
     "referenceB": (24, 30, 132, 12),
 }
+
+
+# The same for the ops with FP8 products, which claim none of those: on float8 inputs, and with a
+# precision.
+CLAIMED_IN_FP8 = {"cutlass_fp8F": ((22, 24, 48, 12), (12, 12, 24, 12))}
 
 
 def _inputs(queries=128, keys=128, bias=None, dtype=torch.float16, heads=(2,), sizes=(64, 64)):
@@ -75,3 +82,23 @@ def test_each_op_claims_as_many_cases_as_ever():
         with assume_target(parse_target("gfx942" if op.NAME.startswith("ck") else "sm90")):
             found[op.NAME] = tuple(sum(map(op.supports, group)) for group in catalogue)
     assert found == CLAIMED
+
+
+def _in_float8(inputs):
+    names = "query", "key", "value"
+    return dataclasses.replace(
+        inputs, **{x: getattr(inputs, x).to(torch.float8_e4m3fn) for x in names}
+    )
+
+
+@pytest.mark.skipif(cases.ON_GPU, reason="the counts are for the sizes that a CPU runs")
+def test_each_fp8_op_claims_as_many_cases_as_ever():
+    catalogue, found = _catalogue(), {}
+    ways = _in_float8, lambda inputs: dataclasses.replace(inputs, precision="fp8")
+    for op in (op for op in fmha.ALL_FW_OPS if op.SUPPORTS_FLOAT8_QUERY):
+        with assume_target(parse_target("sm90")):
+            counts = (
+                (sum(op.supports(way(x)) for x in group) for group in catalogue) for way in ways
+            )
+            found[op.NAME] = tuple(map(tuple, counts))
+    assert found == CLAIMED_IN_FP8
