@@ -129,14 +129,14 @@ def test_the_rotation_is_orthogonal_and_spreads_a_column(device, size):
     assert rotation.abs().max() < 1.001 / 8
 
 
-@pytest.mark.parametrize("common", [0, 50])
-def test_neither_noise_nor_an_outlying_key_is_taken_for_a_mean(device, common):
+@pytest.mark.parametrize(("common", "outlier"), [(0, 0), (0, 20), (0, 1e4), (50, 0)])
+def test_neither_noise_nor_an_outlying_key_is_taken_for_a_mean(device, common, outlier):
     q, k, v = inputs(device, 64, 32)  # The sample has all of so few keys.
     q[0, :, 0, 0] = torch.eye(64)
     k += common
-    k[0, 5] = 1e4
+    k[0, 5] += outlier
     mean = quantize(q, k, v)["score_offsets"]
-    assert (mean - common).square().mean() < (0.08 if common else 0.02)
+    assert (mean - common).square().mean() < (0.08 if common else 0.04)
 
 
 def test_periodic_keys_have_no_mean(device):

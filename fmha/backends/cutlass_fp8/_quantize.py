@@ -23,7 +23,7 @@ import torch
 from fmha._append.launch import Encoding
 from fmha._ops.draft import Draft
 from fmha._ops.steps import launch_triton
-from fmha._spec.addressing import VECTOR, Operand
+from fmha._spec.addressing import VECTOR, Operand, is_readable
 from fmha._spec.float8 import FLOAT8_DTYPES
 from fmha._spec.mask import Band
 from fmha._spec.problem import Problem
@@ -103,6 +103,7 @@ class Form(NamedTuple):
     pieces: int
     width: int  # Of a piece.
     is_rotated: bool
+    is_aligned: bool  # Rows are contiguous, and start where the widest load can.
 
 
 class Config(NamedTuple):
@@ -139,19 +140,18 @@ def allocate(draft: Draft) -> None:
 def launch_for(draft: Draft) -> Launch:
     """The draft has the buffers."""
     problem, operands = draft.problem, draft.operands
-    size, value_size = problem.q.shape[-1], problem.v.shape[-1]
-    tuning = TUNINGS[_padded(max(size, value_size))]
+    tuning = TUNINGS[_padded(max(problem.q.shape[-1], problem.v.shape[-1]))]
     is_interpreted = _triton_support.interpreting() and not draft.target.hypothetical
     config = Config(BLOCK, _SAMPLES, _SEQUENCES, _EVICTION, _E4M3 if is_interpreted else None)
-    call, query = _call(draft), _form(size, tuning.query_rows, _has_wide_keys(problem))
+    call, query = _call(draft), _form(problem.q, tuning.query_rows, _has_wide_keys(problem))
     arguments: tuple[Any, ...] = call, _quantized(operands, "q")
     constants: tuple[Any, ...] = query, config
     kernel = "quantize_queries"
     if _has_wide_keys(problem):
         kernel = "quantize"
         arguments += _quantized(operands, "k"), _quantized(operands, "v"), _shown_keys(operands)
-        key, value = _form(size, tuning.key_rows, True), _form(value_size, tuning.value_rows, False)
-        constants = query, key, value, config
+        key = _form(problem.k, tuning.key_rows, True)
+        constants = query, key, _form(problem.v, tuning.value_rows, False), config
     programs = call.key_programs + len(problem.q) * call.query_blocks * call.groups * call.heads
     options = tuning.warps, None, tuning.registers
     return Launch(f"{_KERNELS}:{kernel}", programs, arguments, constants, *options)
@@ -190,10 +190,11 @@ def _buffers(problem: Problem) -> dict[str, tuple[tuple[int, ...], torch.dtype]]
     }
 
 
-def _form(size: int, rows: int, is_rotated: bool) -> Form:
-    padded = _padded(size)
+def _form(x: torch.Tensor, rows: int, is_rotated: bool) -> Form:
+    size, padded = x.shape[-1], _padded(x.shape[-1])
     width = _NARROW_PIECE if padded % _WIDE_PIECE else _WIDE_PIECE
-    return Form(size, padded if is_rotated else size, rows, padded // width, width, is_rotated)
+    stored = padded if is_rotated else size
+    return Form(size, stored, rows, padded // width, width, is_rotated, is_readable(x))
 
 
 def _call(draft: Draft) -> Call:

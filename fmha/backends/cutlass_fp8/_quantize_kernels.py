@@ -20,8 +20,7 @@ _LEAST_SCALE = constexpr(2.0**-120)
 # The size of the rotation's entries. No sum of 128 products can overflow, even less the mean's.
 _ENTRY = constexpr(2.0**-8)
 _DOT_COLUMNS = constexpr(16)  # The fewest that `tl.dot` takes.
-# Both in mean absolute deviations, of which a normal distribution's sigma is 1.25.
-_OUTLYING, _SIGNIFICANT = constexpr(4.0), constexpr(3.75)
+_SIGNIFICANT = constexpr(3.75)  # Three sigmas of a normal distribution, in absolute deviations.
 
 
 @triton.jit
@@ -137,9 +136,10 @@ def _store_codes(
         # product is 16 adjacent codes.
         by_thread = tl.reshape(rounded, (x.shape[0], x.shape[1] // 64, 8, 4, 2))
         rounded = tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), x.shape)
+    run: constexpr = 16 if FORM.is_rotated else 8  # Else the elements of one load.
     columns = piece * FORM.width + tl.arange(0, FORM.width)[None, :]
     mask = exists[:, None] & (columns < FORM.stored)
-    pointers = tl.multiple_of(_at(codes, site, rows)[:, None] + columns, (1, 16))
+    pointers = tl.multiple_of(_at(codes, site, rows)[:, None] + columns, (1, run))
     tl.store(pointers, rounded, mask, eviction_policy=CONFIG.eviction)
 
 
@@ -159,49 +159,44 @@ def _dot(a: tensor, b: tensor, CONFIG: constexpr) -> tensor:
 
 
 @triton.jit
-def _parity(nibble: tensor) -> tensor:
-    return 0x6996 >> nibble & 1
-
-
-@triton.jit
-def _random_bit(index: tensor) -> tensor:
-    mixed = (index + 1) * 0x2545F491
-    return (mixed ^ mixed >> 15) * 0x2C1B3C6D >> 20 & 1
+def _as_sign(x: tensor) -> tensor:
+    """The lowest bit, as the sign of a 16-bit float."""
+    return (x << 15).to(tl.int16)
 
 
 @triton.jit
 def _rotation(dtype: constexpr, WIDTH: constexpr) -> tensor:
-    """Hadamard's matrix times `_ENTRY`, with a pseudo-random sign for each row."""
+    """Hadamard's matrix times `_ENTRY`, with a pseudo-random sign for each row.
+
+    Entry ``i, j`` of that matrix is negative if ``i & j`` has an odd number of bits.
+    """
     rows, columns = tl.arange(0, WIDTH)[:, None], tl.arange(0, WIDTH)[None, :]
-    entry = tl.full((1, 1), _ENTRY, tl.float32).to(dtype).to(tl.int16, bitcast=True).to(tl.int32)
+    mixed = (rows + 1) * 0x2545F491
+    random = (mixed ^ mixed >> 15) * 0x2C1B3C6D >> 20
+    parities = 0x6996  # Bit n is the parity of n.
     # A thread's entries share these terms, so it computes few of them.
-    low = entry ^ _parity(rows & columns & 7) << 15
-    high = _parity(rows >> 3 & columns >> 3) << 15
-    return (low ^ high ^ _random_bit(rows) << 15).to(tl.int16).to(dtype, bitcast=True)
-
-
-@triton.jit
-def _average(x: tensor, counts: tensor, count: tensor) -> tensor:
-    return tl.sum(tl.where(counts, x, 0.0), 0, keep_dims=True) / count
-
-
-@triton.jit
-def _count(counts: tensor) -> tensor:
-    return tl.maximum(tl.sum(counts.to(tl.float32), 0, keep_dims=True), 1.0)
+    low, high = parities >> (rows & columns & 7), parities >> (rows >> 3 & columns >> 3)
+    entry = tl.full((1, 1), _ENTRY, tl.float32).to(dtype).to(tl.int16, bitcast=True)
+    bits = entry ^ _as_sign(low) ^ _as_sign(high) ^ _as_sign(random)
+    return bits.to(dtype, bitcast=True)
 
 
 @triton.jit
 def _significant_mean(sample: tensor, is_key: tensor) -> tensor:
-    """``[1, columns]``: the mean without outliers, or 0 where chance could explain it."""
+    """``[1, columns]``: the mean of what is finite, or 0 where chance could explain it.
+
+    One outlier alone never seems significant: it adds twice as much to the mean absolute
+    deviation as to the mean.
+    """
     headroom: constexpr = 4.0 * sample.shape[0]  # No sum overflows.
     x = sample.to(tl.float32) * (1 / headroom)
     counts = is_key[:, None] & (tl.abs(x) < _INFINITY)
-    count = _count(counts)
-    distance = tl.abs(x - _average(x, counts, count))
-    counts &= distance <= _average(distance, counts, count) * _OUTLYING
-    count = _count(counts)
-    mean = _average(x, counts, count)
-    noise = _average(tl.abs(x - mean), counts, count) * tl.rsqrt(count)
+    x = tl.where(counts, x, 0.0)
+    count = tl.maximum(tl.sum(counts.to(tl.float32), 0, keep_dims=True), 1.0)
+    mean = tl.sum(x, 0, keep_dims=True) / count
+    # The zeros that stand for missing entries are no deviation.
+    deviations = tl.sum(tl.abs(x - mean), 0, keep_dims=True) + (count - x.shape[0]) * tl.abs(mean)
+    noise = deviations / count * tl.rsqrt(count)
     mean = tl.where(tl.abs(mean) > noise * _SIGNIFICANT, mean, 0.0)
     # In the keys' own dtype, so that the tensor cores' products with it are exact.
     return (mean * headroom).to(sample.dtype)
@@ -306,6 +301,13 @@ def _load_step(
 
 
 @triton.jit
+def _sharing_registers(x: tensor) -> tensor:
+    """A product whose rows are all alike. A thread holds two, 8 apart, and now needs only one."""
+    pairs = tl.reshape(x, (x.shape[0] // 16, 2, 8, x.shape[1]))
+    return tl.reshape(tl.broadcast_to(tl.max(pairs, 1, keep_dims=True), pairs.shape), x.shape)
+
+
+@triton.jit
 def _quantize_keys(
     k: tensor,
     shown: tensor,
@@ -323,7 +325,7 @@ def _quantize_keys(
     centre = ()
     for piece in tl.static_range(constexpr(FORM.pieces)):
         copies = tl.broadcast_to(mean[piece], following[piece].shape)
-        centre += (tl.max(_dot(copies, rotation, CONFIG), 0)[None, :],)
+        centre += (_sharing_registers(_dot(copies, rotation, CONFIG)),)
     largest = tl.zeros((), tl.float32)
     for step in tl.range(-last, last + 1, num_stages=1):
         given = following
@@ -344,24 +346,68 @@ def _quantize_keys(
 
 
 @triton.jit
+def _load_pairs(
+    v: tensor, shown: tensor, site: tl.tuple, span: tl.tuple, step: tensor, FORM: constexpr
+) -> tl.tuple:
+    """As `_load_step`, with two values in each int32: Triton would give each a register."""
+    rows, counts = _rows_of_step(shown, site, span, step, FORM)
+    starts = _at(v, site, rows)[:, None]
+    chunk = ()
+    for piece in tl.static_range(constexpr(FORM.pieces)):
+        pairs = piece * FORM.width // 2 + tl.arange(0, FORM.width // 2)[None, :]
+        mask = counts[:, None] & (pairs < FORM.size // 2)
+        if FORM.is_aligned:
+            words = tl.multiple_of(starts.to(tl.pointer_type(tl.int32)) + pairs, (1, 16))
+            chunk += (tl.load(words, mask, 0),)
+        else:
+            halves, even = starts.to(tl.pointer_type(tl.uint16)), 2 * pairs.to(tl.int64)
+            low = tl.load(halves + columns_of(v, even), mask, 0).to(tl.int32)
+            chunk += (low | tl.load(halves + columns_of(v, even + 1), mask, 0).to(tl.int32) << 16,)
+    return chunk
+
+
+@triton.jit
+def _unpacked(pairs: tensor, dtype: constexpr) -> tl.tuple:
+    """The low and the high halves, as float32."""
+    if dtype == tl.bfloat16:
+        low = (pairs << 16).to(tl.float32, bitcast=True)
+        high = (pairs & -(2**16)).to(tl.float32, bitcast=True)
+    else:
+        low = pairs.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+        high = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+    return low, high
+
+
+@triton.jit
+def _largest_finite(pairs: tensor, dtype: constexpr) -> tensor:
+    """Magnitudes sort as integers. One more in the exponent makes those negative that are not
+    finite."""
+    one: constexpr = 0x10001 << dtype.fp_mantissa_width
+    raised = (pairs & 0x7FFF7FFF) + one
+    largest = tl.maximum(tl.max(tl.maximum(raised, raised << 16)), one)
+    return _unpacked((largest & -(2**16)) - (one & -(2**16)), dtype)[1]
+
+
+@triton.jit
 def _quantize_values(
     v: tensor, shown: tensor, site: tl.tuple, span: tl.tuple, FORM: constexpr, CONFIG: constexpr
 ) -> tensor:
     """Writes a block's codes, and returns its scale."""
+    dtype: constexpr = v.x.ptr.dtype.element_ty
     last = _last_chunk(span, FORM, CONFIG)
-    following = _load_step(v.x, shown, site, span, -last, FORM)
+    following = _load_pairs(v.x, shown, site, span, -last, FORM)
     largest = tl.zeros((), tl.float32)
     for step in tl.range(-last, last + 1, num_stages=1):
         given = following
-        following = _load_step(v.x, shown, site, span, step + 1, FORM)
+        following = _load_pairs(v.x, shown, site, span, step + 1, FORM)
         if step <= 0:
             for piece in tl.static_range(constexpr(FORM.pieces)):
-                sizes = tl.abs(given[piece].to(tl.float32))
-                largest = tl.maximum(largest, tl.max(tl.where(sizes < _INFINITY, sizes, 0.0)))
+                largest = tl.maximum(largest, _largest_finite(given[piece], dtype))
         if step >= 0:
             rows = span[0] + step * FORM.rows + tl.arange(0, FORM.rows)
             for piece in tl.static_range(constexpr(FORM.pieces)):
-                x = given[piece].to(tl.float32) * _scale_for(largest, FORM)[1]
+                low, high = _unpacked(given[piece], dtype)
+                x = tl.interleave(low, high) * _scale_for(largest, FORM)[1]
                 x += x * 0.0  # An infinity would saturate. This makes it NaN.
                 _store_codes(v.codes, site, rows, rows < span[1], x, piece, FORM, CONFIG)
     return _scale_for(largest, FORM)[0]
