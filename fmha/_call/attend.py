@@ -66,9 +66,11 @@ def attend(
         if scaled.is_any_scaled(query, key, value):
             if axes:  # Their scales are for fmha's own order of axes.
                 query, key, value = map(scaled.dequantized, (query, key, value))
-            plain = scaled.unpacked(query, key, value, output_dtype, keywords, is_partial)
+            q, k, v, output_dtype, keywords = scaled.unpacked(
+                query, key, value, output_dtype, keywords, is_partial
+            )
             wanted = axes, wants_lse, is_partial, keys_after
-            return attend(*plain[:3], attn_bias, p, scale, op, *plain[3:], *wanted)
+            return attend(q, k, v, attn_bias, p, scale, op, output_dtype, keywords, *wanted)
         if axes:
             q, k, v, bias = in_rank_five(query, key, value, attn_bias, axes)
             out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, 0, wants_lse)

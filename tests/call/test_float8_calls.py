@@ -346,6 +346,11 @@ def test_scaled_tensors_are_unpacked(op, heads):
         attention(*given, k_scale=2.0)
 
 
+def test_scaled_tensors_in_a_compiled_call():
+    given = [_carrying(x)[0] for x in qkv()]
+    assert torch.equal(compiled(attention)(*given), attention(*given))
+
+
 @pytest.mark.parametrize(
     "makers",
     [

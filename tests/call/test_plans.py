@@ -253,3 +253,10 @@ def test_a_record_shows_the_length_of_a_growing_cache(launches):
     with fmha.record() as report:
         sdpa(step, cache[:, :, :keys], cache[:, :, :keys], enable_gqa=True)
     assert [entry.decision.call.key[1] for entry in report] == [1026]
+
+
+def test_steps_with_a_float8_query_share_a_plan_as_their_cache_grows(launches):
+    step, cache = (half(1, rows, 8, 1, 128).to(torch.float8_e4m3fn) for rows in (1, 1100))
+    for keys in 1024, 1025, 1026:
+        out = attention(step, cache[:, :keys], cache[:, :keys], q_scale=0.5, k_scale=2.0)
+    assert out.dtype == torch.bfloat16 and len(launches) == 1 and "decoder" in launches[0]

@@ -16,6 +16,7 @@ class ScaledTensor(torch.Tensor):
     scale: torch.Tensor
     dequant_func: _Dequantize
     original_dtype: torch.dtype
+    _codes: torch.Tensor  # Its own memory as a plain tensor, which a compiled graph can take.
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -29,7 +30,7 @@ class ScaledTensor(torch.Tensor):
     ) -> "ScaledTensor":
         tensor = torch.Tensor._make_subclass(cls, data, require_grad)
         tensor.scale, tensor.dequant_func = scale, dequant_func
-        tensor.original_dtype = original_dtype
+        tensor.original_dtype, tensor._codes = original_dtype, data.detach()
         return tensor
 
     def dequantize(self) -> torch.Tensor:
@@ -38,7 +39,7 @@ class ScaledTensor(torch.Tensor):
 
     def unpack(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The data and the scale."""
-        return self.data, self.scale
+        return self._codes, self.scale
 
 
 def pack_fp8_tensorwise_per_head(
