@@ -12,6 +12,7 @@ from fp8_quantizer import packed, problem_of, quantize
 
 from fmha import _tiles
 from fmha._spec.mask import Band
+from fmha.backends.cutlass_fp8 import _quantize
 from fmha.backends.cutlass_fp8._quantize import BLOCK, workspace_bytes
 
 pytest.importorskip("triton")
@@ -118,6 +119,13 @@ def test_values_are_rounded_to_the_nearest_even_code(device):
     made = quantize(q, k, v)
     assert made["v_scales"].item() == 1
     assert torch.equal(bits(made["v_codes"]), bits(v.to(torch.float8_e4m3fn)))
+
+
+def test_a_query_has_no_error_in_its_own_direction(device):
+    q, k, v = inputs(device, 64, 1)
+    made = quantize(q, k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn))
+    along = (restored(made, "q") * q).sum(-1)
+    torch.testing.assert_close(along, q.double().square().sum(-1), atol=0, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", [64, 128, 192])
@@ -279,9 +287,9 @@ def test_a_packed_sequence_gets_what_it_would_alone(device, left):
     assert not made["score_offsets"][0, [*range(20, 25), *range(300, 310)]].any()
 
 
-@pytest.mark.parametrize("start", [-1, 2**31 - 1, -(2**31)])
-@pytest.mark.parametrize("side", [0, 1])
-def test_a_broken_start_leaves_the_other_sequences_alone(device, side, start):
+@pytest.mark.parametrize(("side", "start"), [(0, 2**31 - 1), (1, -(2**31)), (1, 41)])
+def test_a_broken_start_leaves_the_other_sequences_alone(device, monkeypatch, side, start):
+    monkeypatch.setattr(_quantize, "_SEQUENCES", 2)  # The search takes several turns.
     starts = [[0, 10, 20, 30, 40], [0, 10, 20, 30, 40]]
     starts[side][2] = start
     q, k, v = inputs(device, 40, 40)
@@ -290,16 +298,6 @@ def test_a_broken_start_leaves_the_other_sequences_alone(device, side, start):
         rows = slice(10 * s, 10 * s + 10)
         assert_same(part(made, rows, rows, s), alone(q, k, v, rows, rows))
     assert_normal(torch.cat([made["k_scales"], made["v_scales"]]))
-
-
-def test_many_sequences(device, monkeypatch):
-    monkeypatch.setattr("fmha.backends.cutlass_fp8._quantize._SEQUENCES", 2)
-    q, k, v = inputs(device, 40, 40)
-    starts = list(range(0, 41, 10))
-    made = quantize(q, k, v, layout=packed(starts, starts, device))
-    for s in 1, 3:
-        rows = slice(10 * s, 10 * s + 10)
-        assert_same(part(made, rows, rows, s), alone(q, k, v, rows, rows))
 
 
 def test_over_a_float8_cache_only_the_queries_are_quantized(device):

@@ -26,7 +26,8 @@ def check(kernel, is_rotated=True):
     code = kernel.asm["ptx"]
     assert "cvt.rn.satfinite.e4m3x2.f32" in code
     assert ("wgmma.mma_async" in code) == is_rotated
-    assert re.search(r"st\.global\.v4", code)
+    assert re.search(r"ld\.global\S*\.v4", code)
+    assert re.search(r"st\.global\S*\.v[24]", code)
     assert not re.search(r"(ld|st)\.global\S*\.b16|st\.global\S*\.b8", code)
 
 

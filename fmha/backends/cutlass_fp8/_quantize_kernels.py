@@ -15,6 +15,9 @@ from fmha.backends._triton_keys import is_impossible
 
 _INFINITY = constexpr(float("inf"))
 _LARGEST_CODE = constexpr(448.0)
+# Codes lie closest, for their size, just below a power of two. With a row's largest entries there,
+# its error is 2% less than below 448.
+_LARGEST_QUERY_CODE = constexpr(256.0)
 # Every normal float32 still gets a normal code, and the factor that makes codes stays finite.
 _LEAST_SCALE = constexpr(2.0**-120)
 # The size of the rotation's entries. No sum of 128 products can overflow, even less the mean's.
@@ -116,38 +119,44 @@ def _load(x: tensor, site: tl.tuple, rows: tensor, is_read: tensor, FORM: conste
 
 
 @triton.jit
+def _rounded(x: tensor, CONFIG: constexpr) -> tensor:
+    """To the nearest code or the even one, with saturation."""
+    if CONFIG.interpreted is None:
+        codes = x.to(tl.float8e4nv)
+    else:
+        codes = float8_codes(x, CONFIG.interpreted).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    return codes
+
+
+@triton.jit
 def _store_codes(
-    codes: tensor,
+    target: tensor,
     site: tl.tuple,
     rows: tensor,
     exists: tensor,
-    x: tensor,
+    codes: tensor,
     piece: constexpr,
     FORM: constexpr,
     CONFIG: constexpr,
 ) -> None:
-    """Rounds one piece to even, with saturation."""
-    if CONFIG.interpreted is None:
-        rounded = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:
-        rounded = float8_codes(x, CONFIG.interpreted).to(tl.uint8)
+    octets = codes.to(tl.uint8, bitcast=True)
     if FORM.is_rotated:
         # Columns may take any order that q and k share. In this one, what a thread holds of a
         # product is 16 adjacent codes.
-        by_thread = tl.reshape(rounded, (x.shape[0], x.shape[1] // 64, 8, 4, 2))
-        rounded = tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), x.shape)
-    run: constexpr = 16 if FORM.is_rotated else 8  # Else the elements of one load.
+        by_thread = tl.reshape(octets, (codes.shape[0], codes.shape[1] // 64, 8, 4, 2))
+        octets = tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), codes.shape)
+    run: constexpr = 16 if FORM.is_rotated else 8  # Else what a thread has from one load.
     columns = piece * FORM.width + tl.arange(0, FORM.width)[None, :]
+    pointers = tl.multiple_of(_at(target, site, rows)[:, None] + columns, (1, run))
     mask = exists[:, None] & (columns < FORM.stored)
-    pointers = tl.multiple_of(_at(codes, site, rows)[:, None] + columns, (1, run))
-    tl.store(pointers, rounded, mask, eviction_policy=CONFIG.eviction)
+    tl.store(pointers, octets, mask, eviction_policy=CONFIG.eviction)
 
 
 @triton.jit
-def _scale_for(largest: tensor, FORM: constexpr) -> tl.tuple:
-    """The scale that gives this magnitude the largest code, and the factor that makes codes."""
+def _scale_for(largest: tensor, FORM: constexpr, CODE: constexpr = _LARGEST_CODE) -> tl.tuple:
+    """The scale that takes this magnitude to `CODE`, and the factor that makes codes."""
     gain: constexpr = FORM.width**-0.5 / _ENTRY if FORM.is_rotated else 1.0
-    scale = tl.maximum(largest * (gain / _LARGEST_CODE), _LEAST_SCALE)
+    scale = tl.maximum(largest * (gain / CODE), _LEAST_SCALE)
     return scale, 1.0 / scale * gain
 
 
@@ -237,6 +246,33 @@ def _row_largest(chunk: tl.tuple, FORM: constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _store_queries(
+    q: tensor,
+    site: tl.tuple,
+    rows: tensor,
+    exists: tensor,
+    chunk: tl.tuple,
+    FORM: constexpr,
+    CONFIG: constexpr,
+) -> None:
+    """Writes a chunk's codes and scales.
+
+    A query's largest scores are with keys that point its way. So its scale is corrected after the
+    rounding, until no error lies in that direction.
+    """
+    largest, poison = _row_largest(chunk, FORM)
+    scale, factor = _scale_for(largest, FORM, _LARGEST_QUERY_CODE)
+    wanted, found = tl.zeros_like(scale), tl.zeros_like(scale)
+    for piece in tl.static_range(constexpr(FORM.pieces)):
+        x = chunk[piece] * (factor + poison)[:, None]
+        codes = _rounded(x, CONFIG)
+        _store_codes(q.codes, site, rows, exists, codes, piece, FORM, CONFIG)
+        wanted += tl.sum(x * x, 1)
+        found += tl.sum(x * codes.to(tl.float32), 1)
+    tl.store(_at(q.scales, site, rows), scale * tl.where(found > 0, wanted / found, 1.0), exists)
+
+
+@triton.jit
 def _quantize_queries(
     q: tensor,
     site: tl.tuple,
@@ -263,12 +299,7 @@ def _quantize_queries(
                 chunk += (_dot(given[piece], rotation, CONFIG),)
             else:
                 chunk += (given[piece].to(tl.float32),)
-        largest, poison = _row_largest(chunk, FORM)
-        scale, factor = _scale_for(largest, FORM)
-        for piece in tl.static_range(constexpr(FORM.pieces)):
-            x = chunk[piece] * (factor + poison)[:, None]
-            _store_codes(q.codes, site, rows, exists, x, piece, FORM, CONFIG)
-        tl.store(_at(q.scales, site, rows), scale, exists)
+        _store_queries(q, site, rows, exists, chunk, FORM, CONFIG)
         if FORM.is_rotated:
             tl.store(_at(q.offsets, site, rows), tl.max(offsets, 1), exists)
 
@@ -340,8 +371,8 @@ def _quantize_keys(
         if step >= 0:
             factors = tl.where(counts, _scale_for(largest, FORM)[1] + poison, 0.0)
             for piece in tl.static_range(constexpr(FORM.pieces)):
-                x = chunk[piece] * factors[:, None]
-                _store_codes(k.codes, site, rows, rows < span[1], x, piece, FORM, CONFIG)
+                codes = _rounded(chunk[piece] * factors[:, None], CONFIG)
+                _store_codes(k.codes, site, rows, rows < span[1], codes, piece, FORM, CONFIG)
     return _scale_for(largest, FORM)[0]
 
 
@@ -380,8 +411,8 @@ def _unpacked(pairs: tensor, dtype: constexpr) -> tl.tuple:
 
 @triton.jit
 def _largest_finite(pairs: tensor, dtype: constexpr) -> tensor:
-    """Magnitudes sort as integers. One more in the exponent makes those negative that are not
-    finite."""
+    """The largest magnitude among the pairs' finite halves, or 0."""
+    # Magnitudes sort as integers. With one more in the exponent, infinity and NaN turn negative.
     one: constexpr = 0x10001 << dtype.fp_mantissa_width
     raised = (pairs & 0x7FFF7FFF) + one
     largest = tl.maximum(tl.max(tl.maximum(raised, raised << 16)), one)
@@ -408,8 +439,8 @@ def _quantize_values(
             for piece in tl.static_range(constexpr(FORM.pieces)):
                 low, high = _unpacked(given[piece], dtype)
                 x = tl.interleave(low, high) * _scale_for(largest, FORM)[1]
-                x += x * 0.0  # An infinity would saturate. This makes it NaN.
-                _store_codes(v.codes, site, rows, rows < span[1], x, piece, FORM, CONFIG)
+                codes = _rounded(x + x * 0.0, CONFIG)  # An infinity becomes NaN, not 448.
+                _store_codes(v.codes, site, rows, rows < span[1], codes, piece, FORM, CONFIG)
     return _scale_for(largest, FORM)[0]
 
 
