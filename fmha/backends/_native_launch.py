@@ -12,7 +12,7 @@ from fmha._ops.draft import Draft, Step
 from fmha._spec.problem import Tensors
 from fmha.native import _load, _streams
 from fmha.native._compile import Unit
-from fmha.native._structs import field_names, structs
+from fmha.native._structs import field_names, pointer_names, structs
 
 # Where a pointer comes from: a tensor's name, that and an offset in bytes, or None for null.
 Source = str | tuple[str, int] | None
@@ -48,7 +48,7 @@ def launch(
     start, device = _load.load(unit, symbol).launch, draft.device.index
     buffers = type(params).__name__.replace("problem", "buffers")
     layout, names, offsets = "", [], []
-    for slot in field_names(buffers):
+    for slot in pointer_names(buffers):
         source = sources.get(slot, slot if slot in draft.operands else None)
         layout += "8x" if source is None else "P"
         if source is not None:

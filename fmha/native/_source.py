@@ -14,13 +14,14 @@ class Entry(NamedTuple):
     function: str  # With {} for the struct of constants.
     element: str
     constants: Mapping[str, int]
+    structs: str = "fmha"  # The prefix of the two that it is called with.
 
     def source(self, symbol: str) -> str:
         more = '#include "cuda/cache/launches.cuh"\n' * bool(self.constants.get("cache"))
         return (
             f'#include "cuda/{self.header}"\n{more}'
             f"{struct_of_constants(f'Variant_{symbol}', self.element, self.constants)}"
-            f"FMHA_EXPORT({symbol}, fmha_problem, fmha_buffers,\n"
+            f"FMHA_EXPORT({symbol}, {self.structs}_problem, {self.structs}_buffers,\n"
             f"            fmha::{self.function.format(f'Variant_{symbol}')})\n"
         )
 

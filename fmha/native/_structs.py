@@ -7,7 +7,7 @@ from typing import Any
 
 from fmha.native._toolchain import source_root
 
-_HEADERS = ("fmha_params.h", "fmha_decode_params.h")
+_HEADERS = ("fmha_params.h", "fmha_fp8_params.h", "fmha_decode_params.h")
 _NUMBERS = {
     "int32_t": ctypes.c_int32,
     "uint32_t": ctypes.c_uint32,
@@ -35,3 +35,11 @@ def structs() -> dict[str, Any]:
 @functools.cache
 def field_names(struct: str) -> tuple[str, ...]:
     return tuple(name for name, _ in structs()[struct]._fields_)
+
+
+def pointer_names(struct: str) -> tuple[str, ...]:
+    """In order, for a struct that holds only pointers and other such structs."""
+    names: list[str] = []
+    for name, kind in structs()[struct]._fields_:
+        names += [name] if kind is ctypes.c_void_p else pointer_names(kind.__name__)
+    return tuple(names)

@@ -49,6 +49,6 @@ def has_countable_places(problem: Problem) -> bool:
         page, row = page_stride(x.shape, x.stride(), layout.page_size), addressing.steps(x)[1]
         pages = x.shape[0] * x.shape[1] // layout.page_size
         span = (pages - 1) * page + layout.page_size * row
-        return span // max(math.gcd(page, row), addressing.VECTOR)
+        return span // max(math.gcd(page, row), addressing.VECTOR_BYTES // x.itemsize)
 
     return max(places(problem.k), places(problem.v)) < 2**31 - 1

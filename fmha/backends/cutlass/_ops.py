@@ -35,6 +35,21 @@ _SMALLEST_TILE = 16
 _UNIT_PREFIX = "cutlass-"
 
 
+def size_reasons(call: Extents, head_multiple: int) -> list[str]:
+    reasons = [
+        f"head size is {size}; needs a multiple of {head_multiple}"
+        for size in sorted({call.key_dim, call.value_dim})
+        if size % head_multiple
+    ]
+    length = max(call.queries, call.keys)
+    if length >= MAX_LENGTH:
+        reasons.append(f"length is {length}; needs less than {MAX_LENGTH}")
+    tiles = call.groups * call.heads * (call.batch * length // _SMALLEST_TILE + call.sequences)
+    if tiles >= _MAX_TILES:
+        reasons.append(f"the call has {tiles} tiles; needs fewer than {_MAX_TILES}")
+    return reasons
+
+
 class _NativeOp(GeneralOp):
     SUPPORTED_DEVICES = frozenset({"cuda"})
     SUPPORTED_DTYPES = frozenset(ELEMENTS)
@@ -121,18 +136,7 @@ class _NativeOp(GeneralOp):
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
-        call = Extents.of(problem)
-        reasons = [
-            f"head size is {size}; needs a multiple of {_HEAD_MULTIPLE}"
-            for size in sorted({call.key_dim, call.value_dim})
-            if size % _HEAD_MULTIPLE
-        ]
-        length = max(call.queries, call.keys)
-        if length >= MAX_LENGTH:
-            reasons.append(f"length is {length}; needs less than {MAX_LENGTH}")
-        tiles = call.groups * call.heads * (call.batch * length // _SMALLEST_TILE + call.sequences)
-        if tiles >= _MAX_TILES:
-            reasons.append(f"the call has {tiles} tiles; needs fewer than {_MAX_TILES}")
+        reasons = size_reasons(Extents.of(problem), _HEAD_MULTIPLE)
         is_here = not target.hypothetical and not cls.unavailable_reasons(target)
         if is_here and (choice := cls._choice(problem, target)):
             options = cls._machine(target), problem.deterministic, problem.mask.needs_gradient

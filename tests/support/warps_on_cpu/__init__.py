@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from poison import planning_for_host
 
 from fmha._spec.target import parse_target
-from fmha.backends import cutlass
+from fmha.backends import cutlass, cutlass_fp8
 from fmha.backends.cutlass._machine import Machine
 from fmha.native import _cache
 from fmha.native._toolchain import source_root
@@ -136,3 +136,32 @@ def simulated(arch, *families):
         )
         for op in (cutlass.FwOp, cutlass.BwOp)
     )
+
+
+@functools.cache
+def simulated_fp8():
+    """The FP8 forward. Its quantizer runs in Triton's interpreter."""
+    gpu = parse_target("sm90")
+
+    class FwOp(cutlass_fp8.FwOp):
+        NAME = "simulated_fp8F"
+        SUPPORTED_DEVICES = frozenset({"cpu"})
+
+        @classmethod
+        def unavailable_reasons(cls, target):
+            return [] if shutil.which("g++") else ["needs g++"]
+
+        @classmethod
+        def problem_reasons(cls, problem, target):
+            return super().problem_reasons(problem, gpu)
+
+        @classmethod
+        def _machine(cls, target):
+            return small_machine(gpu)
+
+        @classmethod
+        def _plan(cls, draft, needs_gradient):
+            with planning_for_host(draft, _simulated_kernel):
+                super()._plan(draft, needs_gradient)
+
+    return FwOp

@@ -129,9 +129,35 @@ float element_of(uint64_t descriptor, int outer, int depth) {
   return kWiden(*reinterpret_cast<uint16_t*>(swizzled(address, row_bytes)));
 }
 
+inline float from_e4m3(uint32_t bits) {
+  const float size = bits_as<float>((bits & 0x7f) << 20) * 0x1p120f;
+  return (bits & 0x7f) == 0x7f ? NAN : bits & 0x80 ? -size : size;
+}
+
+// Codes lie along rows of memory: swizzled ones, or else rows of 16 bytes in matrices of eight.
+inline float code_of(uint64_t descriptor, int row, int depth) {
+  const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3fff) * 16; };
+  const uint32_t row_bytes = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;
+  const uint32_t address = field(0) + depth / row_bytes * field(16) + row / 8 * field(32) +
+                           row % 8 * row_bytes + depth % row_bytes;
+  return from_e4m3(swizzled(address & ~1, row_bytes)[address % 2]);
+}
+
+// An FP8 product cuts its terms and its sum off 13 bits below the largest.
+inline float coarse_sum(double sum, const double* a, const double* b) {
+  double largest = std::abs(sum);
+  for (int depth = 0; depth < 32; ++depth) largest = std::max(largest, std::abs(a[depth] * b[depth]));
+  const double unit = largest > 0 ? std::ldexp(1., std::ilogb(largest) - 13) : 1;
+  sum = std::trunc(sum / unit);
+  for (int depth = 0; depth < 32; ++depth) sum += std::trunc(a[depth] * b[depth] / unit);
+  return bits_as<double>(bits_as<uint64_t>(sum * unit) >> 39 << 39);
+}
+
 // A warp's 16 rows of one wgmma. The left operand is a descriptor, or else the words `a`.
-template <float (*kWiden)(uint32_t), int kColumns, Major kLeft, Major kRight>
+template <float (*kWiden)(uint32_t), int kColumns, Major kLeft, Major kRight, int kBits = 16>
 struct Wgmma {
+  static constexpr int kDepth = 256 / kBits, kPerWord = 32 / kBits;
+
   struct Lane {
     uint64_t left, right;
     uint32_t a[4];
@@ -163,21 +189,23 @@ struct Wgmma {
 
   static void run(const std::vector<Lane>& lanes, int first_row) {
     const Lane& any = lanes[0];
-    double a[16][16], b[kColumns][16];
-    for (int depth = 0; depth < 16; ++depth) {
+    constexpr auto left_of = kBits == 8 ? code_of : element_of<kWiden, kLeft>;
+    constexpr auto right_of = kBits == 8 ? code_of : element_of<kWiden, kRight>;
+    double a[16][kDepth], b[kColumns][kDepth];
+    for (int depth = 0; depth < kDepth; ++depth) {
       for (int row = 0; row < 16; ++row) {
-        const uint32_t word = lanes[row % 8 * 4 + depth % 8 / 2].a[row / 8 + depth / 8 * 2];
-        a[row][depth] = any.left ? element_of<kWiden, kLeft>(any.left, first_row + row, depth)
-                                 : kWiden(word >> depth % 2 * 16);
+        const int index = depth / kPerWord;
+        const uint32_t word = lanes[row % 8 * 4 + index % 4].a[row / 8 + index / 4 * 2];
+        a[row][depth] = any.left ? left_of(any.left, first_row + row, depth)
+                                 : kWiden(word >> depth % kPerWord * kBits);
       }
-      for (int n = 0; n < kColumns; ++n)
-        b[n][depth] = element_of<kWiden, kRight>(any.right, n, depth);
+      for (int n = 0; n < kColumns; ++n) b[n][depth] = right_of(any.right, n, depth);
     }
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < kColumns / 2; ++i) {
         const int row = lane / 4 + i % 4 / 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
         float& sum = lanes[lane].sums[i];
-        sum = truncated_sum<16>(any.add ? sum : 0.f, a[row], b[column]);
+        sum = (kBits == 8 ? coarse_sum : truncated_sum<16>)(any.add ? sum : 0.f, a[row], b[column]);
       }
     }
   }
@@ -213,6 +241,18 @@ inline void cp_reduce_async_bulk_global_shared_cta_bulk_group_add_f32(void* to, 
 }
 
 inline void st_async_weak_shared_cluster_mbarrier_complete_tx_bytes_v4_f32(...) { std::abort(); }
+
+inline void cvt_rn_satfinite_e4m3x2_f32(uint16_t& pair, float high, float low) {
+  const auto code = [](float x) -> uint32_t {
+    if (x != x) return 0x7f;
+    const float size = std::min(std::abs(x), 448.f);
+    const int exponent = std::ilogb(std::max(size, 0x1p-6f));
+    return std::signbit(x) << 7 | 8 * (exponent + 6) + std::lrint(std::ldexp(size, 3 - exponent));
+  };
+  pair = code(high) << 8 | code(low);
+}
+
+inline void mov_b32(uint32_t& word, uint16_t low, uint16_t high) { word = high << 16 | low; }
 
 inline void cp_async_bulk_wait_group() { stores[threadIdx.x].await(0); }
 
@@ -413,6 +453,16 @@ enum ScaleOut { kZero, kOne };
 // clang-format off
 WIDTH(16) WIDTH(24) WIDTH(32) WIDTH(40) WIDTH(48) WIDTH(64) WIDTH(80) WIDTH(96) WIDTH(128)
 WIDTH(192) WIDTH(256)
+// clang-format on
+
+#define CODES(columns)                                                                \
+  template <class = void>                                                             \
+  using MMA_64x##columns##x32_F32E4M3E4M3_SS_TN =                                     \
+      warps_on_cpu::Wgmma<warps_on_cpu::from_e4m3, columns, Major::K, Major::K, 8>; \
+  template <class = void>                                                             \
+  using MMA_64x##columns##x32_F32E4M3E4M3_RS_TN = MMA_64x##columns##x32_F32E4M3E4M3_SS_TN<>;
+// clang-format off
+CODES(32) CODES(64) CODES(128) CODES(160) CODES(192) CODES(256)
 // clang-format on
 
 }  // namespace SM90::GMMA

@@ -1,0 +1,84 @@
+"""The compiled variants and their tile shapes. Shared memory is checked when a row compiles."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fmha._spec.formats import dtype_name
+from fmha.backends._native_training import ScoreKind
+from fmha.backends.cutlass._machine import WGMMA_ELEMENTS
+from fmha.backends.cutlass._sm90.tuning import WARPGROUP_ROWS
+from fmha.native._compile import Unit
+from fmha.native._source import Entry, unit_of
+
+UNIT_PREFIX = "cutlass-fp8"
+
+
+class Tuning(NamedTuple):
+    warpgroups: int  # Each owns 64 queries.
+    tile_keys: int
+    query_stages: int = 2
+    key_stages: int = 3  # Of keys, and as many of values.
+    stages_output: bool = True  # Through shared memory and TMA, where there is room.
+    part_columns: int = 64  # Of the output, in one product.
+    running_parts: int = 2
+    wait_at: int = -1
+    pass_at: int = -1
+    cost: float = 1.0  # Time for a score, relative to the head size's other rows.
+
+    @property
+    def tile_queries(self) -> int:
+        return self.warpgroups * WARPGROUP_ROWS
+
+
+# By (key size, value size). A call runs the row that wastes least on its lengths. Each size has one
+# with 128 keys, which is all that masks by tensor and scales by key have registers for.
+TUNINGS: dict[tuple[int, int], tuple[Tuning, ...]] = {
+    (64, 64): (Tuning(3, 128, key_stages=4, running_parts=1),),
+    (128, 128): (Tuning(2, 256, stages_output=False), Tuning(2, 128, key_stages=4, cost=1.1)),
+    (192, 128): (Tuning(2, 128, stages_output=False),),
+    (256, 256): (Tuning(2, 128, query_stages=1, stages_output=False),),
+}
+SMALL_TILE_KEYS = 128
+
+
+def head_sizes(key_dim: int, value_dim: int) -> tuple[int, int]:
+    """The smallest that hold these; the rest is padded with zeros."""
+    return min(sizes for sizes in TUNINGS if sizes[0] >= key_dim and sizes[1] >= value_dim)
+
+
+class Variant(NamedTuple):
+    """Everything that is fixed at compile time. Lengths and bands are not."""
+
+    out_dtype: torch.dtype  # Unless the output is float32, which every variant can write.
+    key_dim: int
+    value_dim: int
+    scores: ScoreKind = ScoreKind.PLAIN  # Or capped.
+    sparse: bool = False  # Can skip tiles under a dense mask or key ranges.
+    cache: bool = False  # Follows an agenda.
+    scales_by_key: bool = False  # Otherwise the keys of a tile share their scales.
+
+    @property
+    def tunings(self) -> tuple[Tuning, ...]:
+        rows = TUNINGS[self.key_dim, self.value_dim]
+        if self.sparse or self.scales_by_key:
+            return tuple(row for row in rows if row.tile_keys == SMALL_TILE_KEYS)
+        return rows
+
+    def unit(self) -> Unit:
+        return _unit(self, self.tunings)
+
+
+@functools.cache
+def _unit(variant: Variant, tunings: tuple[Tuning, ...]) -> Unit:
+    element, entries = WGMMA_ELEMENTS[variant.out_dtype], []
+    for row in tunings:
+        fields = {**variant._asdict(), **row._asdict()}
+        constants = {name: value for name, value in fields.items() if isinstance(value, int)}
+        source = "sm90/fp8/kernel.cuh", "sm90::fp8::run<{}>", element, constants, "fmha_fp8"
+        entries.append(Entry(*source))
+    name = f"{UNIT_PREFIX}-{dtype_name(variant.out_dtype)}-k{variant.key_dim}-v{variant.value_dim}"
+    name += "-capped" * bool(variant.scores) + "-sparse" * variant.sparse
+    name += "-cache" * variant.cache + "-scales-by-key" * variant.scales_by_key
+    return unit_of(name, "90a", entries)
