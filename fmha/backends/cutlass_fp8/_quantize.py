@@ -7,7 +7,8 @@ With a scale for each row of q, and for each block of `BLOCK` keys and values::
 
 The keys lose a mean, for which `score_offsets` makes up. Then q and k are turned by the same
 orthogonal matrix, which spreads an outlier over many columns. Any vector would be exact as the
-mean, so it is estimated from a sample of the sequence's keys.
+mean, so it is estimated from a sample of the sequence's keys. The codes of q and k are padded to a
+multiple of 64 columns.
 
 Without a layout, block ``j`` starts at row ``j * BLOCK``. If `first` is the row of packed sequence
 ``s``'s first key in the band, its block ``j`` starts at ``first + j * BLOCK``, and has the scale at
@@ -43,7 +44,7 @@ _E4M3 = Encoding(0, 0, mantissa_bits=3, exponent_bias=7, largest=torch.finfo(_CO
 
 
 class Tuning(NamedTuple):
-    """The rows of a chunk are a power of two, at most `BLOCK`."""
+    """The rows that a program holds at a time are a power of two, from 64 to `BLOCK`."""
 
     query_rows: int
     key_rows: int
@@ -52,7 +53,7 @@ class Tuning(NamedTuple):
     registers: int | None
 
 
-# By the larger head size, padded.
+# By the larger head size, padded. With 168 registers, three programs share a multiprocessor.
 TUNINGS = {
     64: Tuning(128, 128, 128, warps=4, registers=168),
     128: Tuning(64, 64, 64, warps=4, registers=168),
@@ -87,8 +88,9 @@ class Call(NamedTuple):
     keys: int
     groups: int
     heads: int
-    left: int  # Keys are in the band from `left` before the last queries-many,
-    right: int  # and up to `right` after the first queries-many.
+    # Some query sees each key from ``keys - queries - left`` up to ``queries + right``.
+    left: int
+    right: int
     query_blocks: int
     key_blocks: int
     key_programs: int  # Those of keys and values, which come before those of queries.
@@ -201,7 +203,8 @@ def _call(draft: Draft) -> Call:
     problem = draft.problem
     batch, queries, groups, heads, _ = problem.q.shape
     keys = problem.k.shape[1] if _has_wide_keys(problem) else 0
-    layout, starts = problem.mask.layout, (None, None, 0)
+    layout = problem.mask.layout
+    starts: tuple[Any, Any, int] = None, None, 0
     if layout is not None and _has_wide_keys(problem):
         q_start = draft.operands["q_start"]
         starts = q_start, draft.operands.get("k_start", q_start), layout.num_sequences

@@ -110,7 +110,7 @@ def _is_shown(shown: tensor, site: tl.tuple, rows: tensor, exists: tensor) -> te
 def _load(x: tensor, site: tl.tuple, rows: tensor, is_read: tensor, FORM: constexpr) -> tl.tuple:
     """A chunk, with zeros in the other rows and in the padding."""
     starts = _at(x, site, rows)[:, None]
-    chunk = ()
+    chunk: tl.tuple = ()
     for piece in tl.static_range(constexpr(FORM.pieces)):
         columns = piece * FORM.width + tl.arange(0, FORM.width)[None, :]
         mask = is_read[:, None] & (columns < FORM.size)
@@ -226,7 +226,7 @@ def _key_mean(
     rows = keys[0] + tl.where(count > SAMPLES, spread, index)
     is_key = _is_shown(shown, site, rows, index < count)
     sample = _load(k, site, rows, is_key, FORM)
-    mean = ()
+    mean: tl.tuple = ()
     for piece in tl.static_range(constexpr(FORM.pieces)):
         mean += (_significant_mean(sample[piece], is_key),)
     return mean
@@ -289,7 +289,7 @@ def _quantize_queries(
         exists = rows < span[1]
         given = following
         following = _load(q.x, site, rows + FORM.rows, rows + FORM.rows < span[1], FORM)
-        chunk = ()
+        chunk: tl.tuple = ()
         offsets = tl.zeros((rows.shape[0], _DOT_COLUMNS), tl.float32)
         for piece in tl.static_range(constexpr(FORM.pieces)):
             if FORM.is_rotated:
@@ -353,7 +353,7 @@ def _quantize_keys(
     last = _last_chunk(span, FORM, CONFIG)
     following = _load_step(k.x, shown, site, span, -last, FORM)
     # The mean is subtracted after the rotation, so that no difference is rounded to 16 bits.
-    centre = ()
+    centre: tl.tuple = ()
     for piece in tl.static_range(constexpr(FORM.pieces)):
         copies = tl.broadcast_to(mean[piece], following[piece].shape)
         centre += (_sharing_registers(_dot(copies, rotation, CONFIG)),)
@@ -362,7 +362,7 @@ def _quantize_keys(
         given = following
         following = _load_step(k.x, shown, site, span, step + 1, FORM)
         rows, counts = _rows_of_step(shown, site, span, step, FORM)
-        chunk = ()
+        chunk: tl.tuple = ()
         for piece in tl.static_range(constexpr(FORM.pieces)):
             chunk += (_dot(given[piece], rotation, CONFIG) - centre[piece],)
         by_row, poison = _row_largest(chunk, FORM)
@@ -383,7 +383,7 @@ def _load_pairs(
     """As `_load_step`, with two values in each int32: Triton would give each a register."""
     rows, counts = _rows_of_step(shown, site, span, step, FORM)
     starts = _at(v, site, rows)[:, None]
-    chunk = ()
+    chunk: tl.tuple = ()
     for piece in tl.static_range(constexpr(FORM.pieces)):
         pairs = piece * FORM.width // 2 + tl.arange(0, FORM.width // 2)[None, :]
         mask = counts[:, None] & (pairs < FORM.size // 2)
