@@ -77,8 +77,9 @@ def attend(
             out = flat_heads.from_rank_five("out", out, axes, {"q": query})
             return out.contiguous() if axes == HEADS_FIRST_CONTIGUOUS else out, lse
         arguments = *autocast.cast_inputs(query, key, value), attn_bias, p, scale, op, output_dtype
-        call = describe(*arguments, keywords, is_partial, lowers=True, may_pad=_may_pad(keywords))
-        query, (out, lse) = arguments[0], traced.attend(*call, keys_after)
+        request, tensors = describe(*arguments, keywords, is_partial, True, _may_pad(keywords))
+        request = request._replace(wants_lse=wants_lse)
+        query, (out, lse) = arguments[0], traced.attend(request, tensors, keys_after)
     elif plan.request.needs_gradient:
         out, lse = eager.attend(plan.request, tensors, attn_bias, plan)
     else:

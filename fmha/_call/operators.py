@@ -87,7 +87,8 @@ _NUMBERS = {"p", "scale", *(name for name, x in MODIFIERS.items() if not x.is_te
 def _forward(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:
     results = plans.run(request, tensors)[1]
     dtype = output_dtype_of(tensors["q"].dtype, request.output_dtype, request.is_partial)
-    return results["out"].to(dtype), results["lse"]
+    lse = results["lse"] if request.wants_lse else _forward_shapes(request, tensors)[1].zero_()
+    return results["out"].to(dtype), lse
 
 
 def _forward_shapes(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fmha._ops.base import OPS_BY_KEY
+from fmha._spec.float8 import is_float8
 from fmha._spec.mask import Band, LayoutForm
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
@@ -45,6 +46,10 @@ def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()
         names.append(f"scale_block={request.scale_block}")
     if request.precision is not None:
         names.append(f"precision={request.precision}")
+    # Only the FP8 kernel saves time by it, and then gives the bits of an eager call.
+    is_in_fp8 = request.precision is not None or is_float8(tensors["q"])
+    if is_in_fp8 and not (request.wants_lse or request.needs_gradient):
+        names.append("lse=unused")
     reaches = (
         [] if band is None else [_UNBOUNDED if x is None else x for x in (band.left, band.right)]
     )
@@ -110,6 +115,7 @@ def from_arguments(
         is_traced=not (leading and forward),
         scale_block=int(constants["scale_block"]) if "scale_block" in constants else None,
         precision=constants.get("precision"),
+        wants_lse="lse" not in constants,
         is_backward=bool(leading),
         chosen=(ops[0] if leading else None, None),
         per_head=bool(leading),

@@ -13,6 +13,7 @@ from unittest import mock
 import caches
 import cases
 import decoding
+import float8
 import paths
 import pytest
 import torch
@@ -122,6 +123,24 @@ def wide_on_hopper(_, head, dtype):
             fmha.memory_efficient_attention(q, k, k[..., :512] if head > 512 else v, op=op[0])
 
 
+def in_fp8(op, head, dtype):
+    def attend(q, k, v, bias=None, form="head", **options):
+        call = float8.Call.of(q, k, v, form)
+        fmha.memory_efficient_attention(*call.codes, bias, **call.scales, **options, op=op[0])
+
+    sizes = {"heads": (1, 2), "head": head, "dtype": dtype}
+    for name in "batched", "packed", "gappy", "paged":
+        for form in "head", "row":
+            attend(*LAYOUTS[name]().inputs(**sizes), form=form)
+    attend(*MASKS["TileMask"]().inputs(**sizes), form=128)
+    attend(*qkv(1, 21, 4500, **sizes), form=128, scale=3.0)  # Blocks share the keys.
+    attend(*qkv(140, 40, 1100, (1,), head, dtype=dtype))  # A block has several works.
+    q, k, v, documents = LAYOUTS["packed"]().inputs(**sizes)
+    for bias in None, documents:
+        fmha.memory_efficient_attention(q, k, v, bias, precision="fp8", op=op[0])
+
+
+FP8 = (fmha.cutlass_fp8.FwOp,)
 FAMILIES = {
     "cutlass": (layouts, CUTLASS, 56, torch.float16),
     "cutlass-k256": (layouts, CUTLASS, 248, torch.bfloat16),
@@ -138,6 +157,8 @@ FAMILIES = {
     "cutlass-k512": (wide_on_hopper, CUTLASS, 504, torch.float16),
     "cutlass-latent": (wide_on_hopper, CUTLASS, 576, torch.float16),
     "decoder": (decoding_caches, (fmha.decoder.FwOp,), 64, torch.float16),
+    "fp8": (in_fp8, FP8, 112, torch.bfloat16),
+    "fp8-k256": (in_fp8, FP8, 240, torch.bfloat16),
 }
 
 
@@ -145,7 +166,7 @@ FAMILIES = {
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sanitizer_finds_nothing(family, tool):
-    if FAMILIES[family][1][0] not in cases.FORWARD_OPS:
+    if FAMILIES[family][1][0] not in cases.FORWARD_OPS + cases.FLOAT8_OPS:
         pytest.skip("needs an NVIDIA GPU and nvcc")
     if FAMILIES[family][0] is wide_on_hopper:
         held_to("hopper-wide")  # Which skips on another card.
@@ -159,10 +180,12 @@ def test_the_sanitizer_finds_nothing(family, tool):
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
         "PYTHONPATH": paths.PYTHONPATH,
     }
-    if tool == "racecheck" and FAMILIES[family][1] is CUTLASS:  # See csrc/cuda/sm90/pipeline.cuh.
+    # See csrc/cuda/sm90/pipeline.cuh.
+    if tool == "racecheck" and FAMILIES[family][1] in (CUTLASS, FP8):
         environment["NVCC_APPEND_FLAGS"] = "-DFMHA_FOR_RACECHECK"
         environment["FMHA_CACHE_DIR"] = f"{cache_root()}-racecheck"
     options = f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=fmha"
+    options += "--kernel-name", "kns=quantize"
     result = subprocess.run(
         [sanitizer, *options, sys.executable, __file__, family],
         env=environment,

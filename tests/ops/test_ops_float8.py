@@ -186,10 +186,11 @@ def test_nan_is_not_hidden(op, where):
 
 
 def _check_lowered(op, q, k, v, bias=None, **options):
-
     results = caches.attend(op, q, k, v, bias, precision="fp8", **options)
     assert results["out"].dtype == q.dtype
-    float8.assert_accurate(op, results, (q, k, v), bias, dtype=q.dtype, **options)
+    alone = fmha.memory_efficient_attention(q, k, v, bias, precision="fp8", **options, op=op)
+    for each in results, {"out": alone}:
+        float8.assert_accurate(op, each, (q, k, v), bias, dtype=q.dtype, **options)
 
 
 def _check_gradients(op, q, k, v, bias=None, grad_lse=None, **options):

@@ -126,3 +126,6 @@ def check(op, q, k, v, bias=None, form="head", dtype=CODES, is_signed=False, **o
     assert results["out"].dtype == options.pop("output_dtype", default)
     assert results["out"].is_contiguous()
     assert_accurate(op, results, call.real, bias, **options)
+    if op.SUPPORTS_FLOAT8_QUERY:  # Without an LSE it may round otherwise.
+        out = fmha.memory_efficient_attention(*call.codes, bias, **call.scales, **options, op=op)
+        assert_accurate(op, {"out": out}, call.real, bias, **options)

@@ -36,14 +36,16 @@ _RATES = Rates(speed=1.01, start=1.5, set_up=11.4, least=2.0, idle=0.77)
 
 
 def variant_for(problem: Problem) -> Variant:
-    return Variant(
+    variant = Variant(
         torch.float16 if problem.out_dtype == torch.float16 else torch.bfloat16,
         *head_sizes(problem.q.shape[-1], problem.v.shape[-1]),
         scores=ScoreKind.PLAIN if problem.softcap is None else ScoreKind.CAPPED,
         sparse=not problem.mask.is_positional,
         cache=has_agenda(problem),
-        scales_by_key=not _scales.are_shared_by_tiles(problem, SMALL_TILE_KEYS),
     )
+    if _scales.are_shared_by_tiles(problem, SMALL_TILE_KEYS):
+        return variant._replace(writes_lse=problem.wants_lse)
+    return variant._replace(scales_by_key=True)
 
 
 def plan(draft: Draft, machine: Machine) -> None:
@@ -74,7 +76,9 @@ def plan(draft: Draft, machine: Machine) -> None:
         pointers[name], fields[name] = codes.name, codes.steps[:-1]
         fields["value_dim" if name == "v" else "key_dim"] = codes.shape[-1]
     attention = params_of(draft, processors, None, drain_tiles=drain, **fields)
-    params = new_params("fmha_fp8_problem", scale_fields, device=attention.device, attention=attention)
+    params = new_params(
+        "fmha_fp8_problem", scale_fields, device=attention.device, attention=attention
+    )
     launch(draft, variant.unit(), symbol(row), params, pointers)
 
 

@@ -67,7 +67,7 @@ class FwOp(GeneralOp, AttentionFwOpBase):
         ]
         if reasons or target.hypothetical or cls.unavailable_reasons(target):
             return reasons
-        return _load.unit_reasons(_forward.variant_for(problem).unit())
+        return [x for unit in cls._units_for(problem, target) for x in _load.unit_reasons(unit)]
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
@@ -79,7 +79,9 @@ class FwOp(GeneralOp, AttentionFwOpBase):
 
     @classmethod
     def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
-        return [_forward.variant_for(problem).unit()]
+        """The plan decides only later whether the LSE is wanted."""
+        variants = (_forward.variant_for(problem._replace(wants_lse=x)) for x in (False, True))
+        return [variant.unit() for variant in dict.fromkeys(variants)]
 
     @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
@@ -92,11 +94,12 @@ class FwOp(GeneralOp, AttentionFwOpBase):
             (ScoreKind.PLAIN, ScoreKind.CAPPED)[: 1 + selection.masks],
             # Whether a mask may be sparse, and whether the keys are a cache.
             [(False, False), (False, True), (True, False)][: 2 + selection.masks],
-            (False, True),
+            # Whether each key has its scales, and else whether the LSE is written.
+            [(False, False), (False, True), (True, False)],
         )
         return [
-            Variant(dtype, *sizes, scores, *kind, by_key).unit()
-            for dtype, sizes, scores, kind, by_key in every
+            Variant(dtype, *sizes, scores, *kind, *sums).unit()
+            for dtype, sizes, scores, kind, sums in every
         ]
 
 

@@ -19,28 +19,43 @@ class Tuning(NamedTuple):
     warpgroups: int  # Each owns 64 queries.
     tile_keys: int
     query_stages: int = 2
-    key_stages: int = 3  # Of keys, and as many of values.
-    stages_output: bool = True  # Through shared memory and TMA, where there is room.
-    part_columns: int = 64  # Of the output, in one product.
-    running_parts: int = 2
-    wait_at: int = -1
-    pass_at: int = -1
+    key_stages: int = 4  # Of keys, and as many of values.
+    stages_output: bool = False  # Through shared memory and TMA, where there is room.
     cost: float = 1.0  # Time for a score, relative to the head size's other rows.
 
     @property
     def tile_queries(self) -> int:
         return self.warpgroups * WARPGROUP_ROWS
 
+    @property
+    def constants(self) -> dict[str, int]:
+        """Those that follow from the others."""
+        return {
+            "part_columns": 64,  # Of the output, in one product.
+            "running_parts": 2 if self.warpgroups == 2 else 1,  # As registers allow.
+            # Of the weights, whose codes then have more error. A small tile's are more accurate to
+            # begin with, and these shares keep both below the error against a running maximum.
+            "logarithmic_quarters": 3 if self.tile_keys <= SMALL_TILE_KEYS else 2,
+        }
+
+
+SMALL_TILE_KEYS = 128
 
 # By (key size, value size). A call runs the row that wastes least on its lengths. Each size has one
-# with 128 keys, which is all that masks by tensor and scales by key have registers for.
+# with small tiles, which most scales by block need.
 TUNINGS: dict[tuple[int, int], tuple[Tuning, ...]] = {
-    (64, 64): (Tuning(3, 128, key_stages=4, running_parts=1),),
-    (128, 128): (Tuning(2, 256, stages_output=False), Tuning(2, 128, key_stages=4, cost=1.1)),
-    (192, 128): (Tuning(2, 128, stages_output=False),),
-    (256, 256): (Tuning(2, 128, query_stages=1, stages_output=False),),
+    (64, 64): (Tuning(3, 192, stages_output=True), Tuning(3, 128, stages_output=True, cost=1.04)),
+    (128, 128): (Tuning(2, 256, key_stages=3), Tuning(3, 128, stages_output=True, cost=1.03)),
+    (192, 128): (Tuning(2, 256, key_stages=2), Tuning(3, 128, query_stages=1, cost=1.01)),
+    (256, 256): (Tuning(2, 128, query_stages=1, key_stages=3),),
 }
-SMALL_TILE_KEYS = 128
+
+# Masks by tensor and scales by key. Tiles are whole cells of such a mask.
+TUNINGS_WITH_SPARE_REGISTERS = TUNINGS | {
+    (64, 64): (Tuning(3, 128, stages_output=True),),
+    (128, 128): (Tuning(2, 128, stages_output=True),),
+    (192, 128): (Tuning(2, 128),),
+}
 
 
 def head_sizes(key_dim: int, value_dim: int) -> tuple[int, int]:
@@ -58,27 +73,27 @@ class Variant(NamedTuple):
     sparse: bool = False  # Can skip tiles under a dense mask or key ranges.
     cache: bool = False  # Follows an agenda.
     scales_by_key: bool = False  # Otherwise the keys of a tile share their scales.
+    writes_lse: bool = False  # That takes every weight's exponential, and their exact sum.
 
     @property
     def tunings(self) -> tuple[Tuning, ...]:
-        rows = TUNINGS[self.key_dim, self.value_dim]
-        if self.sparse or self.scales_by_key:
-            return tuple(row for row in rows if row.tile_keys == SMALL_TILE_KEYS)
-        return rows
+        table = TUNINGS_WITH_SPARE_REGISTERS if self.sparse or self.scales_by_key else TUNINGS
+        return table[self.key_dim, self.value_dim]
 
     def unit(self) -> Unit:
-        return _unit(self, self.tunings)
+        return _unit(self)
 
 
 @functools.cache
-def _unit(variant: Variant, tunings: tuple[Tuning, ...]) -> Unit:
+def _unit(variant: Variant) -> Unit:
     element, entries = WGMMA_ELEMENTS[variant.out_dtype], []
-    for row in tunings:
-        fields = {**variant._asdict(), **row._asdict()}
+    for row in variant.tunings:
+        fields = {**variant._asdict(), **row._asdict(), **row.constants}
         constants = {name: value for name, value in fields.items() if isinstance(value, int)}
         source = "sm90/fp8/kernel.cuh", "sm90::fp8::run<{}>", element, constants, "fmha_fp8"
         entries.append(Entry(*source))
     name = f"{UNIT_PREFIX}-{dtype_name(variant.out_dtype)}-k{variant.key_dim}-v{variant.value_dim}"
     name += "-capped" * bool(variant.scores) + "-sparse" * variant.sparse
     name += "-cache" * variant.cache + "-scales-by-key" * variant.scales_by_key
+    name += "-lse" * variant.writes_lse
     return unit_of(name, "90a", entries)

@@ -146,7 +146,8 @@ inline float code_of(uint64_t descriptor, int row, int depth) {
 // An FP8 product cuts its terms and its sum off 13 bits below the largest.
 inline float coarse_sum(double sum, const double* a, const double* b) {
   double largest = std::abs(sum);
-  for (int depth = 0; depth < 32; ++depth) largest = std::max(largest, std::abs(a[depth] * b[depth]));
+  for (int depth = 0; depth < 32; ++depth)
+    largest = std::max(largest, std::abs(a[depth] * b[depth]));
   const double unit = largest > 0 ? std::ldexp(1., std::ilogb(largest) - 13) : 1;
   sum = std::trunc(sum / unit);
   for (int depth = 0; depth < 32; ++depth) sum += std::trunc(a[depth] * b[depth] / unit);
@@ -250,6 +251,11 @@ inline void cvt_rn_satfinite_e4m3x2_f32(uint16_t& pair, float high, float low) {
     return std::signbit(x) << 7 | 8 * (exponent + 6) + std::lrint(std::ldexp(size, 3 - exponent));
   };
   pair = code(high) << 8 | code(low);
+}
+
+inline void cvt_rn_relu_f16x2_f32(uint32_t& pair, float high, float low) {
+  const auto half = [](float x) { return x != x ? 0x7fff : __half(x > 0 ? x : 0.f).bits; };
+  pair = half(high) << 16 | half(low);
 }
 
 inline void mov_b32(uint32_t& word, uint16_t low, uint16_t high) { word = high << 16 | low; }
@@ -455,14 +461,14 @@ WIDTH(16) WIDTH(24) WIDTH(32) WIDTH(40) WIDTH(48) WIDTH(64) WIDTH(80) WIDTH(96) 
 WIDTH(192) WIDTH(256)
 // clang-format on
 
-#define CODES(columns)                                                                \
-  template <class = void>                                                             \
-  using MMA_64x##columns##x32_F32E4M3E4M3_SS_TN =                                     \
+#define CODES(columns)                                                              \
+  template <class = void>                                                           \
+  using MMA_64x##columns##x32_F32E4M3E4M3_SS_TN =                                   \
       warps_on_cpu::Wgmma<warps_on_cpu::from_e4m3, columns, Major::K, Major::K, 8>; \
-  template <class = void>                                                             \
+  template <class = void>                                                           \
   using MMA_64x##columns##x32_F32E4M3E4M3_RS_TN = MMA_64x##columns##x32_F32E4M3E4M3_SS_TN<>;
-// clang-format off
-CODES(32) CODES(64) CODES(128) CODES(160) CODES(192) CODES(256)
+    // clang-format off
+CODES(8) CODES(64) CODES(128) CODES(192) CODES(256)
 // clang-format on
 
 }  // namespace SM90::GMMA

@@ -9,13 +9,18 @@
 #include "cuda/sm90/forward/epilogue.cuh"
 #include "cuda/sm90/fp8/products.cuh"
 #include "cuda/sm90/fp8/scales.cuh"
+#include "cuda/sm90/fp8/softmax.cuh"
 
 namespace fmha::sm90::fp8 {
 
 template <class C>
 class Consumer {
   using Scores = Fragment<C::kTileKeys>;
-  using Weights = PackedFragment<C::kTileKeys / 2>;
+  using Weights = Codes<C::kTileKeys>;
+  using Found = TiledSoftmax::Found;
+  // Rows are normalised by the sums of their rounded weights, which the tensor cores provide. But
+  // an LSE needs the exact sums, and weights that carry their values' scales have other ones.
+  static constexpr bool kSumsExactly = C::kWritesLse || C::kScalesByKey;
   using Scales = std::conditional_t<C::kScalesByKey, KeyScales<C>, TileScales<C>>;
   static constexpr bool kIsCapped = C::kScores == kCapped;
 
@@ -23,7 +28,6 @@ class Consumer {
   Shared<C>& shared_;
   const int warpgroup_;
   const int tile_row_;  // This warp's first.
-  const Turns<C::kWarpgroups> turns_;
   Cursor<C::kQueryStages> query_at_;
   Cursor<C::kKeyStages> key_at_;  // And of the values.
   Cursor<Shared<C>::kWorkSlots> work_at_;
@@ -40,11 +44,9 @@ class Consumer {
       : params_(params),
         shared_(shared),
         warpgroup_(warp / kWarpgroupWarps),
-        tile_row_(warp * kFragmentRows),
-        turns_(warpgroup_) {}
+        tile_row_(warp * kFragmentRows) {}
 
   FMHA_DEVICE void run() {
-    if (C::kWaitAt > C::kPassAt) turns_.wait();
     FMHA_NO_UNROLL
     for (; receive_work(); query_at_.advance(), work_at_.advance()) {
       FMHA_NO_UNROLL
@@ -53,26 +55,18 @@ class Consumer {
       if constexpr (!kIsCapped) load_offsets(rows.offsets);
       write_output(params_, shared_, work(), tile_row_, output_, rows);
     }
-    if (C::kWaitAt > C::kPassAt) turns_.pass();
     if (tile_row_ == 0 && lane_index() == 0) Transposer<C>::dismiss(shared_, key_at_);
     cute::tma_store_wait<0>();  // Shared memory must outlive the copy that reads it.
   }
 
  private:
-  FMHA_DEVICE void point(int at) {
-    if (at == C::kPassAt) turns_.pass();
-    if (at == C::kWaitAt) turns_.wait();
-  }
-
   // Returns whether the work has another tile. A warp's own instructions set the pace, so whatever
   // does not need a product's result comes before the wait for it.
   FMHA_DEVICE bool step() {
     Scores scores;
-    point(0);
     multiply<CodePair, C::kKeyDim / 2, Into::kNew>(
         scores, rows_of(shared_.q[query_at_.stage()], warpgroup_ * kWarpgroupRows),
         rows_of(shared_.k[key_at_.stage()]));
-    point(1);
 
     const Step tile(shared_.steps[key_at_.stage()]);
     const bool has_values = shared_.transposed.is_full(key_at_);
@@ -91,39 +85,59 @@ class Consumer {
     await<0>(scores);
     shared_.keys.release(key_at_);
     shared_.queries.release_if(tile.last(), query_at_);
-    point(2);
     scales_.scale_products(scores);
     if constexpr (kIsCapped) cap(scores, factors, offsets);
 
     Weights weights;
-    TiledSoftmax::Found found{};
+    Found found{};
+    float shares[2] = {};
     if (!FMHA_RARELY(!is_plain) || mask(scores, factors, keep, tile.key())) {
       found = softmax_.search(scores, factors, output_);
-      point(3);
-      softmax_.add(scores, factors, found);
-      scales_.scale_weights(scores, found.shares);
-      encode(scores, weights);
+      encode(scores, factors, found, weights, shares);
     } else {
-      point(3);
       clear(weights);
     }
-    point(4);
     if (FMHA_RARELY(!has_values)) shared_.transposed.wait(key_at_);
-    add_values(weights, found.shares, !tile.last());
+    add_values(weights, found, shares, !tile.last());
     return !tile.last();
   }
 
+  // Also gives the `shares` with which P V counts in the output.
+  FMHA_DEVICE void encode(Scores& products, const float (&factors)[2], const Found& found,
+                          Weights& codes, float (&shares)[2]) {
+    Scores weights = products;
+    float sums[2];
+    TiledSoftmax::weigh(weights, factors, found, sums);
+    if constexpr (kSumsExactly) softmax_.count(sums, found);
+    shares[0] = found.shares[0], shares[1] = found.shares[1];
+    scales_.scale_weights(weights, shares);
+    FMHA_UNROLL
+    for (int word = 0; word < codes.kSize; ++word) {
+      // Exponentials would set the pace. Those that no sum needs are left out for some words.
+      const bool is_logarithmic =
+          !kSumsExactly && (word / 2 * C::kLogarithmicQuarters) % 4 < C::kLogarithmicQuarters;
+      codes.words[word] = is_logarithmic ? logarithmic_word(products, word, factors[word % 2],
+                                                            found.levels[word % 2])
+                                         : rounded_word(weights, word);
+    }
+  }
+
   // P V comes in parts of some columns, and each is added while the next one runs.
-  FMHA_DEVICE void add_values(Weights& weights, const float (&shares)[2], bool goes_on) {
+  FMHA_DEVICE void add_values(Weights& weights, const Found& found, const float (&shares)[2],
+                              bool goes_on) {
     constexpr int kParts = C::kValueDim / C::kPartColumns;
     Fragment<C::kPartColumns> parts[C::kRunningParts];
+    static_assert(C::kRunningParts <= 2, "the last two waits below would differ");
     const auto at = key_at_;
     const auto start = [&](int index) {
       multiply<CodePair, C::kTileKeys / 2, Into::kNew>(
           parts[index % C::kRunningParts], weights,
           TransposedValues(shared_.v[at.stage()], index * C::kPartColumns));
-      if (index == kParts - 1) point(5);
     };
+    Fragment<8> sums;
+    if constexpr (!kSumsExactly) {
+      multiply<CodePair, C::kTileKeys / 2, Into::kNew>(sums, weights, Quarters(shared_.quarters));
+    }
     FMHA_UNROLL
     for (int index = 0; index < C::kRunningParts; ++index) start(index);
     key_at_.advance();
@@ -133,6 +147,10 @@ class Consumer {
       auto& part = parts[index % C::kRunningParts];
       index < kParts - 1 ? await<C::kRunningParts - 1>(part) : await<0>(part);
       if (index == kParts - 1) shared_.values.release(at);
+      if (!kSumsExactly && index == 0) {
+        pin(sums);
+        softmax_.count({sums.at(0, 0), sums.at(1, 0)}, found);
+      }
       FMHA_UNROLL
       for (int i = 0; i < part.kSize; ++i) {
         float& sum = output_.values[index * part.kSize + i];
@@ -158,7 +176,7 @@ class Consumer {
   FMHA_DEVICE bool mask(Scores& scores, float (&factors)[2], KeepBits<C::kTileKeys> keep,
                         int key) const {
     // Only a positive factor keeps the order of the scores, and keeps -inf hidden.
-    if (!__all_sync(kAllLanes, (factors[0] > 0.f) & (factors[1] > 0.f))) {
+    if (!__all_sync(kAllLanes, (factors[0] >= kLeastFactor) & (factors[1] >= kLeastFactor))) {
       scores.scale_rows(factors);
       factors[0] = factors[1] = 1.f;
     }

@@ -33,6 +33,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   if (threadIdx.x < C::kConsumerWarps) {
     shared.seats[threadIdx.x] = Seat::of(threadIdx.x, params.dealing.tile_rows);
   }
+  if (warp == 0) {
+    shared.quarters[threadIdx.x] = 0x28282828;
+    flush_shared_stores();
+  }
   __syncthreads();
   wait_for_previous_kernel();
 

@@ -52,6 +52,7 @@ struct Params : forward::Params<C> {
 template <class C>
 struct Shared : forward::Shared<C> {
   Pipeline<C::kKeyStages> transposed;
+  alignas(128) uint32_t quarters[kWarpSize];  // Codes of 0.25.
   bool is_finished;
 };
 

@@ -8,16 +8,16 @@ namespace fmha::sm90 {
 
 struct CodePair;
 
-#define FMHA_WIDTH(columns)                                                             \
-  template <>                                                                           \
-  struct Atoms<CodePair, columns> {                                                     \
-    template <Major, Major>                                                             \
-    using FromShared = cute::SM90::GMMA::MMA_64x##columns##x32_F32E4M3E4M3_SS_TN<>;     \
-    template <Major>                                                                    \
+#define FMHA_WIDTH(columns)                                                            \
+  template <>                                                                          \
+  struct Atoms<CodePair, columns> {                                                    \
+    template <Major, Major>                                                            \
+    using FromShared = cute::SM90::GMMA::MMA_64x##columns##x32_F32E4M3E4M3_SS_TN<>;    \
+    template <Major>                                                                   \
     using FromRegisters = cute::SM90::GMMA::MMA_64x##columns##x32_F32E4M3E4M3_RS_TN<>; \
   }
 // clang-format off
-FMHA_WIDTH(32); FMHA_WIDTH(64); FMHA_WIDTH(128); FMHA_WIDTH(160); FMHA_WIDTH(192); FMHA_WIDTH(256);
+FMHA_WIDTH(8); FMHA_WIDTH(64); FMHA_WIDTH(128); FMHA_WIDTH(192); FMHA_WIDTH(256);
 // clang-format on
 #undef FMHA_WIDTH
 
@@ -44,22 +44,20 @@ class TransposedValues {
   }
 };
 
-// As a left operand, whose keys are in the order of a transposed tile's.
-template <int kColumns>
-FMHA_DEVICE void encode(Fragment<kColumns>& weights, PackedFragment<kColumns / 2>& codes) {
-  FMHA_UNROLL
-  for (int word = 0; word < codes.kSize; ++word) {
-    uint16_t pairs[2];
-    FMHA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int i = word / 2 * 4 + half * 2;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-          : "=h"(pairs[half])
-          : "f"(weights.at(word % 2, i + 1)), "f"(weights.at(word % 2, i)));
-    }
-    asm("mov.b32 %0, {%1, %2};" : "=r"(codes.words[word]) : "h"(pairs[0]), "h"(pairs[1]));
-  }
-}
+// Eight columns of quarters. A product with them gives each lane of a quad its share of a row's
+// sum.
+class Quarters {
+  uint32_t start_;
+
+ public:
+  static constexpr Major kMajor = Major::K;
+
+  FMHA_DEVICE explicit Quarters(const void* matrix)
+      : start_(cute::cast_smem_ptr_to_uint(matrix) / 16) {}
+
+  // With strides of zero, all keys meet the same 8 by 16 codes.
+  FMHA_DEVICE uint64_t descriptor(int) const { return start_; }
+};
 
 }  // namespace fp8
 }  // namespace fmha::sm90

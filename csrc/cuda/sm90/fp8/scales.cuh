@@ -1,13 +1,14 @@
 // The scales of a tile's keys and values.
 #pragma once
 
+#include "cuda/sm90/fp8/codes.cuh"
 #include "cuda/sm90/fp8/layout.cuh"
-#include "cuda/sm90/fp8/softmax.cuh"
 
 namespace fmha::sm90::fp8 {
 
-// A product of two such numbers is positive and finite.
-FMHA_DEVICE bool is_ordinary(float scale) { return (scale > 0x1p-60f) & (scale < 0x1p60f); }
+// A product of two such numbers is finite, and no less than kLeastFactor.
+constexpr float kLeastFactor = 0x1p-100f;
+FMHA_DEVICE bool is_ordinary(float scale) { return (scale > 0x1p-50f) & (scale < 0x1p50f); }
 
 // Where all keys of a tile share their scales. They then cost nothing for each score.
 //

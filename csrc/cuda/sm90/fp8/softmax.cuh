@@ -6,11 +6,9 @@
 #pragma once
 
 #include "cuda/common/softmax.cuh"
+#include "cuda/sm90/fp8/codes.cuh"
 
 namespace fmha::sm90::fp8 {
-
-// The largest weight of a tile. e4m3 holds it exactly, and has room for its rounding errors.
-constexpr float kLog2TopWeight = 8.f, kTopWeight = 256.f;
 
 class TiledSoftmax {
   // A row's reference is raised only by a level this far above it. Float32 sums have the room.
@@ -26,7 +24,7 @@ class TiledSoftmax {
     references_[0] = references_[1] = -kInfinity;
   }
 
-  // What a search leaves for `add`, and for the caller.
+  // What a search leaves for the rest of a step.
   struct Found {
     float levels[2];  // What is still to be subtracted from the scores.
     float shares[2];  // With which the tile counts in its rows.
@@ -34,7 +32,8 @@ class TiledSoftmax {
 
   // The positive `factors` would make the products scores in base 2. It may rescale the `output`.
   template <int kColumns, class Output>
-  FMHA_DEVICE Found search(Fragment<kColumns>& products, const float (&factors)[2], Output& output) {
+  FMHA_DEVICE Found search(Fragment<kColumns>& products, const float (&factors)[2],
+                           Output& output) {
     Found found;
     float peaks[2];
     bool is_usual = true;
@@ -54,10 +53,11 @@ class TiledSoftmax {
     return found;
   }
 
-  // Turns the products of a tile that has been searched into its weights.
+  // Turns the products of a tile that has been searched into its weights, and gives the lane's
+  // sums.
   template <int kColumns>
-  FMHA_DEVICE void add(Fragment<kColumns>& products, const float (&factors)[2], const Found& found) {
-    float sums[2];
+  FMHA_DEVICE static void weigh(Fragment<kColumns>& products, const float (&factors)[2],
+                                const Found& found, float (&sums)[2]) {
     FMHA_UNROLL
     for (int pair = 0; pair < products.kSize / 2; ++pair) {
       const int row = pair % 2;
@@ -66,10 +66,13 @@ class TiledSoftmax {
       high = fast_exp2(fmaf(high, factors[row], -found.levels[row]));
       sums[row] = pair < 2 ? low + high : sums[row] + (low + high);
     }
+  }
+
+  // Adds the lane's part of a tile's sums to its rows'.
+  FMHA_DEVICE void count(const float (&sums)[2], const Found& found) {
     FMHA_UNROLL
-    for (int row = 0; row < 2; ++row) {
+    for (int row = 0; row < 2; ++row)
       rows_.sum(row) = fmaf(sums[row], found.shares[row], rows_.sum(row));
-    }
   }
 
   // The rows as the epilogue takes them, after `offsets` in base 2 are added to all their scores.
