@@ -1,6 +1,7 @@
 """Float8 inputs and `precision` on their way from the public functions to an op. All on a CPU."""
 
 import io
+from unittest import mock
 
 import float8
 import framework
@@ -286,6 +287,15 @@ def test_a_compiled_call(op):
     for form in "number", 8, 5:
         codes, scales, real = Call.of(*qkv(), form)
         float8.assert_accurate(op, {"out": function(*codes, CAUSAL, **scales)}, real, CAUSAL)
+
+
+@pytest.mark.parametrize("wants_lse", [False, True])
+def test_a_compiled_call_says_whether_it_needs_the_lse(wants_lse, monkeypatch):
+    monkeypatch.setattr(StandIn, "_MAY_SKIP_LSE", True)
+    monkeypatch.setattr(StandIn, "run", run := mock.Mock(wraps=StandIn.run))
+    function = fmha.memory_efficient_attention_forward_requires_grad if wants_lse else attention
+    compiled(function)(*Call.of(*qkv(), "absent").codes, op=StandIn)
+    assert run.call_args.args[0].wants_lse == wants_lse
 
 
 def test_an_exported_program_keeps_its_options(stand_in):

@@ -50,7 +50,7 @@ TUNINGS: dict[tuple[int, int], tuple[Tuning, ...]] = {
     (256, 256): (Tuning(2, 128, query_stages=1, key_stages=3),),
 }
 
-# Masks by tensor and scales by key. Tiles are whole cells of such a mask.
+# Softcap, sparse masks and scales by key. Tiles are whole cells of a sparse mask.
 TUNINGS_WITH_SPARE_REGISTERS = TUNINGS | {
     (64, 64): (Tuning(3, 128, stages_output=True),),
     (128, 128): (Tuning(2, 128, stages_output=True),),
@@ -77,7 +77,8 @@ class Variant(NamedTuple):
 
     @property
     def tunings(self) -> tuple[Tuning, ...]:
-        table = TUNINGS_WITH_SPARE_REGISTERS if self.sparse or self.scales_by_key else TUNINGS
+        needs_spare = self.scores or self.sparse or self.scales_by_key
+        table = TUNINGS_WITH_SPARE_REGISTERS if needs_spare else TUNINGS
         return table[self.key_dim, self.value_dim]
 
     def unit(self) -> Unit:

@@ -35,6 +35,7 @@ class Consumer {
   // The current work. What is rarely needed is read from its slot, to save registers.
   Range plain_;  // The first keys of the tiles that need no mask, and have positive factors.
   float query_factors_[2];
+  float capped_offsets_[2] = {};  // Without a cap, only the LSE needs the offsets.
   Scales scales_;
   TiledSoftmax softmax_;
   Fragment<C::kValueDim> output_;
@@ -76,8 +77,7 @@ class Consumer {
     if constexpr (C::kSparse) {
       if (is_partial) keep = sparse().template keep_bits<C::kTileKeys>(first_row(), tile.key());
     }
-    float factors[2], offsets[2] = {};
-    if constexpr (kIsCapped) load_offsets(offsets);
+    float factors[2];
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) factors[row] = query_factors_[row] * scales_.key_factor();
     const bool is_plain = !is_partial & plain_.contains(tile.key());
@@ -86,7 +86,7 @@ class Consumer {
     shared_.keys.release(key_at_);
     shared_.queries.release_if(tile.last(), query_at_);
     scales_.scale_products(scores);
-    if constexpr (kIsCapped) cap(scores, factors, offsets);
+    if constexpr (kIsCapped) cap(scores, factors);
 
     Weights weights;
     Found found{};
@@ -163,10 +163,10 @@ class Consumer {
   }
 
   // Leaves tanh(score / softcap), and the factors that go with that.
-  FMHA_DEVICE void cap(Scores& scores, float (&factors)[2], const float (&offsets)[2]) const {
+  FMHA_DEVICE void cap(Scores& scores, float (&factors)[2]) const {
     FMHA_UNROLL
     for (int i = 0; i < scores.kSize; ++i) {
-      const float ratio = fmaf(scores.values[i], factors[i / 2 % 2], offsets[i / 2 % 2]);
+      const float ratio = fmaf(scores.values[i], factors[i / 2 % 2], capped_offsets_[i / 2 % 2]);
       scores.values[i] = tanh_for<typename C::Element>(ratio);
     }
     factors[0] = factors[1] = params_.problem.softcap * kLog2E;
@@ -176,7 +176,8 @@ class Consumer {
   FMHA_DEVICE bool mask(Scores& scores, float (&factors)[2], KeepBits<C::kTileKeys> keep,
                         int key) const {
     // Only a positive factor keeps the order of the scores, and keeps -inf hidden.
-    if (!__all_sync(kAllLanes, (factors[0] >= kLeastFactor) & (factors[1] >= kLeastFactor))) {
+    if (!kIsCapped &&
+        !__all_sync(kAllLanes, (factors[0] >= kLeastFactor) & (factors[1] >= kLeastFactor))) {
       scores.scale_rows(factors);
       factors[0] = factors[1] = 1.f;
     }
@@ -201,6 +202,7 @@ class Consumer {
     shared_.queries.wait(query_at_);
     if (warp_uniform(work().site.sequence.index) < 0) return false;
     load_by_query(query_factors_, params_.q_scale.data);
+    if constexpr (kIsCapped) load_offsets(capped_offsets_);
     Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
     if constexpr (C::kCache) unmasked.begin = max(unmasked.begin, work().first_key);
     scales_.reset();
