@@ -57,8 +57,8 @@ FAULTS = {
     ),
     "agenda: a sequence with other pages is given the prefix": Fault(
         "csrc/cuda/cache/survey.cuh",
-        "!__syncthreads_or(difference != 0) && could_share",
-        "could_share",
+        "could_share && (is_bad || differs)",
+        "could_share && is_bad",
         "backends/test_serving.py -k prefix",
     ),
     "Hopper: keys before a sequence's first are seen": Fault(

@@ -185,7 +185,7 @@ def test_the_sanitizer_finds_nothing(family, tool):
         environment["NVCC_APPEND_FLAGS"] = "-DFMHA_FOR_RACECHECK"
         environment["FMHA_CACHE_DIR"] = f"{cache_root()}-racecheck"
     options = f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=fmha"
-    options += "--kernel-name", "kns=quantize"
+    options += ("--kernel-name", "kns=quantize") * (tool == "memcheck")  # Triton's, for FP8.
     result = subprocess.run(
         [sanitizer, *options, sys.executable, __file__, family],
         env=environment,
