@@ -32,7 +32,11 @@ from fmha.backends.cutlass_fp8 import _quantize, _scales
 from fmha.backends.cutlass_fp8._variants import SMALL_TILE_KEYS, Variant, head_sizes
 from fmha.native._source import symbol
 
-_RATES = Rates(speed=1.01, start=1.5, set_up=11.4, least=2.0, idle=0.77)
+# By the number of warpgroups. A third hides some of the others' changes from one work to the next.
+_RATES = {
+    count: Rates(speed=1.01, start=start, set_up=11.4, least=2.0, idle=0.77)
+    for count, start in ((2, 2.5), (3, 1.8))
+}
 
 
 def variant_for(problem: Problem) -> Variant:
@@ -103,7 +107,7 @@ def _tilings(problem: Problem, variant: Variant, machine: Machine) -> Iterator[T
     for index, row in enumerate(variant.tunings):
         if variant.scales_by_key or _scales.are_shared_by_tiles(problem, row.tile_keys):
             tile, speed = (row.tile_queries, row.tile_keys), card.newest / row.cost
-            pace = _RATES.pace(card, tile, pairs, speed)
+            pace = _RATES[row.warpgroups].pace(card, tile, pairs, speed)
             pace = pace._replace(step=max(pace.step, copy_time(problem, row.tile_keys, pairs)))
             warps = row.tile_queries // WARP_ROWS if may_pack else 1
             for pack in range(warps, 0, -1):
