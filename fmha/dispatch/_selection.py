@@ -40,6 +40,15 @@ def _pairing_reasons(forward: _Op, backward: _Op, question: Question) -> list[st
     return reasons
 
 
+def _question_for(question: Question, wide: Question, names: tuple[str, ...], op: _Op) -> Question:
+    """The call as `op` would get it. In `wide`, the inputs of these `names` are widened."""
+    if wide is question or op.SUPPORTS_FLOAT8_QUERY or op._DIRECTION == "backward":
+        return question
+    if op._style.has_own_reasons:
+        return wide._replace(inputs=question.inputs._widened(names, True))
+    return wide
+
+
 class Selection:
     """One run of the dispatcher. With `exhaustive` it asks every op, not only until one accepts."""
 
@@ -60,18 +69,13 @@ class Selection:
         reads_codes = forced is None or (forced.SUPPORTS_FLOAT8_KV and not forced._style.has_apply)
         self._widened = widening.widened_names(question.problem, reads_codes)
         self._wide = _float8.widened_question(question, self._widened)
-        self._own_reasons = functools.cache(lambda op: reasons_against(op, self.question_for(op)))
-        self.estimate = functools.cache(lambda op: _estimate(op, self.question_for(op)))
+        # Not a method: the caches would then keep the call's tensors until a garbage collection.
+        self.question_for = asked = functools.partial(
+            _question_for, question, self._wide, self._widened
+        )
+        self._own_reasons = functools.cache(lambda op: reasons_against(op, asked(op)))
+        self.estimate = functools.cache(lambda op: _estimate(op, asked(op)))
         self.candidates: list[Candidate] = []
-
-    def question_for(self, op: _Op) -> Question:
-        """The call as `op` would get it."""
-        question = self.question
-        if self._wide is question or op.SUPPORTS_FLOAT8_QUERY or op._DIRECTION == "backward":
-            return question
-        if op._style.has_own_reasons:
-            return self._wide._replace(inputs=question.inputs._widened(self._widened, True))
-        return self._wide
 
     def is_forced(self, direction: str) -> bool:
         return self._forced[direction] is not None

@@ -1,5 +1,6 @@
 """Float8 inputs and `precision` on their way from the public functions to an op. All on a CPU."""
 
+import gc
 import io
 from unittest import mock
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from float8 import CODES, Call, StandIn
 from framework import attention
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -454,3 +456,17 @@ def test_compare_gives_an_fp8_op_its_own_tolerance(stand_in):
         assert 0 < rows[StandIn.NAME].l2_error < rows[StandIn.NAME].l2_tolerance
         assert rows["portable"].l2_tolerance is None and rows["portable"].errors["out"] < 0.02
         assert "stand_inF has FP8 products" in str(comparison)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, CODES], ids=str)
+def test_a_first_call_frees_its_inputs_without_a_garbage_collection(dtype):
+    inputs = [x.to(dtype) for x in qkv(queries=23)]
+    storages = [StorageWeakRef(x.untyped_storage()) for x in inputs]
+    plans._plans.clear()
+    gc.disable()
+    try:
+        attention(*inputs, CAUSAL)
+        del inputs
+        assert all(x.expired() for x in storages)
+    finally:
+        gc.enable()
