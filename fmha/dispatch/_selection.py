@@ -111,7 +111,7 @@ class Selection:
                 return (
                     f"{chosen.NAME} {'decodes faster than' if is_faster else 'precedes'} {op.NAME}"
                 )
-            refusals.append(f"{op.NAME} cannot run the call ({'; '.join(reasons)})")
+            refusals.append(f"{op.NAME} does not take the call ({'; '.join(reasons)})")
         return " and ".join(refusals)
 
     def insist(self) -> Decision:
@@ -202,6 +202,7 @@ class Selection:
             self._own_reasons(op)
             or _failures.reasons_against(op, self.question)
             or self._stand_in_reasons(op)
+            or op._slowness_reasons(self.question.problem)
         )
 
     def _stand_in_reasons(self, op: _Op) -> list[str]:

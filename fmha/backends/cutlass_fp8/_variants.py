@@ -34,7 +34,7 @@ class Tuning(NamedTuple):
             "part_columns": 64,  # Of the output, in one product.
             "running_parts": 2 if self.warpgroups == 2 else 1,  # As registers allow.
             # Of the weights, whose codes then have more error. A small tile's are more accurate to
-            # begin with, and these shares keep both below the error against a running maximum.
+            # begin with. These shares leave both with about the error of a running maximum.
             "logarithmic_quarters": 3 if self.tile_keys <= SMALL_TILE_KEYS else 2,
         }
 
