@@ -34,7 +34,7 @@ from fmha.native._triton import AlignedStride, Launch, Stride
 
 BLOCK = 256
 
-_KERNELS = "fmha.backends.cutlass_fp8._quantize_kernels"
+_KERNELS = "fmha.backends.cutlass_fp8._quantize_kernels.programs"
 _CODE = torch.float8_e4m3fn
 _NARROW_PIECE, _WIDE_PIECE = 64, 128  # The matrix of a wider one would crowd shared memory.
 _SAMPLES = 32  # Keys from which a mean is estimated.
