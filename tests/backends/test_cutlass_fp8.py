@@ -160,6 +160,18 @@ def test_scales_of_values_may_differ_by_any_factor(block, spread, unsplit):
 
 
 @runs
+@pytest.mark.parametrize("size", sized([64, 128, 256], [64, 256]))
+def test_each_key_gets_its_own_scales(size, unsplit):
+    """Of either sign or zero, over more tiles than there are stages, and in a masked last one."""
+    keys = 6 * 128 + 37
+    k_scale, v_scale = torch.randn(2, 1, keys, 1, device=DEVICE)
+    k_scale[:, ::5] = 0
+    q, k, v = codes(20, size), codes(keys, size), codes(keys, size)
+    error, lse_error = relative_errors(q, k, v, k_scale=k_scale, v_scale=v_scale)
+    assert error < 0.03 and lse_error < 0.01
+
+
+@runs
 @pytest.mark.parametrize("form", ["head", 128, "row"])
 def test_split_keys_merge(form, monkeypatch):
     monkeypatch.setattr(_forward, "piece_rows", spy := mock.Mock(wraps=_forward.piece_rows))

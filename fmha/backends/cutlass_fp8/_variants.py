@@ -50,11 +50,19 @@ TUNINGS: dict[tuple[int, int], tuple[Tuning, ...]] = {
     (256, 256): (Tuning(2, 128, query_stages=1, key_stages=3),),
 }
 
-# Softcap, sparse masks and scales by key. Tiles are whole cells of a sparse mask.
+# Softcap and sparse masks. Tiles are whole cells of a sparse mask.
 TUNINGS_WITH_SPARE_REGISTERS = TUNINGS | {
     (64, 64): (Tuning(3, 128, stages_output=True),),
     (128, 128): (Tuning(2, 128, stages_output=True),),
     (192, 128): (Tuning(2, 128),),
+}
+
+# Scales by key lengthen the softmax, which a third warpgroup hides best. They take shared memory.
+TUNINGS_BY_KEY = {
+    (64, 64): (Tuning(3, 128, stages_output=True),),
+    (128, 128): (Tuning(3, 128),),
+    (192, 128): (Tuning(3, 128, query_stages=1),),
+    (256, 256): (Tuning(2, 128, key_stages=2),),
 }
 
 
@@ -77,9 +85,12 @@ class Variant(NamedTuple):
 
     @property
     def tunings(self) -> tuple[Tuning, ...]:
-        needs_spare = self.scores or self.sparse or self.scales_by_key
-        table = TUNINGS_WITH_SPARE_REGISTERS if needs_spare else TUNINGS
-        return table[self.key_dim, self.value_dim]
+        sizes, needs_spare = (self.key_dim, self.value_dim), self.scores or self.sparse
+        if not self.scales_by_key:
+            return (TUNINGS_WITH_SPARE_REGISTERS if needs_spare else TUNINGS)[sizes]
+        warpgroups = TUNINGS_WITH_SPARE_REGISTERS[sizes][0].warpgroups
+        rows = TUNINGS_BY_KEY[sizes]
+        return tuple(x._replace(warpgroups=warpgroups) for x in rows) if needs_spare else rows
 
     def unit(self) -> Unit:
         return _unit(self)

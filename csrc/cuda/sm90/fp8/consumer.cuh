@@ -56,7 +56,9 @@ class Consumer {
       if constexpr (!kIsCapped) load_offsets(rows.offsets);
       write_output(params_, shared_, work(), tile_row_, output_, rows);
     }
-    if (tile_row_ == 0 && lane_index() == 0) Transposer<C>::dismiss(shared_, key_at_);
+    if (!C::kScalesByKey && tile_row_ == 0 && lane_index() == 0) {
+      Transposer<C>::dismiss(shared_, key_at_);
+    }
     cute::tma_store_wait<0>();  // Shared memory must outlive the copy that reads it.
   }
 
@@ -70,8 +72,13 @@ class Consumer {
         rows_of(shared_.k[key_at_.stage()]));
 
     const Step tile(shared_.steps[key_at_.stage()]);
-    const bool has_values = shared_.transposed.is_full(key_at_);
-    scales_.enter(params_, work(), tile.key(), [&] { plain_ = {}; });
+    const bool has_values = C::kScalesByKey || shared_.transposed.is_full(key_at_);
+    if constexpr (C::kScalesByKey) {
+      shared_.transposed.wait(key_at_);
+      scales_.enter(shared_.scales[key_at_.stage()]);
+    } else {
+      scales_.enter(params_, work(), tile.key(), [&] { plain_ = {}; });
+    }
     const bool is_partial = C::kSparse && tile.partial();
     auto keep = KeepBits<C::kTileKeys>::all();
     if constexpr (C::kSparse) {
@@ -85,13 +92,16 @@ class Consumer {
     await<0>(scores);
     shared_.keys.release(key_at_);
     shared_.queries.release_if(tile.last(), query_at_);
-    scales_.scale_products(scores);
-    if constexpr (kIsCapped) cap(scores, factors);
+    if constexpr (kIsCapped) {
+      scales_.scale_products(scores);
+      cap(scores, factors);
+    }
 
     Weights weights;
     Found found{};
     float shares[2] = {};
     if (!FMHA_RARELY(!is_plain) || mask(scores, factors, keep, tile.key())) {
+      if constexpr (!kIsCapped) scales_.scale_products(scores);
       found = softmax_.search(scores, factors, output_);
       encode(scores, factors, found, weights, shares);
     } else {
@@ -172,9 +182,9 @@ class Consumer {
     factors[0] = factors[1] = params_.problem.softcap * kLog2E;
   }
 
-  // Returns false, and leaves the scores, if the warp sees none of them.
-  FMHA_DEVICE bool mask(Scores& scores, float (&factors)[2], KeepBits<C::kTileKeys> keep,
-                        int key) const {
+  // Returns false if the warp sees none of the scores.
+  FMHA_DEVICE bool mask(Scores& scores, float (&factors)[2], KeepBits<C::kTileKeys> keep, int key) {
+    if constexpr (C::kScalesByKey && !kIsCapped) scales_.scale_products_now(scores, shared_.ones);
     // Only a positive factor keeps the order of the scores, and keeps -inf hidden.
     if (!kIsCapped &&
         !__all_sync(kAllLanes, (factors[0] >= kLeastFactor) & (factors[1] >= kLeastFactor))) {

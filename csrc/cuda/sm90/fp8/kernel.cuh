@@ -5,7 +5,7 @@
 #include "cuda/common/unowned_rows.cuh"
 #include "cuda/sm90/forward/cache_producer.cuh"
 #include "cuda/sm90/forward/producer.cuh"
-#include "cuda/sm90/fp8/transposer.cuh"
+#include "cuda/sm90/fp8/scale_copier.cuh"
 #include "cuda/sm90/launch.cuh"
 #ifdef __CUDA_ARCH__  // The host's pass would spend seconds on the headers of wgmma.
 #include "cuda/sm90/fp8/consumer.cuh"
@@ -37,6 +37,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     shared.quarters[threadIdx.x] = 0x28282828;
     flush_shared_stores();
   }
+  if constexpr (C::kScalesByKey) {
+    if (threadIdx.x < C::kTileKeys) shared.ones[threadIdx.x] = 1.f;
+  }
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -51,7 +54,11 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       UnownedRows(params.call(), threadIdx.x - C::kCopyingWarps * kWarpSize,
                   C::kTransposingWarps * kWarpSize)
           .clear_output<typename C::Element>();
-      Transposer<C>(shared).run(warp - C::kCopyingWarps);
+      if constexpr (C::kScalesByKey) {
+        ScaleCopier<C>(params, shared).run(warp - C::kCopyingWarps);
+      } else {
+        Transposer<C>(shared).run(warp - C::kCopyingWarps);
+      }
     } else if constexpr (C::kCache) {
       forward::CacheProducer<C>(params, shared).run(warp);
     } else {

@@ -47,13 +47,26 @@ struct Params : forward::Params<C> {
   bool blocks_by_sequence;
 };
 
-// A stage is full in `values` when it has landed, and in `transposed` when a product may read it.
-// Consumers release it to `values`.
+// Those of each key of a tile. They are in the order of transposer.cuh, so that a lane finds four
+// of its own side by side.
+template <class C>
+struct alignas(16) ScalesOfTile {
+  float keys[C::kTileKeys], values[C::kTileKeys];
+
+  FMHA_DEVICE static int place_of(uint32_t key) {
+    return key / 16 * 16 + key / 2 % 4 * 4 + key / 8 % 2 * 2 + key % 2;
+  }
+};
+
+// A stage is full in `values` when it has landed, and in `transposed` when a product may read it
+// and any `scales` have come. Consumers release both to `values`.
 template <class C>
 struct Shared : forward::Shared<C> {
   Pipeline<C::kKeyStages> transposed;
   alignas(128) uint32_t quarters[kWarpSize];  // Codes of 0.25.
   bool is_finished;
+  Optional<C::kScalesByKey, ScalesOfTile<C>[C::kKeyStages]> scales;
+  alignas(16) Optional<C::kScalesByKey, float[C::kTileKeys]> ones;
 };
 
 }  // namespace fmha::sm90::fp8

@@ -60,48 +60,39 @@ class TileScales {
   }
 };
 
-// The same where each key may have its own. A lane holds those of two keys in every 64.
+// The same where each key may have its own, which scale_copier.cuh has put into shared memory.
 template <class C>
 class KeyScales {
   using Scores = Fragment<C::kTileKeys>;
-  static constexpr int kHeld = C::kTileKeys / kWarpSize;
+  static constexpr int kLoads = Scores::kPerRow / 4, kLoadsAhead = 2;
   static constexpr float kLeastTop = 0x1p-118f;  // kTopWeight over this is still finite.
 
-  float keys_[kHeld], values_[kHeld];
+  const float *keys_, *values_;
+  float4 ahead_[kLoadsAhead];  // The keys' first ones are loaded while their product runs.
 
  public:
   FMHA_DEVICE void reset() {}
 
-  template <class Warn>
-  FMHA_DEVICE void enter(const Params<C>& params, const Work& work, int first_key, Warn) {
-    const Sequence& sequence = work.site.sequence;
-    const Runs& runs = params.runs;
-    const KeySource source{nullptr, nullptr, C::kCache ? params.buffers.pages : nullptr};
-    // Those of unused slots may be NaN.
-    const Range used = intersect(work.mask.seen(work.rows), work.readable());
-    FMHA_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      const int key = first_key + i / 2 * 64 + 2 * lane_index() + i % 2;
-      keys_[i] = values_[i] = 0.f;
-      if (!used.contains(key)) continue;
-      int entry = sequence.batch, row = sequence.keys.start + key;
-      if (source.pages) {
-        const int column = runs.page_size.divide(row);
-        const int page = __ldg(source.table(sequence.index, params.problem.table_width) + column);
-        entry = clamp(page, 0, runs.page_count - 1), row -= column * runs.page_size;
-      }
-      const auto load = [&](const ScaleTensor& scales) {
-        return __ldg(scales.at(entry, scales.block.divide(row), work.site.group));
-      };
-      keys_[i] = load(params.k_scale), values_[i] = load(params.v_scale);
-    }
+  FMHA_DEVICE void enter(const ScalesOfTile<C>& tile) {
+    keys_ = tile.keys, values_ = tile.values;
+    start(keys_);
   }
 
   FMHA_DEVICE float key_factor() const { return 1.f; }
-  FMHA_DEVICE void scale_products(Scores& products) const { scale_columns(products, keys_); }
+  FMHA_DEVICE void scale_products(Scores& products) { scale_columns(products, keys_); }
 
-  // Scales may differ by more than e4m3 spans, so the weights are fitted to its range again.
-  FMHA_DEVICE void scale_weights(Scores& weights, float (&shares)[2]) const {
+  // For a tile that is to be masked, since a scale may be zero or negative. `scale_products` then
+  // multiplies by the `ones`. Were it skipped, or did it come first for all tiles, the compiler
+  // would move the scores to other registers in each step, and spill.
+  FMHA_DEVICE void scale_products_now(Scores& products, const float* ones) {
+    scale_products(products);
+    start(keys_ = ones);
+  }
+
+  // Scales may differ by more than e4m3 spans, so the weights are fitted to its range again. That
+  // also leaves a row's largest term without a rounding error.
+  FMHA_DEVICE void scale_weights(Scores& weights, float (&shares)[2]) {
+    start(values_);
     scale_columns(weights, values_);
     float gains[2];
     FMHA_UNROLL
@@ -117,12 +108,24 @@ class KeyScales {
   }
 
  private:
-  FMHA_DEVICE static void scale_columns(Scores& scores, const float (&held)[kHeld]) {
+  // Those of the lane's columns from `4 * index` on.
+  FMHA_DEVICE static float4 load(const float* scales, int index) {
+    return reinterpret_cast<const float4*>(scales)[4 * index + lane_index() % 4];
+  }
+
+  FMHA_DEVICE void start(const float* scales) {
     FMHA_UNROLL
-    for (int i = 0; i < Scores::kPerRow; ++i) {
-      const int holder = i / 2 % 8 * 4 + lane_index() % 4;
-      const float scale = __shfl_sync(kAllLanes, held[i / 16 * 2 + i % 2], holder);
-      scores.at(0, i) *= scale, scores.at(1, i) *= scale;
+    for (int i = 0; i < kLoadsAhead; ++i) ahead_[i] = load(scales, i);
+  }
+
+  FMHA_DEVICE void scale_columns(Scores& scores, const float* scales) {
+    FMHA_UNROLL
+    for (int index = 0; index < kLoads; ++index) {
+      float4& loaded = ahead_[index % kLoadsAhead];
+      const float four[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      FMHA_UNROLL
+      for (int i = 0; i < 8; ++i) scores.at(i % 2, 4 * index + i / 2) *= four[i / 2];
+      if (index + kLoadsAhead < kLoads) loaded = load(scales, index + kLoadsAhead);
     }
   }
 };

@@ -11,7 +11,7 @@ namespace fmha::sm90::fp8 {
 
 constexpr int kStripKeys = 16;
 
-// Run by each of the producer's spare warps. They know nothing of works, and follow the ring.
+// Run by each of the producer's spare warps. `run` knows nothing of works, and follows the ring.
 template <class C>
 class Transposer {
   using Tile = typename C::ValueTile;
@@ -28,13 +28,18 @@ class Transposer {
     for (Cursor<C::kKeyStages> at;; at.advance()) {
       shared_.values.wait(at);
       if (warp_uniform(shared_.is_finished)) return;
-      FMHA_NO_UNROLL
-      for (int strip = warp; strip < Tile::kBytes / kStripBytes; strip += C::kTransposingWarps) {
-        transpose(shared_.v[at.stage()], strip * kStripBytes);
-      }
-      flush_shared_stores();
-      shared_.transposed.publish(at);
+      take_share(warp, at);
     }
+  }
+
+  // Of a stage that has landed.
+  FMHA_DEVICE void take_share(int warp, Cursor<C::kKeyStages> at) {
+    FMHA_NO_UNROLL
+    for (int strip = warp; strip < Tile::kBytes / kStripBytes; strip += C::kTransposingWarps) {
+      transpose(shared_.v[at.stage()], strip * kStripBytes);
+    }
+    flush_shared_stores();
+    shared_.transposed.publish(at);
   }
 
   // For one thread, once it has seen the last tile transposed. `at` is the stage after that.
