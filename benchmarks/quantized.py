@@ -91,9 +91,7 @@ def _fmha(workload: Float8Workload, **options: Any) -> Calls:
     if workload.tiles is not None:
         index = torch.arange(workload.shape.queries, device=workload.q.device)
         mask = fmha.attn_bias.TileMask.from_dense(workload.visible(index[:, None], index))
-    # Dispatch would widen these. A cache with such scales gets the same kernel.
-    op = fmha.cutlass_fp8.FwOp if workload.block == 1 and workload.q.is_cuda else None
-    return contenders.fmha_calls(op, workload, mask, **options)
+    return contenders.fmha_calls(None, workload, mask, **options)
 
 
 def fa3_operators() -> Any:

@@ -89,11 +89,6 @@ class Capabilities:
         return None
 
     @classmethod
-    def _slowness_reasons(cls, problem: Problem) -> list[str]:
-        """Why a call that the op can run goes to it only when it is forced."""
-        return []
-
-    @classmethod
     def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:
         reasons = []
         if Kv != K and not cls.SUPPORTS_DIFFERENT_VALUE_EMBED:

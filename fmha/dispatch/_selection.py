@@ -202,7 +202,6 @@ class Selection:
             self._own_reasons(op)
             or _failures.reasons_against(op, self.question)
             or self._stand_in_reasons(op)
-            or op._slowness_reasons(self.question.problem)
         )
 
     def _stand_in_reasons(self, op: _Op) -> list[str]:

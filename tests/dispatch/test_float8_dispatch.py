@@ -67,14 +67,10 @@ def test_a_step_that_no_decoder_takes_does_not_fall_back():
         assert fmha.explain(*meta(queries=1), target="sm90").forward is FP8
 
 
-@pytest.mark.parametrize(("block", "is_widened"), [(1, True), (64, True), (128, False)])
-def test_small_blocks_of_keys_are_widened_unless_it_is_forced(block, is_widened):
-    q, k, v = meta()
+@pytest.mark.parametrize("block", [1, 64, 128])
+def test_it_takes_blocks_of_any_size(block):
     scales = {"k_scale": torch.empty(1, 4096 // block, 2, 1, device="meta"), "scale_block": block}
-    decision = fmha.explain(q, k, v, **scales, target="sm90")
-    assert decision.forward is (fmha.cutlass.FwOp if is_widened else FP8)
-    assert ("slower than bfloat16" in (decision.without_fp8 or "")) == is_widened
-    assert fmha.explain(q, k, v, **scales, target="sm90", op=FP8).forward is FP8
+    assert fmha.explain(*meta(), **scales, target="sm90").forward is FP8
 
 
 def test_a_cache_with_a_scale_for_each_token_is_read_in_place():

@@ -6,7 +6,6 @@ import torch
 
 from fmha._ops.base import AttentionFwOpBase, GeneralOp
 from fmha._ops.draft import Draft
-from fmha._spec import widening
 from fmha._spec.addressing import VECTOR_BYTES
 from fmha._spec.extents import CACHES, Extents
 from fmha._spec.float8 import is_float8
@@ -69,13 +68,6 @@ class FwOp(GeneralOp, AttentionFwOpBase):
         if reasons or target.hypothetical or cls.unavailable_reasons(target):
             return reasons
         return [x for unit in cls._units_for(problem, target) for x in _load.unit_reasons(unit)]
-
-    @classmethod
-    def _slowness_reasons(cls, problem: Problem) -> list[str]:
-        """Keys that would stay float8 for another op have no faster way."""
-        if "k" in widening.widened_names(problem) and _forward.variant_for(problem).scales_by_key:
-            return ["scales that differ within a tile of keys make it slower than bfloat16"]
-        return []
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
