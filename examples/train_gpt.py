@@ -28,6 +28,7 @@ from fmha.attn_bias import BlockDiagonalCausalMask
 
 VOCABULARY = 256
 DOCUMENT_START = 0  # The byte from which a document's first byte is predicted.
+DOCUMENTS_MULTIPLE = 32
 ROTARY_BASE = 10_000
 UNTIMED_STEPS = 3  # The first steps compile kernels.
 FINAL_STEPS = 20  # The final loss is the mean over this many steps.
@@ -56,7 +57,14 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def fmha_attention(lengths: list[int], config: Config, device: torch.device) -> Attend:
-    mask = BlockDiagonalCausalMask.from_seqlens(lengths, device=device)
+    """fmha plans anew for each number of documents and each bound on their lengths.
+
+    That takes milliseconds, so the number is rounded up with empty ones, and the bound is a row's.
+    """
+    padded = torch.tensor([0, *lengths] + [0] * (-len(lengths) % DOCUMENTS_MULTIPLE))
+    starts = padded.cumsum(0, dtype=torch.int32).to(device, non_blocking=True)
+    bound = max(config.row_length, *lengths)
+    mask = BlockDiagonalCausalMask.from_cu_seqlens(starts, max_seqlen_q=bound)
     return lambda q, k, v: fmha.memory_efficient_attention(q, k, v, mask)
 
 
