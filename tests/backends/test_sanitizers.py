@@ -134,7 +134,8 @@ def in_fp8(op, head, dtype):
             attend(*LAYOUTS[name]().inputs(**sizes), form=form)
     attend(*MASKS["TileMask"]().inputs(**sizes), form=128)
     attend(*qkv(1, 21, 4500, **sizes), form=128, scale=3.0)  # Blocks share the keys.
-    attend(*qkv(140, 40, 1100, (1,), head, dtype=dtype))  # A block has several works.
+    for form in "head", "row":  # A block has several works.
+        attend(*qkv(140, 40, 1100, (1,), head, dtype=dtype), form=form)
     q, k, v, documents = LAYOUTS["packed"]().inputs(**sizes)
     for bias in None, documents:
         fmha.memory_efficient_attention(q, k, v, bias, precision="fp8", op=op[0])
