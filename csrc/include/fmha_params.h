@@ -24,7 +24,7 @@ typedef struct {
   fmha_score_strides bias;
   fmha_strides grad_key_bias;
   /* A sparse mask's tensors, as fmha/_spec/mask.py lays them out; 0 along broadcast axes. */
-  fmha_strides cells, by_query, by_key, ranges, range_bounds, range_reach;
+  fmha_strides cells, by_query, by_key, slots, ranges, range_bounds, range_reach;
   int32_t range_count; /* For each query. */
   int32_t bias_is_float32;
   int32_t bias_is_mask; /* It is boolean, with one row for all queries. */
@@ -81,6 +81,7 @@ typedef struct {
   const float *alibi_slopes, *sinks; /* [sequences or 1, groups, heads] and [groups, heads] */
   const uint8_t* cells;
   const uint32_t *by_query, *by_key;
+  const int32_t* slots; /* With these, the two before are a pool of cells. */
   const int32_t *range_start, *range_end, *range_bounds, *range_reach;
 
   uint32_t* counters; /* Two zeroed words, which are left zeroed. */

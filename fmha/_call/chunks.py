@@ -237,7 +237,7 @@ def _copied(
     start, end = (_by_query(x) for x in _visible(mask.band, own, query))
     dense = None if mask.dense is None else _columns(mask.dense, rows)
     if mask.tiles is not None:
-        dense = _columns(_tiles.unpack(mask.tiles), rows)
+        dense = _columns(_tiles.unpack(mask.tiles, len(of_query), keys), rows)
     if mask.ranges is not None and layout is not None and layout.pages is not None:
         # Ranges count rows of the cache, which pages scatter.
         row, (low, high) = rows[0], (x[..., None] for x in mask.ranges)

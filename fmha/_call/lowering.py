@@ -18,7 +18,7 @@ from fmha._spec import flat_heads
 from fmha._spec.float8 import ALL_SCALES
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, kernel_output_dtype, lse_dtype
 from fmha._spec.geometry import Geometry, cache_rows
-from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, MaskSpec, Tiles
+from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, TILE_TENSORS, MaskSpec
 from fmha._spec.problem import Tensors
 from fmha._spec.request import HEADS_FIRST, LENGTH_FIRST, Request
 from fmha._spec.scores import MODIFIERS
@@ -58,7 +58,7 @@ class Lowering(NamedTuple):
         if name in LAYOUT_TENSORS and not request.is_lowered:
             return kernel_ready(x, x.device)
         # Under vmap, the mapped axis may have lain among the last two.
-        if name in RANGE_TENSORS or (name in Tiles._fields and not x[:1, :1, :1].is_contiguous()):
+        if name in RANGE_TENSORS or (name in TILE_TENSORS and not x[:1, :1, :1].is_contiguous()):
             return x.contiguous()
         return flat_heads.to_rank_five(name, x, request.axes, shape[2]) if request.axes else x
 
@@ -81,7 +81,7 @@ class Lowering(NamedTuple):
         """With a bias object, even where the caller's is not at hand."""
         inputs = inputs_of(self.request, tensors, origin)
         if origin is None:
-            sizes = inputs.query.ndim, self.geometry.key_rows
+            sizes = inputs.query.ndim, self.geometry.key_rows, inputs.query.shape[1]
             inputs.attn_bias = rebuild_bias(self.mask(tensors), *sizes)
         return inputs
 

@@ -45,7 +45,10 @@ def _can_fold(request: Request, tensors: Tensors) -> bool:
         return False
     if request.needs_bias_grad and tensors["bias"].shape[1] != batch:
         return False
-    masks = [tensors[name] for name in tensors.keys() & {"bias", "dense", "by_query", "range_end"}]
+    if "slots" in tensors and (tensors["by_query"].stride(0) or tensors["by_key"].stride(0)):
+        return False  # A call has one pool.
+    bits = "slots" if "slots" in tensors else "by_query"
+    masks = [tensors[name] for name in tensors.keys() & {"bias", "dense", bits, "range_end"}]
     return all(batch == 1 or (x.stride(0) == 0) == (x.shape[1] == 1) for x in masks)
 
 

@@ -8,6 +8,7 @@ An op implements one of three methods, and inherits the others in terms of it:
 """
 
 import collections
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from fmha._ops.xformers.protocol import Style, XFormersOp
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, SecondGradients
 from fmha._spec.target import target_of
+from fmha.attn_bias._masked import without_pools
 
 # Compiled graphs refer to ops by these names, which are the same from one process to the next.
 OPS_BY_KEY: dict[str, type["AttentionOpBase"]] = {}
@@ -68,6 +70,21 @@ class AttentionOpBase(XFormersOp, metaclass=_OpType):
         own = [vars(base) for base in cls.__mro__ if not base.__module__.startswith("fmha._ops.")]
         cls._style = Style.of(frozenset().union(*own))
         cls._has_plan = "_plan" in next((x for x in own if "_plan" in x or "run" in x), ())
+
+    @classmethod
+    def _reads_pool(cls) -> bool:
+        """Whether `run` takes `PooledTiles`. A subclass that replaces it has promised nothing."""
+        own: Any = cls
+        return issubclass(cls, GeneralOp) and own.run.__module__.startswith("fmha.")
+
+    @classmethod
+    def _readable(cls, inputs: Inputs) -> Inputs:
+        """For `run`, where no plan stands before it."""
+        if cls._reads_pool():
+            return inputs
+        inputs = copy.copy(inputs)
+        inputs.attn_bias = without_pools(inputs.attn_bias)
+        return inputs
 
     @classmethod
     def _draft_of(cls, problem: Problem, saved: BackwardInputs | None = None) -> Draft:
@@ -119,7 +136,7 @@ class AttentionFwOpBase(AttentionOpBase):
     @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[torch.Tensor, Context | None]:
         """The output and, with `needs_gradient`, what the backward needs. Records no graph."""
-        return adapter.forward_by_run(cls, inp, needs_gradient)
+        return adapter.forward_by_run(cls, cls._readable(inp), needs_gradient)
 
 
 class AttentionBwOpBase(AttentionOpBase):
@@ -152,7 +169,7 @@ class AttentionBwOpBase(AttentionOpBase):
     @classmethod
     def apply(cls, ctx: Context, inp: Inputs, grad: torch.Tensor) -> Gradients:
         """The gradients of the inputs, given that of the output. Each repeat gets its own."""
-        return adapter.backward_by_run(cls, ctx, inp, grad)
+        return adapter.backward_by_run(cls, ctx, cls._readable(inp), grad)
 
 
 FwOpType = type[AttentionFwOpBase]

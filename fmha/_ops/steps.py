@@ -10,7 +10,7 @@ from fmha import _tiles
 from fmha._ops.draft import Draft, Step
 from fmha._spec import widening
 from fmha._spec.formats import lse_dtype, output_size
-from fmha._spec.mask import RANGE_TENSORS, MaskSpec, Ranges
+from fmha._spec.mask import RANGE_TENSORS, TILE_TENSORS, MaskSpec, PooledTiles, Ranges
 from fmha._spec.pages import key_rows
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Tensors
 from fmha.native._triton import Launch, bind
@@ -22,6 +22,8 @@ _MOST_SCORES_UNCLASSIFIED = 2**22
 
 def run_forward(op: Any, draft: Draft, needs_gradient: bool) -> None:
     """Adds the step that calls the op's `run`. No op sees a size of 0."""
+    if not op._reads_pool():
+        unpool(draft)
     run = op.run if _has_work(draft.problem) else empty_results
     draft.then(forward_step(draft, lambda problem: run(problem, needs_gradient)))
 
@@ -33,6 +35,8 @@ def run_backward(op: Any, draft: Draft) -> None:
             raise RuntimeError(f"{op.NAME} declares SUPPORTS_ATTN_BIAS_GRAD but returned none.")
         return gradients
 
+    if not op._reads_pool():
+        unpool(draft)
     draft.then(backward_step(draft, run))
 
 
@@ -119,11 +123,24 @@ def widen(draft: Draft, names: tuple[str, ...], block: int) -> None:
         widen_one(name)
 
 
-def classify(draft: Draft) -> None:
-    """Replaces a dense mask by its tiles."""
+def classify(draft: Draft, *, reads_pool: bool = False) -> None:
+    """Replaces a dense mask by its tiles, and pooled ones too unless the kernel `reads_pool`."""
+    if not reads_pool:
+        unpool(draft)
     sizes = draft.problem.q.shape[1], key_rows(draft.problem)
     if "dense" in draft.examples:
         draft.derive(lambda dense: _tiles.classify(dense, *sizes)._asdict(), "dense")
+
+
+def unpool(draft: Draft) -> None:
+    """Replaces pooled tiles by those that hold every bit."""
+    sizes = draft.problem.q.shape[1], key_rows(draft.problem)
+
+    def unpooled(*parts: Tensor) -> Tensors:
+        return _tiles.unpool(PooledTiles(*parts), *sizes)._asdict()
+
+    if "slots" in draft.examples:
+        draft.derive(unpooled, *TILE_TENSORS)
 
 
 def summarize(draft: Draft) -> None:

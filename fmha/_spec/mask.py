@@ -11,12 +11,14 @@ import torch
 CELL = 64  # Queries and keys on a side of the squares that `Tiles` classifies.
 SOME_VISIBLE = 1
 SOME_HIDDEN = 2
+HIDDEN_SLOT, VISIBLE_SLOT = 0, 1  # The first two cells of every pool.
 MAX_RANGES = 4
 
 # A call's tensors travel by name. These are a mask's, in the order of the fields that hold them.
 LAYOUT_TENSORS = ("q_start", "k_start", "k_len", "pages")
 RANGE_TENSORS = ("range_start", "range_end")
-SCORE_TENSORS = ("dense", "bias", "cells", "by_query", "by_key", *RANGE_TENSORS)
+TILE_TENSORS = ("cells", "by_query", "by_key", "slots")
+SCORE_TENSORS = ("dense", "bias", *TILE_TENSORS, *RANGE_TENSORS)
 
 
 class MaskPart(enum.Enum):
@@ -128,6 +130,30 @@ class Tiles(NamedTuple):
     by_key: torch.Tensor  # int32 [..., N, 4 * ceil(M / 128)], or [..., N, 1]
 
 
+class PooledTiles(NamedTuple):
+    """`Tiles` whose bits lie in a pool of ``P`` cells, where equal cells share a slot.
+
+    Row ``64 * slot + r`` of ``by_query`` has the 64 bits of query ``r`` in the cell of that slot,
+    and ``by_key`` those of its key ``r``. Every cell has a slot, if only `HIDDEN_SLOT` or
+    `VISIBLE_SLOT`. Bits past the end are arbitrary. The mask has all ``M`` rows, and the pool is
+    the same along the leading axes.
+
+    Only fmha's own backends run on this form; a step makes `Tiles` of it for any other op.
+    """
+
+    cells: torch.Tensor  # uint8 [..., ceil(M / 64), ceil(N / 64)]
+    by_query: torch.Tensor  # int32 [1, 1, 1, 64 * P, 2]
+    by_key: torch.Tensor  # int32 [1, 1, 1, 64 * P, 2]
+    slots: torch.Tensor  # int32, shaped as `cells`
+
+
+AnyTiles = Tiles | PooledTiles
+
+
+def tiles_of(*parts: torch.Tensor) -> AnyTiles:
+    return Tiles(*parts) if len(parts) == 3 else PooledTiles(*parts)
+
+
 class Ranges(NamedTuple):
     """A query sees key ``j`` when ``start <= j < end`` for one of its ``R`` ranges.
 
@@ -153,7 +179,7 @@ class MaskSpec(NamedTuple):
     band: Band | None = None
     dense: torch.Tensor | None = None
     bias: torch.Tensor | None = None
-    tiles: Tiles | None = None
+    tiles: AnyTiles | None = None
     ranges: Ranges | None = None
 
     @property
@@ -187,7 +213,7 @@ class MaskSpec(NamedTuple):
             band,
             None if dense is None else change(dense),
             None if bias is None else change(bias),
-            None if tiles is None else Tiles(*map(change, tiles)),
+            None if tiles is None else tiles_of(*map(change, tiles)),
             None if ranges is None else Ranges(*map(change, ranges)),
         )
 
@@ -195,7 +221,8 @@ class MaskSpec(NamedTuple):
         """Every tensor of the mask, by name."""
         layout, _, dense, bias, tiles, ranges = self
         lengths = (None,) * 4 if layout is None else (*layout[1:4], layout.pages)
-        held = (*lengths, dense, bias, *(tiles or (None,) * 3), *(ranges or (None,) * 2))
+        bits = (*(tiles or ()), None, None, None, None)[:4]
+        held = (*lengths, dense, bias, *bits, *(ranges or (None,) * 2))
         named = zip(LAYOUT_TENSORS + SCORE_TENSORS, held, strict=True)
         return {name: x for name, x in named if x is not None}
 
@@ -212,7 +239,7 @@ class MaskSpec(NamedTuple):
             rest = *bounds, pages, form.page_size, form.shared_prefix, form.is_stated
             layout = Layout(kind, q_start, k_start, k_len, *rest)
         if "cells" in tensors:
-            tiles = Tiles(tensors["cells"], tensors["by_query"], tensors["by_key"])
+            tiles = tiles_of(*[tensors[name] for name in TILE_TENSORS if name in tensors])
         if "range_start" in tensors:
             ranges = Ranges(tensors["range_start"], tensors["range_end"])
         return MaskSpec(layout, band, tensors.get("dense"), tensors.get("bias"), tiles, ranges)

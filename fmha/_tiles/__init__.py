@@ -1,8 +1,8 @@
 """Turns masks into the forms from which kernels learn which tiles to skip.
 
-Nothing here reads a tensor on the host, so a mask may change between replays of a CUDA graph.
+These functions read no tensor on the host, so a mask may change between replays of a CUDA graph.
 Triton does the work on a GPU, and PyTorch elsewhere or if its kernels cannot be built. Leading axes
-that are only expanded come back with size 1.
+that are only expanded come back with size 1. `pool` builds a mask once, and does read it.
 """
 
 import functools
@@ -14,10 +14,10 @@ from fmha._spec.mask import Ranges, Tiles
 from fmha._spec.memory import are_addressable
 from fmha._tiles import launch, pytorch
 from fmha._tiles.format import RangeSummary
-from fmha._tiles.pytorch import unpack
+from fmha._tiles.pytorch import unpack, unpool
 from fmha.native import _triton_support
 
-__all__ = ["RangeSummary", "classify", "summarize", "unpack"]
+__all__ = ["RangeSummary", "classify", "summarize", "unpack", "unpool"]
 
 
 def classify(dense: torch.Tensor, queries: int, keys: int) -> Tiles:

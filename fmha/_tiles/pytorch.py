@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, Tiles
+from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, AnyTiles, PooledTiles, Tiles
 from fmha._tiles.format import WORD, RangeSummary, cells_in, words_in
 
 Tensor = torch.Tensor
@@ -16,20 +16,55 @@ def classify(dense: Tensor) -> Tiles:
     return Tiles(cells.to(torch.uint8).contiguous(), _pack(dense), by_key.contiguous())
 
 
-def unpack(tiles: Tiles) -> Tensor:
-    """Bool ``[..., M|1, N]``. It takes no slice, which would tie a traced graph to some sizes."""
-    key = torch.arange(tiles.by_key.shape[-2], device=tiles.by_key.device)
-    octets = tiles.by_query.view(torch.uint8).index_select(-1, key // _BYTE)
+def unpack(tiles: AnyTiles, *sizes: int) -> Tensor:
+    """Bool ``[..., M|1, N]``. Pooled tiles need their `sizes`, ``M`` and ``N``.
+
+    It takes no slice, which would tie a traced graph to some sizes.
+    """
+    if isinstance(tiles, PooledTiles):
+        queries, keys = sizes
+        words = _rows_of(tiles.by_query, tiles.slots, queries)
+    else:
+        words, keys = tiles.by_query, tiles.by_key.shape[-2]
+    key = torch.arange(keys, device=words.device)
+    octets = words.view(torch.uint8).index_select(-1, key // _BYTE)
     return (octets & _bit_values(key.device)[key % _BYTE]).bool()
 
 
-def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:
+def unpool(tiles: AnyTiles, queries: int, keys: int) -> Tiles:
+    if not isinstance(tiles, PooledTiles):
+        return tiles
+
+    def matrix(pool: Tensor, slots: Tensor, rows: int, columns: int) -> Tensor:
+        word = torch.arange(words_in(columns), device=pool.device)
+        present = ((1 << (columns - word * WORD).clamp(0, WORD)) - 1).int()
+        slots = slots.index_select(-1, (word[::2] // 2).clamp(max=slots.shape[-1] - 1))
+        return _rows_of(pool, slots, rows).bitwise_and_(present)
+
+    by_query = matrix(tiles.by_query, tiles.slots, queries, keys)
+    by_key = matrix(tiles.by_key, tiles.slots.mT, keys, queries)
+    return Tiles(tiles.cells, by_query, -by_key[..., :1] if queries == 1 else by_key)
+
+
+def _rows_of(pool: Tensor, slots: Tensor, rows: int) -> Tensor:
+    """The words ``[..., rows, 2 * C]`` of the cells that have these ``[..., R, C]`` slots."""
+    row = torch.arange(rows, device=pool.device)
+    place = slots.index_select(-2, row // CELL) * CELL + (row % CELL).int()[:, None]
+    return pool[(0,) * (pool.ndim - 2)][place].flatten(-2)
+
+
+def bound(start: Tensor, end: Tensor, keys: int) -> Tensor:
+    """`RangeSummary.bounds`."""
     start, end = start.clamp(0, keys), end.clamp(0, keys)
     is_empty = start >= end
     high = _by_cell(end.masked_fill(is_empty, 0), 0).amax(-2)
     low = _by_cell(start.masked_fill(is_empty, keys), keys).amin(-2).minimum(high)
-    bounds = torch.stack([low, high, _by_cell(start, 0).amax(-2), _by_cell(end, keys).amin(-2)], -1)
+    return torch.stack([low, high, _by_cell(start, 0).amax(-2), _by_cell(end, keys).amin(-2)], -1)
 
+
+def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:
+    bounds = bound(start, end, keys)
+    low, high = bounds[..., 0], bounds[..., 1]
     # Whether each cell of queries touches each cell of keys takes a byte for 4096 scores.
     first_key = torch.arange(cells_in(keys), device=start.device)[:, None, None] * CELL
     touches = ((low.unsqueeze(-3) < first_key + CELL) & (high.unsqueeze(-3) > first_key)).any(-1)

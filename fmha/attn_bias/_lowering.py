@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from fmha import _tiles
 from fmha._spec.addressing import unexpanded
 from fmha._spec.float8 import working_dtype
 from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import cache_rows
-from fmha._spec.mask import Band, LayoutForm, MaskSpec
+from fmha._spec.mask import AnyTiles, Band, LayoutForm, MaskSpec
 from fmha._spec.memory import PLAIN_TYPES
 from fmha._spec.problem import Tensors
 from fmha.attn_bias import _broadcast
@@ -21,12 +22,13 @@ from fmha.attn_bias._batched import (
 )
 from fmha.attn_bias._broadcast import in_rank_five, score_shape
 from fmha.attn_bias._causal_bias import without_causal_bias
+from fmha.attn_bias._classify import both_tiles, classified
 from fmha.attn_bias._key_ranges import KeyRangeMask, intersection
 from fmha.attn_bias._laid_out import LaidOut
 from fmha.attn_bias._masked import MaskedBias, materialized
 from fmha.attn_bias._packed import BlockDiagonalMask
 from fmha.attn_bias._paged import PagedBias
-from fmha.attn_bias._tile_mask import TileMask, both_tiles, classified
+from fmha.attn_bias._tile_mask import TileMask
 from fmha.attn_bias._varlen import VarlenBias
 
 _NO_MASK = MaskSpec()
@@ -166,19 +168,24 @@ def _lower_arbitrary(attn_bias: AttentionBias, query: torch.Tensor, key: torch.T
         )
     attn_bias._check()
     mask, spec = attn_bias.mask, lower(attn_bias.base, query, key)
+    sizes = query.shape[1], cache_rows(query, key)
     if isinstance(mask, torch.Tensor):
         _check_tensor("mask", mask, query, key)
         dense = lower_tensor("dense", mask, query.ndim, query.dtype, False)
-        spec = _both(spec, MaskSpec(dense=dense), cache_rows(query, key))
+        spec = _both(spec, MaskSpec(dense=dense), *sizes)
+    elif isinstance(mask, TileMask) and type(mask).materialize is AttentionBias.materialize:
+        # A band counts within each sequence, where tiles count the rows of the tensors.
+        may_add_band = spec.layout is None and spec.band is None
+        spec = _both(spec, mask._spec(score_shape(query, key), query.device, may_add_band), *sizes)
     elif mask is not None:
-        spec = _both(spec, lower(mask, query, key), cache_rows(query, key))
+        spec = _both(spec, lower(mask, query, key), *sizes)
     if attn_bias.bias is not None:
         own = MaskSpec(None, None, *_tensor_parts(attn_bias.bias, query, key, "bias"))
-        spec = _both(spec, own, cache_rows(query, key))
+        spec = _both(spec, own, *sizes)
     return spec
 
 
-def _both(base: MaskSpec, own: MaskSpec, keys: int) -> MaskSpec:
+def _both(base: MaskSpec, own: MaskSpec, queries: int, keys: int) -> MaskSpec:
     """`base` with the tensors of `own`. Parts of one kind are merged, which copies them."""
     bias = own.bias if base.bias is None else base.bias
     if base.bias is not None and own.bias is not None:
@@ -186,12 +193,17 @@ def _both(base: MaskSpec, own: MaskSpec, keys: int) -> MaskSpec:
         bias = base.bias.to(wide) + own.bias
 
     dense = _merged(base.dense, own.dense, torch.logical_and)
-    tiles = _merged(base.tiles, own.tiles, both_tiles)
+
+    def common(a: AnyTiles, b: AnyTiles) -> AnyTiles:
+        """The size of a common pool would have to be read from the device."""
+        return both_tiles(_tiles.unpool(a, queries, keys), _tiles.unpool(b, queries, keys))
+
+    tiles = _merged(base.tiles, own.tiles, common)
     if dense is not None and tiles is not None:
-        tiles = both_tiles(tiles, classified(dense.expand(*dense.shape[:4], keys)))
+        tiles = common(tiles, classified(dense.expand(*dense.shape[:4], keys)))
         dense = None
     ranges = _merged(base.ranges, own.ranges, intersection)
-    return MaskSpec(base.layout, base.band, dense, bias, tiles, ranges)
+    return MaskSpec(base.layout, base.band or own.band, dense, bias, tiles, ranges)
 
 
 def _merged(a: _PartT | None, b: _PartT | None, merge: Callable[..., _PartT]) -> _PartT | None:

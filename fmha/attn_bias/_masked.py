@@ -1,6 +1,7 @@
 """`MaskedBias`: a mask and a bias, kept apart, over any other bias."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -75,7 +76,8 @@ class MaskedBias(AttentionBias):
         self._check()
         for name, part in ("mask", self.mask), ("bias", self.bias), ("base", self.base):
             if isinstance(part, (Tensor, TileMask)):
-                shape = widened(name, part.shape, shape)
+                own = part.shape if isinstance(part, Tensor) else part._fitted(shape)[1]
+                shape = widened(name, own, shape)
         total = torch.zeros((), dtype=dtype, device=device)
         if isinstance(self.base, AttentionBias):
             total = materialized(self.base, shape, dtype, device)
@@ -89,6 +91,14 @@ class MaskedBias(AttentionBias):
             mask = mask if isinstance(mask, Tensor) else mask.materialize(shape, dtype, device) == 0
             total = torch.where(mask.to(device) != 0, total, -torch.inf)
         return total.expand(widened("base", total.shape, shape))
+
+
+def without_pools(attn_bias: Any) -> Any:
+    """The same bias, in which every `TileMask` holds all its bits."""
+    if isinstance(attn_bias, MaskedBias) and type(attn_bias).materialize is MaskedBias.materialize:
+        mask, base = without_pools(attn_bias.mask), without_pools(attn_bias.base)
+        return MaskedBias(mask, attn_bias.bias, base=base)
+    return attn_bias._unpooled() if isinstance(attn_bias, TileMask) else attn_bias
 
 
 def materialized(

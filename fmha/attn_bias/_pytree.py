@@ -23,11 +23,12 @@ from fmha.attn_bias._tile_mask import TileMask
 _FIELDS: dict[type, tuple[str, ...]] = {
     LowerTriangularMaskWithTensorBias: ("_bias",),
     MaskedBias: ("mask", "bias", "base"),
-    TileMask: ("_cells", "_by_query", "_by_key", "_shape"),
-    KeyRangeMask: ("start", "end"),
+    # Without its enclosing band, which follows from the values.
+    TileMask: ("_cells", "_by_query", "_by_key", "_shape", "_slots", "_has_flat_heads"),
+    KeyRangeMask: ("start", "end", "_most_ranges"),
 }
 # These are part of a tree's structure only where they differ from the class's default.
-_OPTIONAL = ("_window", "_shared_prefix", "_is_stated", "_bound")
+_OPTIONAL = ("_window", "_shared_prefix", "_is_stated", "_bound", "_has_flat_heads", "_most_ranges")
 _NUMBERS = ("padding", "page_size", "_window_size", "window_left", "window_right", *_OPTIONAL)
 # They follow the lengths, or nothing reads them. The classes have defaults for them.
 _LEFT_OUT = ("_batch_sizes", "causal_diagonal")
@@ -104,7 +105,9 @@ def _flatten(mask: Any) -> tuple[list[Any], _Context]:
             del fields[name]
     if "k_seqinfo" in fields and fields["k_seqinfo"] is fields["q_seqinfo"]:
         del fields["k_seqinfo"]
-    absent = [name for name, x in fields.items() if x is None and type(mask) is MaskedBias]
+    absent = [
+        name for name, x in fields.items() if x is None and type(mask) in (MaskedBias, TileMask)
+    ]
     children = {name: x for name, x in fields.items() if name not in (*_NUMBERS, *absent)}
     numbers = tuple((name, x) for name, x in fields.items() if name not in children)
     if isinstance(mask, Mirror):  # torch.export would let a size vary, and record no range for it.

@@ -11,7 +11,7 @@ from fmha._ops.draft import Draft
 from fmha._spec import addressing, dropout
 from fmha._spec.addressing import VECTOR, VECTOR_BYTES, Operand, is_readable, unexpanded
 from fmha._spec.extents import Extents
-from fmha._spec.mask import MaskPart
+from fmha._spec.mask import TILE_TENSORS, MaskPart
 from fmha._spec.pages import page_stride
 from fmha._spec.problem import Problem
 from fmha._spec.scores import MODIFIERS, scores_of
@@ -23,7 +23,7 @@ MAX_LENGTH = 1 << 29
 # Batch entries that share a larger bias would each fetch it from memory, not the L2 cache.
 _CACHED_BIAS_BYTES = 16 << 20
 _BY_ROW = ("q", "k", "v", "out", "grad_out")
-_BY_HEAD = ("grad_key_bias", "cells", "by_query", "by_key", "range_bounds", "range_reach")
+_BY_HEAD = ("grad_key_bias", *TILE_TENSORS, "range_bounds", "range_reach")
 
 
 class ScoreKind(enum.IntEnum):
@@ -75,7 +75,7 @@ def prepare_inputs(draft: Draft, scores: ScoreKind | None = None) -> None:
     if (bias := draft.problem.mask.bias) is not None and must_copy_bias(bias, scores):
         draft.prepare("bias", _aligned_copy)
     if not steps.is_small_row_mask(draft.problem):
-        steps.classify(draft)
+        steps.classify(draft, reads_pool=True)
     steps.summarize(draft)
 
 

@@ -7,7 +7,7 @@ import torch
 from fmha._ops.capability import Question
 from fmha._spec.addressing import steps
 from fmha._spec.formats import Format, dtype_name, format_of
-from fmha._spec.mask import Band, MaskSpec
+from fmha._spec.mask import Band, MaskSpec, PooledTiles
 from fmha._spec.problem import Problem
 from fmha._spec.scores import MODIFIERS, scores_of
 from fmha.dispatch._text import plural
@@ -125,7 +125,9 @@ def _describe_mask(mask: MaskSpec, rank: int, is_trainable: bool) -> str:
             words.append(f"shared prefix of {mask.layout.shared_prefix}")
     if mask.dense is not None:
         words.append(f"boolean {shape(mask.dense)}")
-    if mask.tiles is not None:
+    if isinstance(mask.tiles, PooledTiles):
+        words.append(f"pooled tiles in {shape(mask.tiles.cells)} cells")
+    elif mask.tiles is not None:
         words.append(f"tiles {[*shape(mask.tiles.by_query)[:-1], mask.tiles.by_key.shape[3]]}")
     if mask.ranges is not None:
         words.append(f"{plural(mask.ranges.start.shape[4], 'key range')} a query")

@@ -86,14 +86,16 @@ struct SparseMask {
       }
       return words;
     }
-    const BitMatrix bits = bit_matrix<kTransposed>();
     const int index = (column >> 5) + min(own_word(), (kColumns - 1) / 32);
-    FMHA_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int own_row = row + lane_row() + 8 * r;
-      words.own[r] = __ldg(bits.word(own_row, index));
-      if (column % 32 != 0) words.next[r] = __ldg(bits.word(own_row, index + 1));
-    }
+    const auto load = [&](const auto& bits) {
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const int own_row = row + lane_row() + 8 * r;
+        words.own[r] = __ldg(bits.word(own_row, index));
+        if (column % 32 != 0) words.next[r] = __ldg(bits.word(own_row, index + 1));
+      }
+    };
+    call.buffers.slots == nullptr ? load(bit_matrix<kTransposed>()) : load(pool<kTransposed>());
     return words;
   }
 
@@ -128,8 +130,14 @@ struct SparseMask {
   template <int kRows, bool kTransposed = false>
   FMHA_DEVICE void prefetch(int row, int column) const {
     if (call.buffers.cells == nullptr) return;
-    const BitMatrix bits = bit_matrix<kTransposed>();
     to_tensor_rows<kTransposed>(row, column);
+    if (call.buffers.slots != nullptr) {
+      // A line has 16 rows of a cell. The slots are read, so they reach the L1 cache.
+      const int line = lane_index() / 2 % ceil_div(kRows, 16);
+      prefetch_line(pool<kTransposed>().word(row + 16 * line, column / 32 + lane_index() % 2 * 2));
+      return;
+    }
+    const BitMatrix bits = bit_matrix<kTransposed>();
     FMHA_NO_UNROLL
     for (int own = lane_index(); own < kRows; own += kWarpSize) {
       prefetch_line(bits.word(row + own, column / 32));
@@ -144,6 +152,21 @@ struct SparseMask {
 
     FMHA_DEVICE const uint32_t* word(int row, int index) const {
       return indexed(indexed(words, min(index, row_words - 1)), min(row, rows - 1), row_stride);
+    }
+  };
+
+  // The same matrix, of which each cell lies in a slot.
+  struct Pool {
+    const uint32_t* words;
+    const int32_t* slots;
+    int row_stride, column_stride, rows, columns;
+
+    FMHA_DEVICE const uint32_t* word(uint32_t row, uint32_t index) const {
+      const uint32_t cell_row = min(int(row), rows - 1) / uint32_t{kCell};
+      const uint32_t cell_column = min(int(index) * 32, columns - 1) / uint32_t{kCell};
+      const int slot =
+          __ldg(indexed(indexed(slots, cell_column, column_stride), cell_row, row_stride));
+      return indexed(words + (row % kCell * 2 + index % 2), slot, 2 * kCell);
     }
   };
 
@@ -177,6 +200,17 @@ struct SparseMask {
     } else {
       return {call.buffers.by_query + site.offset(p.by_query), int(p.by_query.row), p.queries,
               ceil_div(p.keys, 128) * 4};
+    }
+  }
+
+  template <bool kTransposed>
+  FMHA_DEVICE Pool pool() const {
+    const fmha_problem& p = call.problem;
+    const int32_t* const slots = call.buffers.slots + site.offset(p.slots);
+    if constexpr (kTransposed) {
+      return {call.buffers.by_key, slots, 1, int(p.slots.row), p.keys, p.queries};
+    } else {
+      return {call.buffers.by_query, slots, int(p.slots.row), 1, p.queries, p.keys};
     }
   }
 

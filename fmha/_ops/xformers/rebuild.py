@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fmha._ops.xformers.bias_types import PARTS_OF_BIAS_TYPES
-from fmha._spec.mask import Band, Layout, MaskPart, MaskSpec
+from fmha._spec.mask import Band, Layout, MaskPart, MaskSpec, PooledTiles
 from fmha.attn_bias import (
     KeyRangeMask,
     LowerTriangularMaskWithTensorBias,
@@ -24,7 +24,9 @@ from fmha.attn_bias._base import CAUSAL, Bias
 from fmha.attn_bias._seqinfo import _PagedSpanInfo
 
 
-def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int) -> Bias:
+def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int, queries: int = 0) -> Bias:
+    """`queries` is needed for pooled tiles, which do not tell their size."""
+
     def in_rank(x: torch.Tensor) -> torch.Tensor:
         return x.squeeze(tuple(range(rank - 2, 3))).detach().requires_grad_(x.requires_grad)
 
@@ -37,7 +39,8 @@ def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int) -> Bias:
         return tensors[0] if band is None else LowerTriangularMaskWithTensorBias(tensors[0])
     masks: list[Any] = [] if dense is None else [dense]
     if tiles is not None:
-        masks.append(TileMask(tiles, (*tiles.by_query.shape[:-1], key_rows)))
+        rows = queries if isinstance(tiles, PooledTiles) else tiles.by_query.shape[-2]
+        masks.append(TileMask(tiles, (*tiles.cells.shape[:-2], rows, key_rows)))
     if ranges is not None:
         masks.append(KeyRangeMask._of(ranges))
     if len(masks) == 2:

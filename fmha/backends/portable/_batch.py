@@ -7,6 +7,7 @@ import torch
 
 from fmha._spec.float8 import SCALE_TENSORS, moved
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, lse_dtype
+from fmha._spec.mask import PooledTiles
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Tensors
 from fmha.backends._seen_keys import reach
 
@@ -29,6 +30,8 @@ class Batch(NamedTuple):
     # Keys that were left out before and after these, and that dropout and ALiBi still count.
     keys_before: int = 0
     keys_after: int = 0
+    # By a sequence's number, the row of pooled tiles at which its queries start, if not 0.
+    first_rows: torch.Tensor | None = None
 
     def numbers(self, entries: slice) -> torch.Tensor:
         """What dropout calls these batch entries."""
@@ -42,9 +45,14 @@ class Batch(NamedTuple):
 
     @property
     def hiding_tensors(self) -> list[torch.Tensor]:
-        """One ``[B|1, G|1, H|1, ...]`` for each mask that may hide any score."""
+        """One ``[B|1, G|1, H|1, M|1, _]`` for each mask that may hide any score: its shape."""
         mask = self.problem.mask
-        found = mask.dense, mask.tiles and mask.tiles.by_query, mask.ranges and mask.ranges.end
+        tiles = mask.tiles and mask.tiles.by_query
+        if isinstance(mask.tiles, PooledTiles):
+            count, queries = self.problem.q.shape[:2]
+            count = -1 if self.first_rows is None else count
+            tiles = mask.tiles.slots[..., :1, :1].expand(count, -1, -1, queries, -1)
+        found = mask.dense, tiles, mask.ranges and mask.ranges.end
         return [x for x in found if x is not None]
 
     @property

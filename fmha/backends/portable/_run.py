@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._spec import pages
-from fmha._spec.mask import MaskSpec, Ranges
+from fmha._spec.mask import MaskSpec, PooledTiles, Ranges
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients
 from fmha.backends.portable._batch import Batch, map_keys
 
@@ -72,8 +72,10 @@ class Run(NamedTuple):
         mask = problem.mask
         dense, bias = (None if x is None else self._scores(x) for x in (mask.dense, mask.bias))
         tiles, ranges, slopes = mask.tiles, mask.ranges, problem.alibi_slopes
-        key_rows = None
-        if tiles is not None:  # The engines read nothing else of them.
+        first_rows = key_rows = None
+        if isinstance(tiles, PooledTiles):
+            first_rows = mask.layout and mask.layout.q_start
+        elif tiles is not None:  # The engines read nothing else of them.
             tiles = tiles._replace(by_query=self._by_query(tiles.by_query))
         if ranges is not None:
             ranges = Ranges(*map(self._by_query, ranges))
@@ -86,9 +88,8 @@ class Run(NamedTuple):
             mask=MaskSpec(None, mask.band, dense, bias, tiles, ranges),
             alibi_slopes=slopes,
         )
-        return Batch(
-            inner, self.sequences, self.lengths, key_rows, 0, self.keys_before, self.keys_after
-        )
+        left_out = self.keys_before, self.keys_after
+        return Batch(inner, self.sequences, self.lengths, key_rows, 0, *left_out, first_rows)
 
     def saved(self, whole: BackwardInputs) -> BackwardInputs:
         return whole._replace(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fmha._spec.mask import Ranges, Tiles
+from fmha._spec.mask import CELL, SOME_VISIBLE, AnyTiles, PooledTiles, Ranges
 from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size, spans
-from fmha.backends.portable._visibility import BYTE, Strip, seen_by_any
+from fmha.backends.portable._visibility import BYTE, Strip, bytes_of, seen_by_any, tile_octets
 
 Tensor = torch.Tensor
 _WORTH_GATHERING = 0.8  # With a larger share of a range of keys in use, a copy costs more.
@@ -71,7 +71,7 @@ class _Search:
                 return seen
             return seen[seen_by_any(batch, strip._replace(picked=seen))]
         if mask.tiles is not None and batch.key_rows is None:
-            return _in_tiles(mask.tiles, strip)
+            return _in_tiles(batch, mask.tiles, strip)
         return seen_by_any(batch, strip).nonzero().flatten() + strip.span.start
 
     def _in_ranges(self, ranges: Ranges, strip: Strip) -> Tensor:
@@ -89,11 +89,18 @@ class _Search:
         return _within(order.flatten()[_union(start, end)].unique(), strip.span)
 
 
-def _in_tiles(tiles: Tiles, strip: Strip) -> Tensor:
+def _in_tiles(batch: Batch, tiles: AnyTiles, strip: Strip) -> Tensor:
     """To within a byte."""
-    first, stop = strip.span.start // BYTE, -(-strip.span.stop // BYTE)
-    octets = part(tiles.by_query, ALL, ALL, ALL, strip.rows, ALL).view(torch.uint8)
-    used = octets[..., first:stop].amax(3).flatten(0, 2).amax(0).nonzero() + first
+    keys = strip.span
+    if isinstance(tiles, PooledTiles):  # Its bits have to be gathered, so the cells come first.
+        rows = slice(strip.rows.start // CELL, -(-strip.rows.stop // CELL))
+        live = (tiles.cells[..., rows, :] & SOME_VISIBLE).flatten(0, 3).amax(0).nonzero().flatten()
+        live = _within(live, slice(keys.start // CELL, -(-keys.stop // CELL)))
+        if not len(live):
+            return live
+        keys = slice(int(live[0]) * CELL, (int(live[-1]) + 1) * CELL)
+    span = bytes_of(keys)
+    used = tile_octets(batch, strip, span).amax(3).flatten(0, 2).amax(0).nonzero() + span.start
     return _within((used * BYTE + torch.arange(BYTE, device=used.device)).flatten(), strip.span)
 
 

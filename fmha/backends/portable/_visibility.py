@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from fmha._spec.mask import Ranges
+from fmha._spec.mask import CELL, PooledTiles, Ranges
 from fmha.backends.portable._batch import ALL, Batch, band_limits, part, size
 
 Tensor = torch.Tensor
 BYTE = 8
+_CELL_BYTES = CELL // BYTE
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,7 +61,7 @@ def seen_by_any(batch: Batch, strip: Strip) -> Tensor:
     if mask.tiles is not None:  # To within a byte.
         columns = _key_rows(batch, strip, ALL) // BYTE
         first, last = map(int, columns.aminmax())
-        octets = _octets(mask.tiles.by_query, strip, ALL, ALL)[..., first : last + 1]
+        octets = tile_octets(batch, strip, slice(first, last + 1))
         allowed.append(_take(octets.amax(3, keepdim=True), columns - first) != 0)
     return _all_of(allowed).flatten(0, 3).any(0).expand(strip.width)
 
@@ -74,7 +75,9 @@ def hidden_by_masks(
         allowed.append(strip.scores_of(mask.dense, entries, groups))
     if mask.tiles is not None:
         key_rows = _key_rows(batch, strip, entries)
-        octets = _take(_octets(mask.tiles.by_query, strip, entries, groups), key_rows // BYTE)
+        span = bytes_of(strip.span) if batch.key_rows is None else slice(0, None)
+        octets = tile_octets(batch, strip, span, entries, groups)
+        octets = _take(octets, key_rows // BYTE - span.start)
         allowed.append((octets & (1 << key_rows % BYTE).to(torch.uint8)).bool())
     if mask.ranges is not None:
         ranges = Ranges(*(part(x, entries, groups, ALL, strip.rows, ALL) for x in mask.ranges))
@@ -126,8 +129,34 @@ def _key_rows(batch: Batch, strip: Strip, entries: slice) -> Tensor:
     return strip.select(batch.key_rows[entries], 1)[:, None, None, None]
 
 
-def _octets(words: Tensor, strip: Strip, entries: slice, groups: slice) -> Tensor:
-    return part(words, entries, groups, ALL, strip.rows, ALL).view(torch.uint8)
+def bytes_of(keys: slice) -> slice:
+    return slice(keys.start // BYTE, -(-keys.stop // BYTE))
+
+
+def tile_octets(
+    batch: Batch, strip: Strip, span: slice, entries: slice = ALL, groups: slice = ALL
+) -> Tensor:
+    """``[B|1, G|1, H|1, rows|1, bytes]``: that `span` of bytes of the strip's rows of tiles."""
+    tiles = batch.problem.mask.tiles
+    assert tiles is not None
+    if not isinstance(tiles, PooledTiles):
+        words = part(tiles.by_query, entries, groups, ALL, strip.rows, ALL)
+        return words.view(torch.uint8)[..., span]
+    first = span.start // _CELL_BYTES
+    stop = None if span.stop is None else -(-span.stop // _CELL_BYTES)
+    slots = part(tiles.slots, entries, groups, ALL, ALL, ALL)[..., first:stop]
+    rows = torch.arange(strip.rows.start, strip.rows.stop, device=slots.device)[:, None]
+    if batch.first_rows is None:
+        slots = slots.index_select(3, rows[:, 0] // CELL)
+    else:
+        rows = batch.first_rows[batch.numbers(entries)].view(-1, 1, 1, 1, 1) + rows
+        rows = rows.clamp(0, slots.shape[3] * CELL - 1)  # Padding, and broken sequences.
+        index = (rows // CELL).expand(-1, *slots.shape[1:3], -1, slots.shape[4])
+        slots = slots.expand(len(rows), -1, -1, -1, -1).gather(3, index)
+    pool = tiles.by_query[0, 0, 0].view(torch.int64)
+    octets = pool.take(rows % CELL + slots.long() * CELL).view(torch.uint8)
+    skipped = first * _CELL_BYTES
+    return octets[..., span.start - skipped : None if span.stop is None else span.stop - skipped]
 
 
 def _take(octets: Tensor, columns: Tensor) -> Tensor:

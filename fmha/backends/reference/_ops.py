@@ -8,6 +8,7 @@ import torch
 
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._spec import dropout, float8, formats, pages
+from fmha._spec.mask import CELL, PooledTiles
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
 from fmha._spec.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
 from fmha._spec.target import Target
@@ -237,7 +238,12 @@ def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch
     if mask.dense is not None:
         visible = visible & _block(mask.dense, problem, sequence)
     key_rows = sequence.key_rows
-    if mask.tiles is not None:
+    if isinstance(mask.tiles, PooledTiles):
+        row = torch.arange(problem.q.shape[1], device=scores.device)[sequence.rows, None]
+        slots = mask.tiles.slots[..., row // CELL, key_rows // CELL].long()
+        words = mask.tiles.by_query[0, 0, 0][slots * CELL + row % CELL, key_rows // 32 % 2]
+        visible = visible & ((words >> key_rows % 32) & 1 == 1)
+    elif mask.tiles is not None:
         words = mask.tiles.by_query.expand(-1, -1, -1, problem.q.shape[1], -1)
         visible = visible & ((words[..., sequence.rows, key_rows // 32] >> key_rows % 32) & 1 == 1)
     if mask.ranges is not None:
