@@ -19,6 +19,7 @@ from fmha._api.backward import (
 from fmha._api.compare import compare
 from fmha._api.decompose import decompositions
 from fmha._api.explain import explain
+from fmha._api.max_scores import attention_with_max_scores
 from fmha._api.quantize import dequantize_fp8, dequantize_int4, quantize_fp8, quantize_int4
 from fmha._api.sdpa import scaled_dot_product_attention
 from fmha._merge import merge_attentions
@@ -98,6 +99,7 @@ __all__ = [
     "_memory_efficient_attention_forward_requires_grad",
     "_set_use_fa3",
     "append_to_cache",
+    "attention_with_max_scores",
     "attn_bias",
     "ck",
     "ck_decoder",

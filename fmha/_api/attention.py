@@ -10,6 +10,7 @@ from fmha._call.chunks import KeysAfter, checked_keys_after
 from fmha._ops.base import AttentionOp, FwOpType
 from fmha._spec.float8 import Precision, Scale
 from fmha._spec.formats import ScaleShift
+from fmha._spec.functions import ScoreMod
 from fmha._spec.scores import Scores
 from fmha._spec.validation import refuse_dropout
 from fmha.attn_bias._base import Bias
@@ -28,6 +29,7 @@ def memory_efficient_attention(
     op: AttentionOp | FwOpType | str | None = None,
     output_dtype: torch.dtype | None = None,
     softcap: float | None = None,
+    score_mod: ScoreMod | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     fp8_scale_shift: ScaleShift | None = None,
@@ -54,6 +56,9 @@ def memory_efficient_attention(
         op: Forces a ``(forward, backward)`` pair, in which None is chosen as usual, or a backend.
         output_dtype: By default the query's, or bfloat16 for a float8 query.
         softcap: Turns a scaled score ``s`` into ``softcap * tanh(s / softcap)``, before the bias.
+        score_mod: A function ``(score, batch, head, query, key) -> score`` of single elements, as
+            in FlexAttention, after the softcap and before the bias. It may index other tensors,
+            and is differentiable in them. The positions count within a sequence.
         alibi_slopes: ``[(G,) H]``, or that for each sequence. After the bias, the score of query
             ``i`` and key ``j`` of a sequence loses ``slope * abs(i + N - M - j)``.
         sinks: ``[(G,) H]``: one more score in each head's softmax, with a value of zero. It is not
@@ -75,9 +80,9 @@ def memory_efficient_attention(
         NotImplementedError: No op can run them.
     """
     keywords: Any = None
-    if not (softcap is alibi_slopes is sinks is fp8_scale_shift is None):
+    if not (softcap is score_mod is alibi_slopes is sinks is fp8_scale_shift is None):
         keywords = {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
-        keywords["fp8_scale_shift"] = fp8_scale_shift
+        keywords.update(score_mod=score_mod, fp8_scale_shift=fp8_scale_shift)
     if not (q_scale is k_scale is v_scale is scale_block is precision is None):
         keywords = {**(keywords or {}), "q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
         keywords.update(scale_block=scale_block, precision=precision)

@@ -120,11 +120,11 @@ def _through_operator(
     check_results(Geometry.of(query, key, value).out_shape, query.device, tensors)
     tensors["lse"] = tensors["lse"].to(lse_dtype(query.dtype))
     if after is None:
-        dq, dk, dv, _ = operators.attention_backward(request, tensors)
+        dq, dk, dv, *_ = operators.attention_backward(request, tensors)
         return dq, dk, dv
     chunk, request, tensors = chunks.placed(request, tensors, after)
     tensors["lse"] = tensors["lse"] + chunk.penalty
-    dq, dk, dv, _ = operators.attention_backward(request, tensors)
+    dq, dk, dv, *_ = operators.attention_backward(request, tensors)
     return dq, chunk.key_gradient(dk, key), chunk.key_gradient(dv, value)
 
 

@@ -9,6 +9,7 @@ from fmha import _tiles
 from fmha._call.schema import from_arguments
 from fmha._spec.float8 import by_row, is_float8
 from fmha._spec.formats import lse_dtype, output_dtype_of, real_values
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.geometry import Geometry
 from fmha._spec.mask import Layout, MaskSpec
 from fmha._spec.problem import Tensors
@@ -27,7 +28,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """
     ops = torch.ops.fmha
     table: dict[Any, Any] = {
-        ops.attention.default: _attention,
+        ops.attention.default: lambda *arguments: _attention_and_max(*arguments)[:2],
+        ops.attention_and_max.default: _attention_and_max,
         ops.classify.default: lambda dense: tuple(_tiles.pytorch.classify(dense)),
         ops.checked_starts.default: lambda q_start, *_: q_start.clone(),
         ops.cast_expanded.default: lambda x, dtype: x.to(dtype),
@@ -35,7 +37,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return table
 
 
-def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _attention_and_max(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     request, given = from_arguments(arguments)
     geometry = Geometry.of(given["q"], given["k"], given["v"])
     tensors: Tensors = {name: geometry.lower(name, x) for name, x in given.items()}
@@ -46,7 +48,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     scale = tensors.get("scale", q.shape[-1] ** -0.5 if request.scale is None else request.scale)
     softcap = tensors.get("softcap", dict(request.numbers).get("softcap"))
 
-    visible, added, rows = _dense_form(mask, tensors.get("alibi_slopes"), q, k.shape[1])
+    visible, added, rows, indices = _dense_form(mask, tensors.get("alibi_slopes"), q, k.shape[1])
     if rows is not None:
         k, v = k[:, rows], v[:, rows]
     if mask.layout is not None or (mask.band is not None and mask.band.left is not None):
@@ -54,10 +56,13 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
         k, v = k.where(is_seen, 0), v.where(is_seen, 0)
     scores = torch.einsum("bmghd,bngd->bghmn", q.to(wide), k) * scale
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-    lse = torch.where(visible, scores + added, -torch.inf).logsumexp(-1)
+    if (expression := dict(request.numbers).get("score_mod")) is not None:
+        scores = ScoreFunction.of(expression, tensors)(scores, *indices).expand_as(scores)
+    masked = torch.where(visible, scores + added, -torch.inf)
+    lse, max_scores = masked.logsumexp(-1), masked.amax(-1).reshape(geometry.lse_shape)
 
     dtype = output_dtype_of(given["q"].dtype, request.output_dtype, request.is_partial)
-    if softcap is None and dtype == q.dtype and not isinstance(scale, Tensor):
+    if softcap is expression is None and dtype == q.dtype and not isinstance(scale, Tensor):
         # The scores above are dead code then, unless the program uses the LSE.
         is_plain = "alibi_slopes" not in tensors and mask.is_positional and mask.layout is None
         is_plain = is_plain and mask.band in (None, (None, 0, False))
@@ -75,7 +80,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
         out = out.masked_fill(is_broken[:, None, None, None], torch.nan)
         lse = lse.masked_fill(is_broken, torch.nan)
     out = out.to(dtype).contiguous().view(geometry.out_shape)
-    return out, lse.contiguous().view(geometry.lse_shape)
+    return out, lse.contiguous().view(geometry.lse_shape), max_scores
 
 
 def _real(name: str, tensors: Tensors, dtype: torch.dtype, block: int | None) -> Tensor:
@@ -113,18 +118,18 @@ def _by_pytorch(
 
 def _dense_form(
     mask: MaskSpec, slopes: Tensor | None, q: Tensor, keys: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor | None, list[Tensor]]:
     """What is visible and what is added, each broadcasting to ``[B, G, H, M, N]``.
 
     Paged keys are laid end to end, a slot for each sequence. The third result is then the row of
-    the cache for each of those ``N``.
+    the cache for each of those ``N``. The last holds a score function's indices.
     """
     layout, band, queries, rows = mask.layout, mask.band, q.shape[1], None
     query = torch.arange(queries, device=q.device)[:, None]
     key = torch.arange(keys, device=q.device)
     offset: Any = keys - queries
     if layout is None:
-        visible = key >= 0
+        visible, own = key >= 0, torch.arange(q.shape[0], device=q.device).view(-1, 1, 1, 1, 1)
     else:
         own, (begin, end) = _sequence_of_rows(layout, queries)[:, None], key_spans(layout)
         if layout.pages is not None:
@@ -156,7 +161,13 @@ def _dense_form(
         if layout is not None and slopes.shape[0] > 1:
             slopes = slopes[own[:, 0]].transpose(0, 3)
         added = added - slopes * (query + offset - key).abs()
-    return visible, added.to(torch.promote_types(added.dtype, q.dtype)), rows
+    head = torch.arange(q.shape[2] * q.shape[3], device=q.device).view(*q.shape[2:4], 1, 1)
+    return (
+        visible,
+        added.to(torch.promote_types(added.dtype, q.dtype)),
+        rows,
+        [own, head, query, key],
+    )
 
 
 def _sequence_of_rows(layout: Layout, queries: int) -> Tensor:

@@ -13,6 +13,7 @@ from fmha._ops.capability import Question, hardware_reasons
 from fmha._ops.xformers import scaled
 from fmha._spec.float8 import ALL_SCALES, Precision, Scale
 from fmha._spec.formats import ScaleShift, dtype_name
+from fmha._spec.functions import captured_numbers
 from fmha._spec.geometry import Geometry, Heads, is_expanded
 from fmha._spec.scores import Scores
 from fmha._spec.target import Target, parse_target
@@ -72,6 +73,8 @@ def explain(
     if needs_gradient is not None:
         trains_bias = needs_gradient and "bias" in tensors and tensors["bias"].requires_grad
         request = request._replace(needs_gradient=needs_gradient, needs_bias_grad=trains_bias)
+        trained = [name for name, x in tensors.items() if needs_gradient and x.requires_grad]
+        request = request._replace(trained=captured_numbers(trained))
     lowering, question = examine(request, tensors, attn_bias)
     target, copies = question.target if target is None else parse_target(target), []
     after = chunks.checked_keys_after(keys_after, scores.get("alibi_slopes"), is_required=False)

@@ -6,6 +6,7 @@ differentiated or transformed at any later time.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -16,8 +17,9 @@ from torch.autograd import forward_ad
 
 from fmha._call import flops, mapping, operators, repeats, second_order
 from fmha._call.lowering import RESULT_TENSORS
-from fmha._call.operators import DIRECTIONS, TWICE_DIFFERENTIATED, Operator
+from fmha._call.operators import DIRECTIONS, GRADIENTS, TWICE_DIFFERENTIATED, Operator, function_of
 from fmha._call.schema import from_arguments
+from fmha._spec.functions import CAPTURED, captured_numbers
 from fmha._spec.memory import savable
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
@@ -50,27 +52,43 @@ def without_float8(request: Request, tensors: Tensors) -> tuple[Request, Tensors
 
 
 def input_gradients(ctx: Any, request: Request, tensors: Tensors) -> Tensors:
-    """ "dq", "dk", "dv" and perhaps "dbias", for a function that called `repeats.watch`."""
+    """Those of the `GRADIENTS` that are owed, for a function that called `repeats.watch`."""
     # In rank 4, the operator takes no key with fewer heads than the query.
     sums = ctx.repeats and tensors["q"].ndim == 5 and repeats.sums_suffice(ctx)
     given = repeats.narrowed(ctx, tensors) if sums else tensors
-    found = operators.attention_backward(request, given)
-    names = ("dq", "dk", "dv", "dbias")[: 3 + request.needs_bias_grad]
-    results = dict(zip(names, found, strict=False))
+    results = _owed(request, GRADIENTS, operators.attention_backward(request, given))
     if sums:
         repeats.widen(ctx, results, is_traced=bool(torch._C._len_torch_dispatch_stack()))
     return results
 
 
-def by_argument(ctx: Any, results: Tensors, tensors: Tensors) -> tuple[Tensor | None, ...]:
+def _owed(request: Request, names: Sequence[str], found: Sequence[Tensor]) -> Tensors:
+    """Of something for each of the `GRADIENTS`, all but the empty stand-ins."""
+    is_owed = True, True, True, request.needs_bias_grad, bool(request.trained)
+    return dict(itertools.compress(zip(names, found, strict=True), is_owed))
+
+
+def _by_captured(request: Request, tensors: Tensors, vector: Tensor | None) -> Tensors:
+    """The parts of a vector that is laid out as "dcaptured", by the names of their tensors."""
+    if vector is None or not request.trained:
+        return {}
+    function = function_of(request, tensors)._replace(dcaptured=vector)
+    parts = function.gradients().items()
+    return {f"{CAPTURED}{i}": x.to(function.captured[i].dtype) for i, x in parts}
+
+
+def by_argument(
+    ctx: Any, request: Request, results: Tensors, tensors: Tensors
+) -> tuple[Tensor | None, ...]:
     """What a function's backward returns: those `results`, and the gradients of modifiers."""
+    captured = _by_captured(request, tensors, results.get("dcaptured"))
     gradients: list[Tensor | None] = [None]
     for name, is_needed in zip(ctx.arguments, ctx.needs_input_grad[1:], strict=True):
         if is_needed and name in MODIFIERS and (gradient := MODIFIERS[name].gradient):
             saved = tensors["out"], tensors["lse"], tensors["grad_out"], tensors.get("grad_lse")
             gradients.append(gradient(tensors[name], *saved))
         else:
-            gradients.append(results.get(f"d{name}") if is_needed else None)
+            gradients.append(results.get(f"d{name}", captured.get(name)) if is_needed else None)
     return tuple(gradients)
 
 
@@ -98,17 +116,24 @@ class FmhaAttentionOperator(_OperatorFunction):
         _save(ctx, inputs, out=output[0], lse=output[1])
         repeats.watch(ctx, *inputs[2:4])
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[2:])
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any) -> Any:
         tensors, needs = _saved(ctx)
         tensors["grad_out"] = torch.zeros_like(tensors["out"]) if grad_out is None else grad_out
         if grad_lse is not None:
             tensors["grad_lse"] = grad_lse
         request = ctx.request._replace(needs_gradient=True, needs_bias_grad=bool(needs.get("bias")))
+        request = request._replace(trained=captured_numbers([x for x in needs if needs[x]]))
         request, tensors = without_float8(request, tensors)
-        is_owed = any(map(needs.get, ("q", "k", "v", "bias")))
-        return by_argument(ctx, input_gradients(ctx, request, tensors) if is_owed else {}, tensors)
+        is_owed = request.trained or any(map(needs.get, ("q", "k", "v", "bias")))
+        results = input_gradients(ctx, request, tensors) if is_owed else {}
+        return by_argument(ctx, request, results, tensors)
+
+
+class FmhaAttentionAndMaxOperator(FmhaAttentionOperator):
+    """Its third result has no derivative."""
 
 
 class FmhaAttentionBackwardOperator(_OperatorFunction):
@@ -119,13 +144,20 @@ class FmhaAttentionBackwardOperator(_OperatorFunction):
     @staticmethod
     def backward(ctx: Any, *directions: Tensor) -> Any:
         tensors, needs = _saved(ctx)
-        tensors.update(zip(DIRECTIONS[: 3 + ctx.request.needs_bias_grad], directions, strict=False))
+        tensors.update(_owed(ctx.request, DIRECTIONS, directions))
         # An outer transform may differentiate a bias that the inner one held fixed.
         if needs.get("bias") and "along_bias" not in tensors:
             tensors["along_bias"] = torch.zeros_like(tensors["bias"])
         request = ctx.request._replace(needs_bias_grad="along_bias" in tensors)
+        if trained := captured_numbers([x for x in needs if needs[x]]):  # Likewise.
+            along = _by_captured(request, tensors, tensors.get("along_captured"))
+            request = request._replace(trained=tuple(sorted({*trained, *request.trained})))
+            names = [f"{CAPTURED}{number}" for number in request.trained]
+            parts = [along[x] if x in along else torch.zeros_like(tensors[x]) for x in names]
+            tensors["along_captured"] = torch.cat([x.flatten() for x in parts])
         found = operators.attention_double_backward(request, tensors)
         results = dict(zip(TWICE_DIFFERENTIATED, found, strict=True))
+        results |= _by_captured(request, tensors, results["captured"])
         return None, *(results.get(name) if needs[name] else None for name in needs)
 
 
@@ -177,8 +209,10 @@ def _connect(operator: Operator, function: Any) -> None:
         operators.library.impl(operator.name, torch._disable_dynamo(kernel), key)
 
 
-attention = operators.attention  # Whoever takes it from here gets it with its derivatives.
+# Whoever takes these from here gets them with their derivatives.
+attention, attention_and_max = operators.attention, operators.attention_and_max
 _connect(operators.attention, FmhaAttentionOperator)
+_connect(operators.attention_and_max, FmhaAttentionAndMaxOperator)
 _connect(operators.attention_backward, FmhaAttentionBackwardOperator)
 _connect(operators.attention_double_backward, FmhaAttentionDoubleBackwardOperator)
 flops.register()

@@ -12,6 +12,7 @@ from fmha._call.schema import as_number_tensor
 from fmha._spec import float8
 from fmha._spec.float8 import ALL_SCALES
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, check_scale_shift
+from fmha._spec.functions import ScoreFunction, captured_numbers
 from fmha._spec.problem import Tensors
 from fmha._spec.request import LENGTH_FIRST, Request
 from fmha._spec.scalars import is_numpy, python_number
@@ -24,7 +25,8 @@ from fmha.dispatch._registry import split_ops
 
 Tensor = torch.Tensor
 _NO_MASK = None, None
-_FORMAT_KEYWORDS = ("fp8_scale_shift", *ALL_SCALES, *float8.OPTIONS)
+MAX_SCORES = "_max_scores"  # The keyword by which fmha's own functions pass `Problem.max_scores`.
+_OTHER_KEYWORDS = ("fp8_scale_shift", *ALL_SCALES, *float8.OPTIONS, MAX_SCORES)
 # The forward and the backward op, or else a rule; then a `Request` from `numbers` to `bias_type`.
 Sorted = tuple[Any, Any, str | Settings | None, Any, Any, Any, bool, type]
 
@@ -103,7 +105,7 @@ def request_of(
         python_number(p), python_number(scale), output_dtype, is_partial, forward, backward,
         overrides, numbers, band, layout, is_lowered, bias_type, axes,
         needs_gradient=bool(trained), needs_bias_grad="bias" in trained, wants_lse=wants_lse,
-        **options,
+        trained=captured_numbers(trained), **options,
     )  # fmt: skip
 
 
@@ -113,7 +115,7 @@ def _sort_keywords(
     """Puts those that are tensors into `tensors`, and returns the others."""
     numbers = []
     for name, given in keywords.items():
-        if name not in MODIFIERS and name not in _FORMAT_KEYWORDS:
+        if name not in MODIFIERS and name not in _OTHER_KEYWORDS:
             known = ", ".join(MODIFIERS)
             raise TypeError(f"{name} is no argument of this call; the score modifiers are {known}.")
         if given is None:
@@ -124,6 +126,10 @@ def _sort_keywords(
                 check_tensors(tensors["q"], tensors["k"], tensors["v"], page_size_of(attn_bias))
                 check_scale_shift(given, tensors["q"], tensors["k"], tensors["v"])
             tensors[SCALE_SHIFT_TENSORS[0]], tensors[SCALE_SHIFT_TENSORS[1]] = given
+        elif name == "score_mod":
+            numbers.append((name, _expression_of(given, tensors)))
+        elif name == MAX_SCORES:
+            tensors["max_scores"] = given
         elif name in float8.OPTIONS:
             numbers.append((name, float8.checked_option(name, given)))
         elif name in ALL_SCALES:
@@ -133,6 +139,15 @@ def _sort_keywords(
         else:  # Validation refuses what is no number, or should have been a tensor.
             numbers.append((name, given if type(given) is float else python_number(given)))
     return tuple(numbers)
+
+
+def _expression_of(score_mod: Any, tensors: Tensors) -> Any:
+    """Its captured tensors join `tensors`. Under Dynamo it stays a function until the operator."""
+    if torch.compiler.is_dynamo_compiling():
+        return score_mod
+    function = ScoreFunction.traced(score_mod, tensors["q"].device)
+    tensors.update(function.tensors())
+    return function.expression
 
 
 def _scale_tensor(name: str, scale: Any, query: Tensor, key: Tensor) -> Tensor:

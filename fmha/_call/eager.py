@@ -151,7 +151,7 @@ def _gradients(ctx: Any, request: Request, tensors: Tensors, plan: plans.Plan | 
         context = copy.copy(context)
         context.out, context.lse = tensors["context_out"], tensors["context_lse"]
     results: Tensors = {}
-    if needs[1] or needs[2] or needs[3] or request.needs_bias_grad:
+    if needs[1] or needs[2] or needs[3] or request.needs_bias_grad or request.trained:
         plan, results = plans.run(request, tensors, ctx.origin, context, plan)
         if plan.sums_repeats:
             repeats.widen(ctx, results)
@@ -159,20 +159,21 @@ def _gradients(ctx: Any, request: Request, tensors: Tensors, plan: plans.Plan | 
         return None, results["dq"], results["dk"], results["dv"], *[None] * (len(needs) - 4)
     if request.axes and "sinks" in tensors:
         tensors = in_standard_form(request, tensors)[1]
-    return derivatives.by_argument(ctx, results, tensors)
+    return derivatives.by_argument(ctx, request, results, tensors)
 
 
 def _gradients_by_operator(ctx: Any, tensors: Tensors) -> tuple[Tensor | None, ...]:
     """Through the operator, which torch can map, differentiate and unwrap the tensors of."""
     request, standard = in_standard_form(ctx.request, tensors)
     request = request._replace(forward=request.chosen[0])
+    standard.pop("max_scores", None)
     request, standard = derivatives.without_float8(request, standard)
     results = derivatives.input_gradients(ctx, request, standard)
     if axes := ctx.request.axes:
         results = {n: flat_heads.from_rank_five(n, x, axes, tensors) for n, x in results.items()}
     if "dbias" in results:
         results["dbias"] = results["dbias"].reshape(tensors["bias"].shape).to(tensors["bias"].dtype)
-    return derivatives.by_argument(ctx, results, standard)
+    return derivatives.by_argument(ctx, request, results, standard)
 
 
 def _refuse_tangents(*grads: Tensor | None) -> None:

@@ -17,6 +17,7 @@ from fmha._ops.xformers.rebuild import rebuild_bias
 from fmha._spec import flat_heads
 from fmha._spec.float8 import ALL_SCALES
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, kernel_output_dtype, lse_dtype
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.geometry import Geometry, cache_rows
 from fmha._spec.mask import LAYOUT_TENSORS, RANGE_TENSORS, SCORE_TENSORS, TILE_TENSORS, MaskSpec
 from fmha._spec.problem import Tensors
@@ -97,6 +98,8 @@ def inputs_of(request: Request, tensors: Tensors, origin: Origin) -> Inputs:
     named = tensors.keys() & (*MODIFIERS, *ALL_SCALES)
     keywords = dict(request.numbers) | {name: tensors[name] for name in named}
     keywords.update(scale_block=request.scale_block, precision=request.precision)
+    if "score_mod" in keywords:
+        keywords["score_mod"] = ScoreFunction.of(keywords["score_mod"], tensors)
     if SCALE_SHIFT_TENSORS[0] in tensors:
         return InputsFp8(*arguments, *map(tensors.get, SCALE_SHIFT_TENSORS), **keywords)
     return Inputs(*arguments, **keywords)
@@ -149,6 +152,11 @@ def examine(request: Request, tensors: Tensors, origin: Origin) -> tuple[Lowerin
     if (bias := problem.mask.bias) is not None:  # A copy made without a graph has lost the flag.
         bias = bias.detach().requires_grad_(request.needs_bias_grad)
         problem = problem._replace(mask=problem.mask._replace(bias=bias))
+    if problem.score_mod is not None:
+        function = ScoreFunction.of(problem.score_mod.expression, tensors, request.trained)
+        problem = problem._replace(score_mod=function)
+    if "max_scores" in tensors and not request.is_backward:
+        problem = problem._replace(max_scores=lowering.lowered("max_scores", tensors["max_scores"]))
     target, settings = target_of(inputs.device), _overrides.parse(request.overrides).settings
     if settings.deterministic:
         problem = problem._replace(deterministic=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fmha._call.operators import Operator
+from fmha._spec.functions import is_captured
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
 from fmha._spec.scores import MODIFIERS
@@ -30,16 +31,19 @@ def mapped(
 
 
 def _lacks_batch(name: str, x: Tensor) -> bool:
-    return x.ndim == 1 or (name in MODIFIERS and not MODIFIERS[name].by_sequence)
+    return (
+        x.ndim == 1 or is_captured(name) or (name in MODIFIERS and not MODIFIERS[name].by_sequence)
+    )
 
 
 def _can_fold(request: Request, tensors: Tensors) -> bool:
     """Whether the mapped axis can join the batch axis without repeating a mask in memory.
 
-    Dropout is left out, so that each sample's mask depends on its own seed alone.
+    Dropout is left out, so that each sample's mask depends on its own seed alone, and so is a
+    score function, which sees the batch's index.
     """
     batch = tensors["q"].shape[1]
-    if request.layout or "seed" in tensors:
+    if request.layout or "seed" in tensors or "score_mod" in dict(request.numbers):
         return False
     if any(_lacks_batch(name, x) and x.stride(0) for name, x in tensors.items()):
         return False
@@ -61,6 +65,6 @@ def _fold(operator: Operator, request: Request, tensors: Tensors) -> tuple[Tenso
         else x.expand(*sizes, *x.shape[2:]).flatten(0, 1)
         for name, x in tensors.items()
     }
-    # The one result of rank 1 is the empty stand-in for a bias gradient.
+    # A result of rank 1 is empty, or else there is no sample.
     results = operator(request, folded)
-    return tuple(x.expand(sizes[0], 0) if x.ndim == 1 else x.unflatten(0, sizes) for x in results)
+    return tuple(x.expand(sizes[0], -1) if x.ndim == 1 else x.unflatten(0, sizes) for x in results)

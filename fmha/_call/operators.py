@@ -1,4 +1,4 @@
-"""The operators ``fmha::attention`` and its two derivatives: what each computes, and its shapes.
+"""The operators ``fmha::attention`` and its kin: what each computes, and its shapes.
 
 They dispatch when they run, not when they are traced. So a graph holds no guard on a size that
 only the choice of op depends on, and `record` sees compiled calls.
@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fmha._call import plans, second_order
+from fmha._call import compiled_function, plans, second_order
 from fmha._call.lowering import RESULT_TENSORS, examine
 from fmha._call.schema import SCHEMA, from_arguments, to_arguments
 from fmha._spec import float8
 from fmha._spec.formats import lse_dtype, output_dtype_of, output_size
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.geometry import cache_rows
 from fmha._spec.mask import MaskSpec
 from fmha._spec.memory import are_plain, resolved
@@ -26,10 +27,11 @@ from fmha.dispatch._selection import Selection
 
 Tensor = torch.Tensor
 _Body = Callable[[Request, Tensors], Sequence[Tensor]]
-# The gradients that arrived for dq, dk, dv and dbias.
-DIRECTIONS = ("along_q", "along_k", "along_v", "along_bias")
+# The gradients that arrived for the backward's results.
+DIRECTIONS = ("along_q", "along_k", "along_v", "along_bias", "along_captured")
+GRADIENTS = ("dq", "dk", "dv", "dbias", "dcaptured")  # Those results.
 # What the double backward returns a gradient for.
-TWICE_DIFFERENTIATED = (*RESULT_TENSORS, "q", "k", "v", "bias")
+TWICE_DIFFERENTIATED = (*RESULT_TENSORS, "q", "k", "v", "bias", "captured")
 # The names that an error uses for a tensor.
 _PUBLIC_NAMES = {"q": "query", "k": "key", "v": "value", "grad_out": "the output's gradient"}
 
@@ -41,13 +43,15 @@ class Operator(NamedTuple):
     leading: tuple[str, ...]  # The tensors that it takes ahead of the call's own.
 
     def __call__(self, request: Request, tensors: Tensors) -> tuple[Tensor, ...]:
-        arguments = to_arguments(request, tensors, self.leading)
-        return getattr(torch.ops.fmha, self.name).default(*arguments)
+        overload = getattr(torch.ops.fmha, self.name).default
+        if callable(dict(request.numbers).get("score_mod")):
+            return compiled_function.call(overload, self.leading, request, tensors)
+        return overload(*to_arguments(request, tensors, self.leading))
 
 
 def _define(operator: Operator, results: int, body: _Body, shapes: _Body) -> Operator:
     name, leading = operator
-    optional = ("grad_lse", "along_bias")
+    optional = ("grad_lse", "along_bias", "along_captured")
     ahead = "".join(f"Tensor{'?' * (x in optional)} {x}, " for x in leading)
     schema = f"{name}({ahead}{SCHEMA}) -> ({', '.join(['Tensor'] * results)})"
     library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -100,17 +104,34 @@ def _forward_shapes(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]
     )
 
 
+def _forward_and_max(request: Request, tensors: Tensors) -> tuple[Tensor, ...]:
+    max_scores = _forward_shapes(request, tensors)[1].fill_(-torch.inf)
+    return *_forward(request, tensors | {"max_scores": max_scores}), max_scores
+
+
+def _forward_and_max_shapes(request: Request, tensors: Tensors) -> tuple[Tensor, ...]:
+    out, lse = _forward_shapes(request, tensors)
+    return out, lse, torch.empty_like(lse)
+
+
+def function_of(request: Request, tensors: Tensors) -> ScoreFunction:
+    return ScoreFunction.of(dict(request.numbers)["score_mod"], tensors, request.trained)
+
+
 def _likes(request: Request, tensors: Tensors) -> list[Tensor]:
     """A tensor of the shape and dtype of each gradient. An empty one stands for none."""
     bias = tensors["bias"] if request.needs_bias_grad else tensors["out"].new_empty(0)
-    return [tensors["q"], tensors["k"], tensors["v"], bias]
+    length = function_of(request, tensors).starts[-1] if request.trained else 0
+    captured = tensors["lse"].new_empty(length, dtype=lse_dtype(tensors["q"].dtype))
+    return [tensors["q"], tensors["k"], tensors["v"], bias, captured]
 
 
 def _backward(request: Request, tensors: Tensors) -> list[Tensor]:
     results = plans.run(request, tensors)[1]
     dbias = results["dbias"] if request.needs_bias_grad else tensors["out"].new_empty(0)
+    dcaptured = results["dcaptured"] if request.trained else _likes(request, tensors)[-1]
     gradients = (results[name].to(tensors["q"].dtype) for name in ("dq", "dk", "dv"))
-    return [x.contiguous() for x in (*gradients, dbias)]
+    return [x.contiguous() for x in (*gradients, dbias, dcaptured)]
 
 
 def _backward_shapes(request: Request, tensors: Tensors) -> list[Tensor]:
@@ -138,11 +159,14 @@ def _double_backward(request: Request, tensors: Tensors) -> list[Tensor]:
     saved = BackwardInputs.of(lowered, request.needs_bias_grad)
     along = {name: lowered[name] for name in "qkv"}
     direction = problem._replace(mask=problem.mask._replace(bias=lowered.get("bias")), **along)
+    if (function := problem.score_mod) is not None and request.trained:
+        problem = problem._replace(score_mod=function._replace(dcaptured=results[-1].zero_()))
+        direction = direction._replace(score_mod=function._replace(dcaptured=lowered["captured"]))
     with torch._C._DisableAutocast(), on_device(problem.q.device):
         second = op._differentiate(problem, saved, direction)
     by_row = second.delta.movedim(3, 1).unsqueeze(4)
     found = by_row * saved.grad_out, second.lse, second.grad_out + by_row * saved.out, -second.delta
-    every = *found, *second.inputs
+    every = *found, *second.inputs, None
     for name, result, x in zip(TWICE_DIFFERENTIATED, results, every, strict=True):
         if x is not None and result.numel():
             result.copy_(geometry.restore(f"d{name}", x, result.shape))
@@ -155,8 +179,11 @@ def _double_backward_shapes(request: Request, tensors: Tensors) -> list[Tensor]:
 
 
 attention = _define(Operator("attention", ()), 2, _forward, _forward_shapes)
+attention_and_max = _define(
+    Operator("attention_and_max", ()), 3, _forward_and_max, _forward_and_max_shapes
+)
 attention_backward = _define(
-    Operator("attention_backward", RESULT_TENSORS), 4, _backward, _backward_shapes
+    Operator("attention_backward", RESULT_TENSORS), len(GRADIENTS), _backward, _backward_shapes
 )
 attention_double_backward = _define(
     Operator("attention_double_backward", DIRECTIONS + RESULT_TENSORS),

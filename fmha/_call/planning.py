@@ -183,6 +183,12 @@ def _add_backward_steps(
     problem = question.problem._replace(
         seed=tensors.get("seed"), out_dtype=saved.out.dtype, sinks=None
     )
+    if problem.score_mod is not None and request.trained:
+        plan.steps.append(add_zeros := _adding_zeros(problem.score_mod.starts[-1], saved.lse))
+        add_zeros(tensors)
+        problem = problem._replace(
+            score_mod=problem.score_mod._replace(dcaptured=tensors["dcaptured"])
+        )
     draft = _draft(plan, lowering, question.target, tensors, problem, saved)
     if op._has_plan and not geometry.is_empty:
         op._plan(draft)
@@ -235,6 +241,15 @@ def _adding_ones(names: set[str], device: torch.device) -> Step:
     def step(tensors: Tensors) -> None:
         for name in names:
             tensors[name] = constant(name, 1.0, device)
+
+    return step
+
+
+def _adding_zeros(length: int, lse: torch.Tensor) -> Step:
+    dtype, device = lse.dtype, lse.device
+
+    def step(tensors: Tensors) -> None:
+        tensors["dcaptured"] = torch.zeros(length, dtype=dtype, device=device)
 
     return step
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fmha._expressions.graph import Expression
 from fmha._ops.base import OPS_BY_KEY
 from fmha._spec.float8 import is_float8
 from fmha._spec.mask import Band, LayoutForm
@@ -38,7 +39,7 @@ _UNBOUNDED = -1
 def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()) -> list[Any]:
     """`leading` names the tensors that an operator takes ahead of the schema's."""
     layout, band, numbers = request.layout, request.band, dict(request.numbers)
-    softcap = numbers.pop("softcap", None)
+    softcap, expression = numbers.pop("softcap", None), numbers.pop("score_mod", None)
     others = {name: x for name, x in tensors.items() if name not in (*leading, *_TENSORS)}
     others.update({name: as_number_tensor(x) for name, x in numbers.items() if name not in others})
     names = list(others)
@@ -46,6 +47,10 @@ def to_arguments(request: Request, tensors: Tensors, leading: Sequence[str] = ()
         names.append(f"scale_block={request.scale_block}")
     if request.precision is not None:
         names.append(f"precision={request.precision}")
+    if expression is not None:
+        names.append(f"score_mod={expression.to_text()}")
+    if request.trained:
+        names.append(f"trained={' '.join(map(str, request.trained))}")
     # Only the FP8 kernel saves time by it, and then gives the bits of an eager call.
     is_in_fp8 = request.precision is not None or is_float8(tensors["q"])
     if is_in_fp8 and not (request.wants_lse or request.needs_gradient):
@@ -104,9 +109,13 @@ def from_arguments(
         shares_starts = tensors.get("k_start") is tensors["q_start"]
         layout = LayoutForm(kind, max_q, max_k, page_size, shares_starts, prefix, bool(is_stated))
     ops = OPS_BY_KEY[forward] if forward else None, OPS_BY_KEY[backward] if backward else None
+    numbers: list[tuple[str, Any]] = [] if softcap is None else [("softcap", softcap)]
+    if "score_mod" in constants:
+        numbers.append(("score_mod", Expression.from_text(constants["score_mod"])))
     request = Request(
         *(p, scale, output_dtype, is_partial, *ops, overrides),
-        numbers=() if softcap is None else (("softcap", softcap),),
+        numbers=tuple(numbers),
+        trained=tuple(map(int, constants.get("trained", "").split())),
         band=band,
         layout=layout,
         needs_gradient=needs_gradient,

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from fmha._expressions.graph import INT, Graph
 from fmha._spec.dropout import draw_seed
+from fmha._spec.functions import is_captured
 from fmha._spec.mask import LAYOUT_TENSORS, SCORE_TENSORS
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
@@ -70,6 +72,10 @@ def locally(
         if is_sharded(x):
             x = x.to_local(grad_placements=placements(name, x.shape, Partial()))
         local[name] = x
+    if "score_mod" in dict(request.numbers):
+        request = _with_whole_indices(
+            request, query.shape, mesh, placements("q", query.shape, whole[0])
+        )
     if request.p > 0:  # Ranks that hold copies draw alike, and the others apart.
         shard = 0
         for dim, axis in enumerate(axes):
@@ -88,6 +94,29 @@ def locally(
     ]
 
 
+def _with_whole_indices(request: Request, shape: torch.Size, mesh: Any, placements: Any) -> Request:
+    """A score function counts the batch and the heads of all ranks."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    numbers = dict(request.numbers)
+    if callable(numbers["score_mod"]):  # Dynamo then falls back to eager mode.
+        raise NotImplementedError("score_mod on DTensors cannot be compiled; use to_local().")
+    own, first = compute_local_shape_and_global_offset(shape, mesh, placements)
+    graph = Graph()
+    batch, head = graph.add("batch", INT), graph.add("head", INT)
+
+    def apply(op: str, x: int, number: int) -> int:
+        return graph.apply(op, x, graph.constant(number, INT))
+
+    if len(shape) == 5 and own[3] != shape[3]:
+        group = apply("mul", apply("floor_divide", head, max(own[3], 1)), shape[3])
+        head = graph.apply("add", group, apply("remainder", head, max(own[3], 1)))
+    first_head = first[2] * shape[3] + first[3] if len(shape) == 5 else sum(first[2:-1])
+    inputs = {"batch": apply("add", batch, first[0]), "head": apply("add", head, first_head)}
+    numbers["score_mod"] = graph.expression(graph.include(numbers["score_mod"], inputs))
+    return request._replace(numbers=tuple(numbers.items()))
+
+
 def _common_mesh(given: dict[str, Any]) -> Any:
     (first, mesh), *others = ((name, x.device_mesh) for name, x in given.items())
     for name, other in others:
@@ -100,7 +129,8 @@ def _common_mesh(given: dict[str, Any]) -> Any:
 
 def _axis_of(name: str, shape: Sequence[int], axis: int | None) -> int | None:
     """The axis of a tensor that goes with this one of the query. None where it is broadcast."""
-    if axis is None or name in LAYOUT_TENSORS or (name == "keys_after" and axis > 0):
+    is_whole = name in LAYOUT_TENSORS or is_captured(name)
+    if axis is None or is_whole or (name == "keys_after" and axis > 0):
         return None
     if name in MODIFIERS and not MODIFIERS[name].by_sequence:
         own = axis - 2

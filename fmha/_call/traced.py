@@ -60,7 +60,11 @@ def attend(
                 tensors[name] = tensors[name].narrow(3, 0, 1)
     if request.p > 0 and "seed" not in tensors:
         tensors["seed"] = draw_seed(query.device)
-    out, lse = derivatives.attention(request, tensors)
+    if (max_scores := tensors.pop("max_scores", None)) is None:
+        out, lse = derivatives.attention(request, tensors)
+    else:  # An operator changes none of its arguments.
+        out, lse, found = derivatives.attention_and_max(request, tensors)
+        max_scores.copy_(found)
     if chunk is not None:
         out, lse = chunk.results(out, lse)
     return (out, lse) if sinks is None else add_sinks(out, lse, sinks, dtype)
@@ -72,6 +76,8 @@ def _attend_by_shard(
     def run(request: Request, local: Tensors) -> tuple[Tensor, Tensor]:
         return attend(request, local, local.pop("keys_after", keys_after))
 
+    if "max_scores" in tensors:
+        raise ValueError("The largest scores are not for DTensors; pass each one's to_local().")
     standard = checked(request, tensors.copy())[1]
     tensors = tensors | {name: standard[name] for name in float8.ALL_SCALES if name in standard}
     shape, size = tensors["q"].shape, output_size(tensors["q"], tensors["v"])

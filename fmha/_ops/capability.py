@@ -59,6 +59,8 @@ class Capabilities:
     SUPPORTS_PAGE_AXIS: ClassVar[bool] = False  # A paged cache as [pages, page_size, G, K].
     SUPPORTS_SOFTCAP: ClassVar[bool] = False
     SUPPORTS_ALIBI: ClassVar[bool] = False
+    SUPPORTS_SCORE_MOD: ClassVar[bool] = False  # In a backward, with its tensors' gradients.
+    SUPPORTS_MAX_SCORES: ClassVar[bool] = False
     FUSES_SINKS: ClassVar[bool] = False  # `run` reads Problem.sinks. Other ops get a second pass.
     IS_DETERMINISTIC: ClassVar[bool] = True
     # With dropout, a forward pairs only with a backward that names the same generator.
@@ -175,8 +177,10 @@ def modifier_reasons(op: type[Capabilities], problem: Problem) -> Iterator[str]:
     for name, value in scores_of(problem).items():
         modifier = MODIFIERS[name]
         if modifier.declared_by and not getattr(op, modifier.declared_by, False):
-            detail = "" if modifier.is_tensor else f" ({name}={value:g})"
+            detail = f" ({name}={value:g})" if isinstance(value, float) else ""
             yield f"does not support {name}{detail}"
+    if problem.max_scores is not None and op._DIRECTION == "forward" and not op.SUPPORTS_MAX_SCORES:
+        yield "does not report the largest scores"
 
 
 def _dtype_reasons(op: type[Capabilities], question: Question) -> Iterator[str]:

@@ -10,6 +10,7 @@ from fmha import _tiles
 from fmha._ops.draft import Draft, Step
 from fmha._spec import widening
 from fmha._spec.formats import lse_dtype, output_size
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.mask import RANGE_TENSORS, TILE_TENSORS, MaskSpec, PooledTiles, Ranges
 from fmha._spec.pages import key_rows
 from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Tensors
@@ -85,11 +86,14 @@ def problem_at_run_time(draft: Draft) -> Callable[[Tensors], tuple[Problem, Tens
     own = [name for name in draft.examples if name in Problem._fields]
     fixed = {name: x for name, x in problem._asdict().items() if name not in (*own, "mask")}
     band, form = problem.mask.band, problem.mask.layout and problem.mask.layout.form
+    expression, _, trained, _ = fixed.pop("score_mod") or (None,) * 4
 
     def rebuild(tensors: Tensors) -> tuple[Problem, Tensors]:
         found: Tensors = {name: view(tensors) for name, view in views}
         mask = MaskSpec.of(band, form, found)
-        return Problem(mask=mask, **fixed, **{name: found[name] for name in own}), found
+        function = expression and ScoreFunction.of(expression, found, trained)
+        given = {name: found[name] for name in own}
+        return Problem(mask=mask, score_mod=function, **fixed, **given), found
 
     return rebuild
 

@@ -112,7 +112,7 @@ class Geometry(NamedTuple):
             return self._lower_query(x)
         if name in ("k", "v"):
             return self._lower_pages(self._lower_key(x))
-        if name in ("lse", "grad_lse"):
+        if name in ("lse", "grad_lse", "max_scores"):
             return self._lower_lse(x)
         if name in SCORE_TENSORS:
             return self._regroup(x)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.mask import MaskSpec
 
 # The tensors of a call by name: its arguments and, as a plan runs, buffers and results too.
@@ -46,10 +47,16 @@ class Problem(NamedTuple):
     # rows, of which the last may be short. Only an op that takes a float8 query is given one.
     scale_block: int = 1
     precision: str | None = None  # "fp8" permits an op to round the inputs and weights to float8.
+    # After any softcap and before the bias, a score becomes score_mod(score, s, g * H + h, i, j),
+    # for positions i and j within sequence s.
+    score_mod: ScoreFunction | None = None
+    # [B, G, H, M], contiguous, in the LSE's dtype and full of -inf. A forward raises each entry to
+    # the largest score that its query sees, after all modifiers but sinks.
+    max_scores: torch.Tensor | None = None
 
     def tensors(self) -> Tensors:
         own = {name: x for name, x in self._asdict().items() if isinstance(x, torch.Tensor)}
-        return own | self.mask.tensors()
+        return own | self.mask.tensors() | (self.score_mod.tensors() if self.score_mod else {})
 
     def with_tensors(self, tensors: Tensors) -> "Problem":
         """The inverse of `tensors`."""
@@ -57,7 +64,9 @@ class Problem(NamedTuple):
         mask = MaskSpec.of(band, layout and layout.form, tensors)
         fields = zip(self._fields, self, strict=True)
         own = [tensors.get(name, None if isinstance(x, torch.Tensor) else x) for name, x in fields]
-        return Problem._make(own)._replace(mask=mask)
+        function = self.score_mod
+        function = function and ScoreFunction.of(function.expression, tensors, function.trained)
+        return Problem._make(own)._replace(mask=mask, score_mod=function)
 
 
 class BackwardInputs(NamedTuple):
@@ -92,7 +101,8 @@ class SecondGradients(NamedTuple):
     """The gradients of a backward's results, each multiplied by a direction and all summed.
 
     The backward counts as a function of the inputs, `grad_out`, the LSE and
-    ``delta = sum(grad_out * out) - grad_lse``, each free of the others. Dtypes may be wider.
+    ``delta = sum(grad_out * out) - grad_lse``, each free of the others. Dtypes may be wider. Those
+    of captured tensors are added to the problem's "dcaptured", and the direction's is theirs.
     """
 
     inputs: ProblemGradients

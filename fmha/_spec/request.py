@@ -41,6 +41,7 @@ class Request(NamedTuple):
     is_traced: bool = False  # By torch.compile or a function transform.
     scale_block: int | None = None
     precision: str | None = None  # In a backward: the forward's results are those of FP8 products.
+    trained: tuple[int, ...] = ()  # The numbers of the captured tensors that are owed a gradient.
     # The rest is for a backward.
     is_backward: bool = False
     chosen: tuple[Any, Any] = (None, None)  # The ops that the forward settled on, if known.

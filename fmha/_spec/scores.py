@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
+from fmha._spec.functions import ScoreMod, check_is_function
 from fmha._spec.mask import Layout
 from fmha._spec.sinks import sinks_gradient
 
@@ -22,6 +23,7 @@ class Scores(TypedDict, total=False):
     """The modifiers of one call. `fmha.memory_efficient_attention` defines them."""
 
     softcap: float | None
+    score_mod: ScoreMod | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
 
@@ -81,6 +83,8 @@ def _check_sinks(sinks: Tensor, query: Tensor, layout: Layout | None) -> None:
 
 MODIFIERS = {
     "softcap": Modifier("softcap {:g}", "SUPPORTS_SOFTCAP", _check_softcap),
+    # A `Request` has its expression, and `Inputs` and a `Problem` a `ScoreFunction`.
+    "score_mod": Modifier("score function", "SUPPORTS_SCORE_MOD", check_is_function),
     "alibi_slopes": Modifier("ALiBi", "SUPPORTS_ALIBI", _check_slopes, True, by_sequence=True),
     "sinks": Modifier("sinks", None, _check_sinks, True, gradient=sinks_gradient),
 }

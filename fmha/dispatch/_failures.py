@@ -24,6 +24,8 @@ def kind_of(question: Question) -> Kind:
         *(target.arch, target.hypothetical, problem.q.dtype, problem.k.dtype),
         *(problem.q.shape[-1], problem.v.shape[-1], parts),
         *(bool(problem.p), *[name for name in scores_of(problem) if MODIFIERS[name].declared_by]),
+        problem.score_mod and tuple(x.op for x in problem.score_mod.expression.nodes),
+        problem.max_scores is None,
     )
 
 

@@ -76,6 +76,11 @@ def check_call(
     validation.check_options(request.p, request.scale, output_dtype)
     if request.precision is not None:  # Its backward needs the LSE of the forward's own merge.
         raise ValueError("precision is not for context parallelism; leave it out.")
+    if keywords.get("score_mod") is not None:
+        raise ValueError(
+            "score_mod is not for context parallelism, where it would see one rank's indices; "
+            "leave it out."
+        )
     if key.dtype not in _DTYPES:
         raise ValueError(f"key is {key.dtype}; context parallelism needs one of {_DTYPES}.")
     for name, x in (("query", query), ("key", key), ("value", value)):

@@ -105,6 +105,7 @@ def run(op, q, k, v, bias=None, grad_out=None, grad_lse=None, **options):
         leaves["dbias"] = tensor
     if (sinks := options.get("sinks")) is not None and sinks.requires_grad:
         leaves["dsinks"] = sinks
+    leaves |= getattr(options.get("score_mod"), "trained", {})
     require(op, *inputs, **options, is_partial=grad_lse is not None)
     if grad_lse is None:
         results = {"out": fmha.memory_efficient_attention(*inputs, **options, op=op)}

@@ -75,10 +75,41 @@ def alibi(slopes, bias, scores):
     return total
 
 
-def _modified(scores, added, v, softcap=None, sinks=None):
-    """A sink is one more key, with a fixed score and a value of zero."""
+def by_function(score_mod, bias, scores, hidden):
+    """The function at each visible score. A hidden one counts as the first of its sequence."""
+    zeros = torch.zeros(scores.shape, dtype=torch.int64, device=scores.device)
+    batch, *_, query, key = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+    head = torch.arange(scores.shape[1:-2].numel()).view(*scores.shape[1:-2], 1, 1)
+    if isinstance(bias := innermost(bias), attn_bias.VARLEN_BIASES):
+        batch, query, key = torch.zeros(3, *scores.shape[-2:], dtype=torch.int64)
+        for s, (queries, rows) in enumerate(sequences(bias)):
+            batch[queries], key[queries, rows] = s, torch.arange(len(rows))
+            query[queries] = torch.arange(queries.stop - queries.start)[:, None]
+    batch, head, query, key = (zeros + x.to(zeros) for x in (batch, head, query, key))
+    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    found = score_mod(wide, batch, head, query.masked_fill(hidden, 0), key.masked_fill(hidden, 0))
+    return found.to(scores.dtype).expand_as(scores)
+
+
+def scores_and_terms(
+    q, k, bias=None, scale=None, tensor=None, softcap=None, score_mod=None, alibi_slopes=None
+):
+    """The scores, and what is added to them: -inf where they are hidden."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scores = (q.movedim(1, -2) @ k.movedim(1, -1)) * scale
+    added = additive(bias, bias_tensor(bias) if tensor is None else tensor, scores)
+    if alibi_slopes is not None:
+        added = added - alibi(alibi_slopes, bias, scores)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if score_mod is not None:
+        scores = by_function(score_mod, bias, scores, added == -torch.inf)
+        added = torch.where(scores == -torch.inf, -torch.inf, added)
+    return scores, added
+
+
+def _with_sinks(scores, added, v, sinks):
+    """A sink is one more key, with a fixed score and a value of zero."""
     if sinks is not None:
         column = sinks.to(scores.dtype).reshape(*scores.shape[1:-2], 1, 1)
         scores = torch.cat([scores, column.expand(*scores.shape[:-1], 1)], -1)
@@ -94,13 +125,9 @@ def attention(
 
     Without `normalise`, gradients leave out the term that the softmax's denominator subtracts.
     """
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    tensor = bias_tensor(bias) if tensor is None else tensor
-    scores = (q.movedim(1, -2) @ k.movedim(1, -1)) * scale
-    added = additive(bias, tensor, scores)
-    if (slopes := modifiers.pop("alibi_slopes", None)) is not None:
-        added = added - alibi(slopes, bias, scores)
-    scores, added, v = _modified(scores, added, v, **modifiers)
+    sinks = modifiers.pop("sinks", None)
+    scores, added = scores_and_terms(q, k, bias, scale, tensor, **modifiers)
+    scores, added, v = _with_sinks(scores, added, v, sinks)
     empty = (added == -torch.inf).all(-1, keepdim=True)
     # A finite float32 bias must not overflow float16: its row would be NaN, and count for nothing.
     if scores.dtype == torch.float16:
@@ -133,6 +160,11 @@ def evaluate(dtype, q, k, v, bias, grad_out, grad_lse=None, **options):
     q, k, v = leaves["dq"], leaves["dk"], leaves["dv"]
     if "dsinks" in leaves:
         options["sinks"] = leaves["dsinks"]
+    if trained := getattr(function := options.get("score_mod"), "trained", None):
+        wide = torch.promote_types(dtype, torch.float32)
+        leaves |= {name: x.detach().to(wide).requires_grad_() for name, x in trained.items()}
+        tensors = (leaves.get(f"dcaptured{i}", x) for i, x in enumerate(function.tensors))
+        options["score_mod"] = function._replace(tensors=tuple(tensors))
     out, lse = attention(q, k, v, bias, tensor=leaves.get("dbias"), **options)
     results = {"out": out.detach(), "lse": lse.detach()}
     if grad_out is not None:
@@ -171,8 +203,8 @@ def assert_accurate(
 ):
     """Each result errs at most twice as much as plain PyTorch, plus a rounding floor.
 
-    `results` maps some of out, lse, dq, dk, dv, dbias and dsinks to tensors. `inherited` is from
-    `rounding_of_saved_results`.
+    `results` maps some of out, lse, dq, dk, dv, dbias, dsinks and a function's `trained` to
+    tensors. `inherited` is from `rounding_of_saved_results`.
     """
     inputs = q, k, v, bias, grad_out, grad_lse
     exact = evaluate(torch.float64, *inputs, **options)
@@ -190,7 +222,7 @@ def assert_accurate(
         if name == "dsinks":  # A few sums over all rows, which may happen to cancel.
             magnitude = max(magnitude, largest((grad_out * exact["out"]).norm()))
         floor = FLOOR[q.dtype] * torch.finfo(q.dtype).eps * magnitude
-        if name in ("dbias", "dsinks"):  # Stored in its own tensor's dtype, which may be narrower.
+        if name.startswith(("dbias", "dsinks", "dcaptured")):  # In a dtype that may be narrower.
             floor = max(floor, torch.finfo(results[name].dtype).eps * largest(expected))
         allowed = 2 * largest(plain[name].double() - expected) + floor
         allowed += inherited.get(name, 0) if inherited else 0

@@ -143,6 +143,8 @@ def _refuse_scales(op: Any, problem: Problem) -> None:
     """A direct call of `apply` has not been through the dispatcher."""
     if problem.k_scale is not None and not op.SUPPORTS_FLOAT8_KV:
         raise ValueError(f"key and value are {problem.k.dtype}, which {op.NAME} cannot read.")
+    if problem.score_mod is not None and not op.SUPPORTS_SCORE_MOD:
+        raise ValueError(f"score_mod is given, which {op.NAME} does not support.")
     for reason in float8_reasons(op, problem):
         raise ValueError(f"{op.NAME} {reason}. Call memory_efficient_attention, which adapts them.")
 

@@ -1,6 +1,7 @@
 """`Inputs`, which validates a call, and the other types of xFormers' `apply`."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from typing_extensions import Self
 from fmha._spec import float8, formats, scalars, validation, widening
 from fmha._spec.float8 import ALL_SCALES, SCALE_TENSORS, Precision, Scale
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, ScaleShift
+from fmha._spec.functions import ScoreFunction, ScoreMod, check_indices
 from fmha._spec.geometry import Geometry, joined_pages
 from fmha._spec.mask import MaskSpec
 from fmha._spec.memory import resolved
@@ -36,6 +38,7 @@ class Inputs:
     output_dtype: torch.dtype | None = None
     is_partial: bool = False
     softcap: float | None = field(default=None, kw_only=True)
+    score_mod: ScoreMod | None = field(default=None, kw_only=True)
     alibi_slopes: torch.Tensor | None = field(default=None, kw_only=True)
     sinks: torch.Tensor | None = field(default=None, kw_only=True)
     q_scale: Scale | None = field(default=None, kw_only=True)
@@ -185,6 +188,8 @@ class Inputs:
             name: lowered[name] for name in tensors.keys() & Problem._fields
         }
         fields["softcap"] = scalars.kernel_softcap(self.softcap, scale, dtype)
+        if self.score_mod is not None:
+            fields["score_mod"] = self._function(geometry, mask)
         if any(lowered[x].shape[1] != lowered[x[0]].shape[1] for x in lowered.keys() & ALL_SCALES):
             fields["scale_block"] = self._float8_options()["scale_block"]
         return Problem(
@@ -197,6 +202,16 @@ class Inputs:
             precision=self.precision,
             **fields,
         )
+
+    def _function(self, geometry: Geometry, mask: MaskSpec) -> ScoreFunction:
+        function, (batch, queries, *_) = (
+            ScoreFunction.traced(self.score_mod, self.device),
+            geometry.q_shape,
+        )
+        counts = {"batch": batch, "query": queries, "key": geometry.key_rows}
+        counts = counts if mask.layout is None else {"batch": mask.layout.num_sequences}
+        check_indices(function, counts | {"head": math.prod(geometry.groups_and_heads)})
+        return function
 
 
 @dataclass

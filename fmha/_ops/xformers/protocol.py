@@ -112,6 +112,10 @@ class XFormersOp(Capabilities, BaseOperator):
         # It may have inherited the attributes from an op whose `run` it no longer calls.
         if problem.k_scale is not None and cls.SUPPORTS_FLOAT8_KV:
             yield "its apply() could drop the scales of a float8 cache; needs run()"
+        if problem.max_scores is not None and cls.SUPPORTS_MAX_SCORES:
+            yield "its apply() cannot return the largest scores; needs run()"
+        if problem.score_mod and problem.score_mod.trained and cls._DIRECTION == "backward":
+            yield "its apply() cannot return the gradients of score_mod's tensors; needs run()"
         if has_page_axis(problem) and cls.SUPPORTS_PAGE_AXIS:
             yield "its apply() takes no pages with a stride of their own; needs run()"
 

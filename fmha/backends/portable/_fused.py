@@ -31,6 +31,7 @@ def takes(batch: Batch) -> bool:
         problem.q.is_cpu
         and problem.p == 0
         and not scores_of(problem)
+        and problem.max_scores is None
         and problem.k.dtype == problem.q.dtype  # Not a quantized cache.
         and problem.scale >= _SMALLEST_SCALE  # The kernel scales the -inf of its causal mask.
         and problem.k.shape[-1] == problem.v.shape[-1]

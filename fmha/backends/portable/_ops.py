@@ -19,6 +19,7 @@ from fmha.backends.portable._pieces import pieces
 
 class _Capabilities(GeneralOp):
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)
+    SUPPORTS_SCORE_MOD = True
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
@@ -36,7 +37,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
     """Tiled PyTorch, for any device and dtype."""
 
     NAME = "portableF"
-    SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = True
+    SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = SUPPORTS_MAX_SCORES = True
     _MAY_SKIP_LSE = True
 
     @classmethod
@@ -55,7 +56,10 @@ class FwOp(_Capabilities, AttentionFwOpBase):
         out, lse = empty_results(problem)
         division = divide(problem, problem.mask.layout)
         for run in division.runs:
-            run_out, run_lse = _forward(run.batch(problem))
+            batch = run.batch(problem)
+            run_out, run_lse = _forward(batch)
+            if problem.max_scores is not None and (found := batch.problem.max_scores) is not None:
+                run.queries.raise_to(_rows_first(problem.max_scores), _rows_first(found))
             run.queries.add_to(out, run_out)
             run.queries.raise_to(_rows_first(lse), _rows_first(run_lse))
         division.poison(out, _rows_first(lse))

@@ -35,6 +35,7 @@ class Piece(NamedTuple):
             q=self.rows_of(problem.q),
             mask=problem.mask.map_tensors(self.heads_of),
             alibi_slopes=None if slopes is None else self.heads_of(slopes),
+            max_scores=None if problem.max_scores is None else self.heads_of(problem.max_scores),
         )
         lengths = whole.lengths and (whole.lengths[0][self.entries], whole.lengths[1][self.entries])
         return whole._replace(

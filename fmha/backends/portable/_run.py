@@ -88,6 +88,10 @@ class Run(NamedTuple):
             mask=MaskSpec(None, mask.band, dense, bias, tiles, ranges),
             alibi_slopes=slopes,
         )
+        if problem.max_scores is not None:
+            inner = inner._replace(
+                max_scores=torch.full_like(self._take_rows(problem.max_scores), -torch.inf)
+            )
         left_out = self.keys_before, self.keys_after
         return Batch(inner, self.sequences, self.lengths, key_rows, 0, *left_out, first_rows)
 

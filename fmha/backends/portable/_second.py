@@ -5,7 +5,14 @@ import torch
 from fmha._spec.formats import lse_dtype
 from fmha._spec.problem import BackwardInputs, Problem, SecondGradients
 from fmha.backends.portable._batch import Batch, zero_gradient, zero_gradients
-from fmha.backends.portable._tiled import dropout_factors, per_group, share_of, softmax, tiles
+from fmha.backends.portable._tiled import (
+    captured_gradients,
+    dropout_factors,
+    per_group,
+    share_of,
+    softmax,
+    tiles,
+)
 
 
 def zero_results(problem: Problem, saved: BackwardInputs) -> SecondGradients:
@@ -25,7 +32,7 @@ def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> Se
         k_rate, v_rate = (tile.keys_of(x).to(dtype) for x in (direction.k, direction.v))
         grad_out = tile.rows_of(saved.grad_out).to(dtype)
 
-        weights, own_lse = softmax(batch, tile, q)
+        weights, own_lse, function = softmax(batch, tile, q)
         share = share_of(problem, tile, q, weights, own_lse, tile.lse_of(saved.lse))
         weights *= share
         kept = weights * dropout_factors(batch, tile) if problem.p else weights
@@ -39,6 +46,8 @@ def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> Se
             capped = (per_group(q, tile.k.mT) / cap).tanh()
             slope = 1 - capped.square()
             scores_rate = products_rate = products_rate * slope
+        if function is not None:
+            scores_rate = function.rate(products_rate, captured_gradients(direction), weights)
         if (bias_rate := direction.mask.bias) is not None:
             scores_rate = scores_rate + tile.strip.scores_of(bias_rate, tile.entries, tile.groups)
         kept_rate = kept * scores_rate
@@ -50,6 +59,10 @@ def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> Se
         tile.add_products(dv, kept_rate, grad_out)
         if dbias is not None:
             tile.add_to_scores(dbias, dscores_rate)
+        if function is not None:
+            captured = captured_gradients(direction), captured_gradients(problem)
+            dscores_rate = function.pull_back_rate(dscores, dscores_rate, products_rate, *captured)
+            dscores = function.pull_back(dscores, {})
         if cap is not None:
             dscores_rate = dscores_rate * slope - dscores * products_rate * capped * (2 / cap)
             dscores = dscores * slope

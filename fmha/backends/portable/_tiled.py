@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fmha._expressions.evaluate import Evaluation
 from fmha._ops.steps import empty_results
 from fmha._spec import dropout, formats
 from fmha._spec.formats import lse_dtype
@@ -34,6 +35,7 @@ _ROW_STEP = 16  # The dropout generator works on blocks of 16 positions.
 _LEAST_ROWS = 64  # With fewer, a matrix product waits on memory instead of arithmetic.
 _LIVE_TILES = 4  # Scores, weights, their gradient, and the previous tile's.
 _DROPOUT_BYTES = 40  # For a score: the generator's temporaries are int64.
+_NODE_BYTES = 8  # For a score and each operation of a score function, with its derivative.
 # Two ops' LSEs of one row differ by rounding of the LSE itself, and of its scores' partial sums.
 _LSE_ROUNDING_ULPS = 4
 _PRODUCT_ROUNDING_ULPS = 8
@@ -85,7 +87,7 @@ def forward(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     out, lse = empty_results(problem)
     for tile in tiles(batch):
         q = tile.rows_of(problem.q).to(tile.k.dtype) * problem.scale
-        weights, tile_lse = softmax(batch, tile, q)
+        weights, tile_lse, _ = softmax(batch, tile, q)
         if problem.p:
             weights *= dropout_factors(batch, tile)
         tile.rows_of(out).copy_(per_group(weights, tile.v))
@@ -99,7 +101,7 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
     for tile in tiles(batch):
         dtype = tile.k.dtype
         q = tile.rows_of(problem.q).to(dtype) * problem.scale
-        weights, own_lse = softmax(batch, tile, q)
+        weights, own_lse, function = softmax(batch, tile, q)
         share = share_of(problem, tile, q, weights, own_lse, tile.lse_of(saved.lse))
         grad_out = tile.rows_of(saved.grad_out).to(dtype) * share
         delta = (grad_out * tile.rows_of(saved.out)).sum(-1, keepdim=True)
@@ -115,6 +117,8 @@ def backward(batch: Batch, saved: BackwardInputs) -> ProblemGradients:
         dscores.sub_(delta).mul_(weights)
         if dbias is not None:
             tile.add_to_scores(dbias, dscores)
+        if function is not None:
+            dscores = function.pull_back(dscores, captured_gradients(problem))
         if problem.softcap is not None:
             dscores /= per_group(q, tile.k.mT).div_(problem.softcap).cosh_().square_()
 
@@ -130,6 +134,7 @@ def tile_bytes(problem: Problem, on_cpu: bool) -> int:
     least_rows = max(_LEAST_ROWS, _ROW_STEP * problem.q.shape[3])
     scores = min(problem.q.shape[:-1].numel() * keys, max(budget.scores, least_rows * keys))
     live = _LIVE_TILES * lse_dtype(problem.q.dtype).itemsize
+    live += _NODE_BYTES * len(problem.score_mod.expression.nodes) if problem.score_mod else 0
     return scores * (live + _DROPOUT_BYTES * bool(problem.p))
 
 
@@ -183,12 +188,17 @@ def per_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
     return (x.flatten(2, 3) @ shared).unflatten(2, x.shape[2:4])
 
 
-def softmax(batch: Batch, tile: _Tile, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The tile's weights and LSE, from its scaled queries."""
-    mask = batch.problem.mask
+def softmax(
+    batch: Batch, tile: _Tile, q: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, Evaluation | None]:
+    """The tile's weights and LSE, from its scaled queries; and any score function at its scores."""
+    mask, function = batch.problem.mask, None
     scores = per_group(q, tile.k.mT)
     if (cap := batch.problem.softcap) is not None:
         scores.div_(cap).tanh_().mul_(cap)
+    if (score_mod := batch.problem.score_mod) is not None:
+        function = score_mod.at(scores, _indices(batch, tile))
+        scores = torch.empty_like(scores).copy_(function.value())
     if mask.bias is not None:
         scores += tile.strip.scores_of(mask.bias, tile.entries, tile.groups)
     if (slopes := batch.problem.alibi_slopes) is not None:
@@ -202,14 +212,29 @@ def softmax(batch: Batch, tile: _Tile, q: torch.Tensor) -> tuple[torch.Tensor, t
         scores.masked_fill_(_hidden_by_lengths(batch, tile, *batch.lengths), -torch.inf)
 
     peak = scores.amax(-1, keepdim=True)
+    if batch.problem.max_scores is not None:
+        tile.lse_of(batch.problem.max_scores).copy_(peak)
     weights = scores.softmax(-1)
     lse = peak - weights.amax(-1, keepdim=True).log()  # The largest weight is exp(peak - lse).
-    if not batch.is_band_only:
+    if function is not None or not batch.is_band_only:
         empty = peak == -torch.inf
         if not empty.is_cpu or empty.any():
             weights.masked_fill_(empty, 0)
             lse.masked_fill_(empty, -torch.inf)
-    return weights, lse
+    return weights, lse, function
+
+
+def captured_gradients(problem: Problem) -> dict[int, torch.Tensor]:
+    return {} if problem.score_mod is None else problem.score_mod.gradients()
+
+
+def _indices(batch: Batch, tile: _Tile) -> list[torch.Tensor]:
+    """Of a score function."""
+    device, heads = batch.problem.q.device, batch.problem.q.shape[3]
+    rows, keys = tile.strip.positions(device)
+    head = torch.arange(tile.groups.start * heads, tile.groups.stop * heads, device=device)
+    head = (head + batch.first_head).view(-1, heads, 1, 1)
+    return [batch.numbers(tile.entries).view(-1, 1, 1, 1, 1), head, rows, keys + batch.keys_before]
 
 
 def _distances(batch: Batch, tile: _Tile) -> torch.Tensor:

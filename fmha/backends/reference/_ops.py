@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fmha._expressions.evaluate import Evaluation
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._spec import dropout, float8, formats, pages
 from fmha._spec.mask import CELL, PooledTiles
@@ -27,6 +28,7 @@ class _Sequence(NamedTuple):
 
 class _Capabilities(GeneralOp):
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)
+    SUPPORTS_SCORE_MOD = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -45,7 +47,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
     """The formula in float64."""
 
     NAME = "referenceF"
-    SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = True
+    SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = SUPPORTS_MAX_SCORES = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -60,6 +62,8 @@ class FwOp(_Capabilities, AttentionFwOpBase):
         lse = q.new_full((count, groups, heads, queries), -torch.inf, dtype=lse_dtype)
         for sequence in _sequences(problem):
             weights, lse[..., sequence.rows] = _softmax(problem, sequence)
+            if problem.max_scores is not None:
+                problem.max_scores[..., sequence.rows] = _final_scores(problem, sequence).amax(-1)
             kept = weights * _dropout_factors(problem, sequence)
             out[:, sequence.rows] = _over_keys(kept, _rows(problem, sequence)[2])
         for rows in _broken_rows(problem):
@@ -81,7 +85,10 @@ class BwOp(_Capabilities, AttentionBwOpBase):
             q, k, _ = _rows(problem, sequence)
             grad_out, key_rows = saved.grad_out[:, sequence.rows].double(), sequence.key_rows
             _, kept, dscores = _score_gradient(problem, sequence, saved)
-            dproducts = dscores * _cap_derivatives(problem, sequence)[0] * problem.scale
+            dcapped = dscores
+            if function := _function_at(problem, sequence):
+                dcapped = function.pull_back(dscores, _captured_gradients(problem))
+            dproducts = dcapped * _cap_derivatives(problem, sequence)[0] * problem.scale
             dq[:, sequence.rows] = _over_keys(dproducts, k)
             dk.index_add_(1, key_rows, _over_queries(dproducts, q))
             dv.index_add_(1, key_rows, _over_queries(kept, grad_out))
@@ -108,12 +115,22 @@ class BwOp(_Capabilities, AttentionBwOpBase):
             slope, curvature = _cap_derivatives(problem, sequence)
 
             products_rate = (_pairs(q_rate, k) + _pairs(q, k_rate)) * scale
-            scores_rate = products_rate * slope
+            scores_rate = capped_rate = products_rate * slope
+            along = _captured_gradients(direction)
+            if function := _function_at(problem, sequence):
+                scores_rate = function.rate(capped_rate, along, weights)
             if direction.mask.bias is not None:
-                scores_rate += _block(direction.mask.bias, problem, sequence)
+                scores_rate = scores_rate + _block(direction.mask.bias, problem, sequence)
             dscores_rate = dscores * scores_rate + kept * _pairs(grad_out, v_rate)
-            dproducts = dscores * slope * scale
-            dproducts_rate = (dscores_rate * slope + dscores * curvature * products_rate) * scale
+            dcapped, dcapped_rate = dscores, dscores_rate
+            if function:
+                rates = dscores_rate, capped_rate, along, _captured_gradients(problem)
+                dcapped, dcapped_rate = (
+                    function.pull_back(dscores, {}),
+                    function.pull_back_rate(dscores, *rates),
+                )
+            dproducts = dcapped * slope * scale
+            dproducts_rate = (dcapped_rate * slope + dcapped * curvature * products_rate) * scale
 
             dq[:, rows] = _over_keys(dproducts_rate, k) + _over_keys(dproducts, k_rate)
             dk.index_add_(1, key_rows, _over_queries(dproducts_rate, q))
@@ -214,7 +231,7 @@ def _broken_rows(problem: Problem) -> list[slice]:
 
 
 def _scores(problem: Problem, sequence: _Sequence) -> torch.Tensor:
-    """``[B, G, H, m, n]``, before the bias."""
+    """``[B, G, H, m, n]``, before the function and the bias."""
     q, k, _ = _rows(problem, sequence)
     scores, cap = _pairs(q, k) * problem.scale, problem.softcap
     return scores if cap is None else cap * torch.tanh(scores / cap)
@@ -229,10 +246,26 @@ def _cap_derivatives(problem: Problem, sequence: _Sequence) -> tuple[Any, Any]:
     return slope, -2 * tanh * slope / problem.softcap
 
 
-def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch.Tensor]:
-    """Weights ``[B, G, H, m, n]`` and their LSE."""
+def _function_at(problem: Problem, sequence: _Sequence) -> Evaluation | None:
+    if problem.score_mod is None:
+        return None
+    scores = _scores(problem, sequence)
+    b, g, h, i, j = (torch.arange(size, device=scores.device) for size in scores.shape)
+    batch, head = b + sequence.numbers.start, g[:, None] * len(h) + h
+    indices = batch.view(-1, 1, 1, 1, 1), head[..., None, None], i[:, None], j
+    return problem.score_mod.at(scores, indices, formats.lse_dtype(problem.q.dtype))
+
+
+def _captured_gradients(problem: Problem) -> dict[int, torch.Tensor]:
+    return {} if problem.score_mod is None else problem.score_mod.gradients()
+
+
+def _final_scores(problem: Problem, sequence: _Sequence) -> torch.Tensor:
+    """``[B, G, H, m, n]``, with -inf where hidden."""
     mask = problem.mask
     scores = _scores(problem, sequence)
+    if function := _function_at(problem, sequence):
+        scores = function.value().expand_as(scores)
     queries, keys = scores.shape[3:]
     visible = _in_band(problem, sequence)
     if mask.dense is not None:
@@ -256,7 +289,12 @@ def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch
         slopes = slopes if len(slopes) == 1 else slopes[list(sequence.numbers)]
         i, j = (torch.arange(n, device=scores.device) for n in (queries, keys))
         scores = scores - slopes.double()[..., None, None] * (i[:, None] + keys - queries - j).abs()
-    scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.masked_fill(~visible, -torch.inf)
+
+
+def _softmax(problem: Problem, sequence: _Sequence) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights ``[B, G, H, m, n]`` and their LSE."""
+    scores = _final_scores(problem, sequence)
     lse = scores.logsumexp(-1)
     return scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0), lse
 

@@ -1,0 +1,121 @@
+"""Turns a score or mask function into an expression, by calling it with torch.fx's proxies.
+
+That takes microseconds, so it is done in every call. No cache could tell what a function has read:
+an attribute, a global, or a tensor that it computes from parameters.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from fmha._expressions import recording
+from fmha._expressions.graph import BOOL, FLOAT, INDICES, INT, Expression, Graph
+from fmha._expressions.recording import Part, Recording, Symbol, fault, node_of, wrapped
+from fmha._expressions.spellings import SPELLINGS
+
+Tensor = torch.Tensor
+Traced = tuple[Expression, tuple[Tensor, ...]]  # With the tensors that its loads number.
+
+
+def trace_score_function(function: Callable[..., Any], device: torch.device) -> Traced:
+    return _trace("score_mod", function, ("score", *INDICES), FLOAT, device)
+
+
+def trace_mask_function(function: Callable[..., Any], device: torch.device) -> Traced:
+    return _trace("mask_mod", function, INDICES, BOOL, device)
+
+
+def _trace(
+    name: str, function: Any, inputs: Sequence[str], kind: str, device: torch.device
+) -> Traced:
+    graph = Graph()
+    token = recording.current.set(state := Recording(name, device, _Tracer(), graph, [], []))
+    try:
+        symbols = [wrapped(graph.add(x, FLOAT if x == "score" else INT)) for x in inputs]
+        try:
+            result = function(*symbols)
+        except TypeError:
+            _check_signature(name, function, inputs)
+            raise
+        if result is None or isinstance(result, (tuple, list)):
+            raise fault(f"returns a {type(result).__name__}; it must return one value.")
+        if (recording.kind(result) == BOOL) != (kind == BOOL):
+            hint = "Make a mask with TileMask.from_function." if kind == FLOAT else "Compare it."
+            raise fault(f"returns {recording.kind(result)}; it must return {kind}. {hint}")
+        return _with_own_tensors(graph.expression(recording.cast(result, kind).node), state)
+    finally:
+        recording.current.reset(token)
+
+
+def _check_signature(name: str, function: Any, inputs: Sequence[str]) -> None:
+    try:
+        inspect.signature(function).bind(*inputs)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must be a function of ({', '.join(inputs)}), but {error}."
+        ) from None
+
+
+def _with_own_tensors(expression: Expression, state: Recording) -> Traced:
+    """Without those that were read for nothing, which would be owed a gradient."""
+    used = sorted({x.value for x in expression.nodes if x.op == "load"})
+    if len(used) < len(state.captured):
+        renumbered = (
+            x._replace(value=used.index(x.value)) if x.op == "load" else x for x in expression.nodes
+        )
+        expression = Expression(tuple(renumbered))
+    return expression, tuple(state.captured[i] for i in used)
+
+
+class _Tracer(fx.proxy.TracerBase):
+    """Adds to the current recording, where torch's own would build a slower `torch.fx.Graph`."""
+
+    def create_proxy(  # type: ignore[override]
+        self, kind: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **_: Any
+    ) -> Any:
+        name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
+        name = name[2:-2] if name.startswith("__") else name.removeprefix("special_")
+        if name == "getitem":
+            return _element(*args)
+        spelling = (kind == "call_method" and SPELLINGS.get(f"Tensor.{name}")) or SPELLINGS.get(
+            name
+        )
+        try:
+            if spelling:
+                return spelling(*args, **kwargs)
+            return recording.by_pytorch(name, *args, **kwargs)
+        except (TypeError, RuntimeError) as error:
+            named = "".join(f", {keyword}=" for keyword in kwargs)
+            raise fault(
+                f"calls {name} in a form that it cannot use ({len(args)} operands{named}); write "
+                "it with simpler operations."
+            ) from error
+
+    def to_bool(self, obj: fx.Proxy) -> NoReturn:
+        raise fault(
+            "branches on a score or an index. Use torch.where in place of if, torch.minimum and "
+            "torch.maximum in place of min and max, and & | ~ in place of and, or and not."
+        )
+
+    def iter(self, obj: fx.Proxy) -> NoReturn:
+        raise fault("loops over a value; index a tensor once for each element that it needs.")
+
+
+def _element(source: Any, index: Any) -> Symbol:
+    part = Part(source, ()) if isinstance(source, Tensor) else source.node
+    if not isinstance(part, Part):
+        raise fault("indexes a single number; give a tensor one index for each of its axes.")
+    nodes, given = recording.current.get().graph.nodes, index if type(index) is tuple else (index,)
+    if any(x is None or x is Ellipsis or isinstance(x, slice) for x in given):
+        raise fault("slices a tensor; give it one integer for each of its axes.")
+    indices = (*part.indices, *map(node_of, given))
+    if kinds := [nodes[i].kind for i in indices if nodes[i].kind != INT]:
+        raise fault(f"indexes a tensor with a {kinds[0]}; convert that with .long().")
+    if len(indices) > part.tensor.ndim:
+        raise fault(f"gives {len(indices)} indices to a tensor of shape {list(part.tensor.shape)}.")
+    if len(indices) < part.tensor.ndim:
+        return wrapped(Part(part.tensor, indices))
+    return wrapped(recording.load(part.tensor, indices))
