@@ -86,7 +86,7 @@ def problem_at_run_time(draft: Draft) -> Callable[[Tensors], tuple[Problem, Tens
     own = [name for name in draft.examples if name in Problem._fields]
     fixed = {name: x for name, x in problem._asdict().items() if name not in (*own, "mask")}
     band, form = problem.mask.band, problem.mask.layout and problem.mask.layout.form
-    expression, _, trained, _ = fixed.pop("score_mod") or (None,) * 4
+    expression, _, trained, _ = fixed.pop("score_mod") or (None, (), (), None)
 
     def rebuild(tensors: Tensors) -> tuple[Problem, Tensors]:
         found: Tensors = {name: view(tensors) for name, view in views}

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from framework import DEVICE, DTYPE
+from functions import Function
 from ranks import World
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -57,6 +58,7 @@ def judge(mesh, placements, inputs, bias=None, attend=None, is_local=True, **opt
     assert not is_local or (out.placements, sent.get_total_counts()) == (leaves["dq"].placements, 0)
     for name, x in ("dbias", oracle.bias_tensor(bias)), ("dsinks", options.get("sinks")):
         leaves |= {name: x} if x is not None and x.requires_grad else {}
+    leaves |= getattr(options.get("score_mod"), "trained", {})
     grad = torch.randn_like(inputs[0])
     found = torch.autograd.grad(out, [*leaves.values()], spread(grad, mesh, out.placements))
     results = {"out": whole(out), **dict(zip(leaves, map(whole, found), strict=True))}
@@ -110,6 +112,10 @@ def on_placements(size):
     judge(mesh, by_batch_and_head, qkv(), ab.KeyRangeMask.prefix_lm(10, [1, 5, 9], device="cpu"))
     scores = {"sinks": torch.randn(4, requires_grad=True), "alibi_slopes": torch.rand(3, 4)}
     judge(mesh, by_batch_and_head, qkv(), CAUSAL, softcap=3.0, **scores)
+    table = torch.randn(3, 6, 10, requires_grad=True)
+    function = Function(lambda s, b, h, i, j, table: s + table[b, h, j], (table,))
+    judge(mesh, by_batch_and_head, qkv(), score_mod=function)
+    judge(mesh, [Shard(2), Shard(3)], qkv(heads=(2, 3), key_heads=(2, 1)), score_mod=function)
 
 
 def test_dtensors_go_straight_in(world):
