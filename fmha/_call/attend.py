@@ -12,6 +12,7 @@ from fmha._call.describe import describe, request_of, sort
 from fmha._call.lowering import in_rank_five
 from fmha._call.planning import Plan
 from fmha._call.plans import add_plan, known_plan, run
+from fmha._call.rearranged import MAY_REARRANGE, rearranged
 from fmha._ops.xformers import scaled
 from fmha._spec import flat_heads
 from fmha._spec.formats import output_dtype_of
@@ -46,6 +47,21 @@ def attend(
 
     With `AS_IN_SDPA`, both are None if the tensors need more than a plan.
     """
+    if (
+        type(attn_bias) in MAY_REARRANGE
+        and not axes
+        and (call := rearranged(query, key, value, attn_bias, p, op, keywords))
+    ):
+        options = p, scale, op, output_dtype, keywords, axes, wants_lse, is_partial
+        out, lse = attend(*call.inputs, *options)
+        if (
+            out.requires_grad
+            and not torch.compiler.is_compiling()
+            and changes.saved_tensor_hooks(True)
+        ):
+            changes.watch((out, lse), attn_bias=attn_bias)
+        return call.results(out, lse if wants_lse else None)
+
     plan = None
     is_eager = not is_intercepted() and keys_after is None and forward_ad._current_level < 0
     if is_eager and {type(query), type(key), type(value)} <= PLAIN_TYPES:

@@ -46,6 +46,12 @@ class Band(NamedTuple):
     right: int | None
     bottom_right: bool
 
+    def diagonals(self, queries: int, keys: int) -> tuple[int, int]:
+        """Bounds on ``j - i`` where a key is visible."""
+        shift = keys - queries if self.bottom_right else 0
+        low = -queries if self.left is None else shift - self.left
+        return low, keys if self.right is None else shift + self.right
+
 
 class Layout(NamedTuple):
     """Where the ``S`` sequences of a batch of one lie.

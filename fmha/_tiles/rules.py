@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -78,6 +78,29 @@ def of_ranges(ranges: Ranges, keys: int) -> Rule:
     return Rule(flags(_any(some), ~_any(whole)), visible)
 
 
+def of_boxes(starts: Sequence[Tensor], ends: Sequence[Tensor], places: Sequence[Tensor]) -> Rule:
+    """A query sees a key if ``start <= place < end`` along every axis."""
+    axes = [[x.int() for x in each] for each in zip(starts, ends, places, strict=True)]
+
+    def extremes(x: Tensor) -> Sequence[Tensor]:
+        return torch.cat([x, x[-1:].expand(-len(x) % CELL)]).view(-1, CELL).aminmax(dim=1)
+
+    missed, cut = [], []
+    for start, end, place in axes:
+        (low, inner_low), (inner_high, high) = extremes(start), extremes(end)
+        first, last = extremes(place)
+        missed.append((last < low[:, None]) | (first >= high[:, None]))
+        cut.append((first < inner_low[:, None]) | (last >= inner_high[:, None]))
+
+    def visible(leading: Index, query: Tensor, key: Tensor) -> Tensor:
+        outside = (
+            (place[key] < start[query]) | (place[key] >= end[query]) for start, end, place in axes
+        )
+        return ~_any(outside)
+
+    return Rule(flags(~_any(missed), _any(cut)), visible)
+
+
 def of_blocks(blocks: Tensor, sides: tuple[int, int], queries: int, keys: int) -> Rule:
     """Bool ``[..., rows, columns]``, each of which stands for a block with these `sides`."""
 
@@ -102,5 +125,5 @@ def in_shape(rule: Rule, leading: Sequence[int], queries: int, keys: int) -> Rul
     return rule._replace(cells=rule.cells.expand(*leading, cells_in(queries), cells_in(keys)))
 
 
-def _any(masks: Sequence[Tensor]) -> Tensor:
+def _any(masks: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.or_, masks)

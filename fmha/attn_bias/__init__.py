@@ -1,6 +1,6 @@
 """Attention masks and biases. docs/masks.md shows what each one lets a query see."""
 
-from fmha.attn_bias import _pytree
+from fmha.attn_bias import _base, _combine, _pytree
 from fmha.attn_bias._base import AttentionBias
 from fmha.attn_bias._batched import (
     LocalAttentionFromBottomRightMask,
@@ -19,6 +19,7 @@ from fmha.attn_bias._cached import (
 )
 from fmha.attn_bias._key_ranges import KeyRangeMask
 from fmha.attn_bias._masked import MaskedBias
+from fmha.attn_bias._neighborhood import NeighborhoodMask
 from fmha.attn_bias._packed import (
     BlockDiagonalCausalFromBottomRightMask,
     BlockDiagonalCausalLocalAttentionFromBottomRightMask,
@@ -64,6 +65,7 @@ __all__ = [
     "LowerTriangularMask",
     "LowerTriangularMaskWithTensorBias",
     "MaskedBias",
+    "NeighborhoodMask",
     "PagedBlockDiagonalCausalWithOffsetGappyKeysMask",
     "PagedBlockDiagonalCausalWithOffsetPaddedKeysMask",
     "PagedBlockDiagonalGappyKeysMask",
@@ -74,5 +76,6 @@ __all__ = [
     "_SeqLenInfo",
 ]
 
+_base.OPERATORS.update({"&": _combine.both, "|": _combine.either})
 _pytree.register(globals()[x] for x in __all__ if x not in ("VARLEN_BIASES", "AttentionBias"))
 _pytree.register([_PagedSpanInfo])

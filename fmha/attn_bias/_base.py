@@ -14,6 +14,9 @@ from fmha.attn_bias._positions import as_host_integer, as_integer
 
 Device = torch.device | str | int
 
+# What ``&`` and ``|`` do. That takes every class to say, so the package fills this in.
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {}
+
 
 class AttentionBias:
     """Says which keys each query sees, without storing a queries-by-keys matrix.
@@ -43,6 +46,16 @@ class AttentionBias:
             added = torch.zeros((), dtype=dtype, device=device)
         bias = torch.where(visible, added.to(device, dtype), -torch.inf)
         return bias.expand(*shape[:-1], visible.shape[-1])
+
+    def __and__(self, other: "AttentionBias | torch.Tensor") -> "AttentionBias":
+        """The keys that both show. A tensor is a mask: boolean or integer."""
+        return OPERATORS["&"](self, other)
+
+    def __or__(self, other: "AttentionBias | torch.Tensor") -> "AttentionBias":
+        """The keys that either shows."""
+        return OPERATORS["|"](self, other)
+
+    __rand__, __ror__ = __and__, __or__
 
     def to(self, device: Device, non_blocking: bool = False) -> Self:
         """The same bias with its tensors on `device`. A copy to the CPU always waits."""

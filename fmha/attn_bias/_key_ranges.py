@@ -77,9 +77,9 @@ class KeyRangeMask(AttentionBias):
     @classmethod
     def _of(cls, ranges: Ranges) -> KeyRangeMask:
         """Lowered ranges, of which an intersection of masks may have more than a caller gives."""
-        mask = cls(ranges.start[..., :1], ranges.end[..., :1], check=False)
+        mask = object.__new__(cls)
         mask.start, mask.end = ranges
-        mask._most_ranges = ranges.start.shape[-1]
+        mask._most_ranges = max(ranges.start.shape[-1], MAX_RANGES)
         return mask
 
     @classmethod

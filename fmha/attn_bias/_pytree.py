@@ -17,19 +17,32 @@ from fmha.attn_bias._batched import LowerTriangularMaskWithTensorBias
 from fmha.attn_bias._key_ranges import KeyRangeMask
 from fmha.attn_bias._masked import MaskedBias
 from fmha.attn_bias._mirror import Mirror
+from fmha.attn_bias._neighborhood import NeighborhoodMask
 from fmha.attn_bias._positions import fix_sizes
 from fmha.attn_bias._tile_mask import TileMask
 
+# Without the enclosing band, which follows from the values.
+_TILES = ("_cells", "_by_query", "_by_key", "_shape", "_slots", "_has_flat_heads")
+_GRID = ("grid", "window", "dilation", "causal", "_saved_keys")
+_ORDERS = ("_query_origins", "_query_places", "_key_origins", "_key_places")
 _FIELDS: dict[type, tuple[str, ...]] = {
     LowerTriangularMaskWithTensorBias: ("_bias",),
     MaskedBias: ("mask", "bias", "base"),
-    # Without its enclosing band, which follows from the values.
-    TileMask: ("_cells", "_by_query", "_by_key", "_shape", "_slots", "_has_flat_heads"),
+    TileMask: _TILES,
+    NeighborhoodMask: (*_TILES, *_GRID, "_in_bricks", *_ORDERS),
     KeyRangeMask: ("start", "end", "_most_ranges"),
 }
 # These are part of a tree's structure only where they differ from the class's default.
 _OPTIONAL = ("_window", "_shared_prefix", "_is_stated", "_bound", "_has_flat_heads", "_most_ranges")
-_NUMBERS = ("padding", "page_size", "_window_size", "window_left", "window_right", *_OPTIONAL)
+_NUMBERS = (
+    "padding",
+    "page_size",
+    "_window_size",
+    "window_left",
+    "window_right",
+    *_GRID,
+    *_OPTIONAL,
+)
 # They follow the lengths, or nothing reads them. The classes have defaults for them.
 _LEFT_OUT = ("_batch_sizes", "causal_diagonal")
 
@@ -106,7 +119,7 @@ def _flatten(mask: Any) -> tuple[list[Any], _Context]:
     if "k_seqinfo" in fields and fields["k_seqinfo"] is fields["q_seqinfo"]:
         del fields["k_seqinfo"]
     absent = [
-        name for name, x in fields.items() if x is None and type(mask) in (MaskedBias, TileMask)
+        name for name, x in fields.items() if x is None and isinstance(mask, (MaskedBias, TileMask))
     ]
     children = {name: x for name, x in fields.items() if name not in (*_NUMBERS, *absent)}
     numbers = tuple((name, x) for name, x in fields.items() if name not in children)

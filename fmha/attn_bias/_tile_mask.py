@@ -77,7 +77,7 @@ class TileMask(AttentionBias):
         dense = _broadcast.nonzero_entries(mask)
         dense = dense.expand(*dense.shape[:-1], mask.shape[-1])[(None,) * (_MOST_AXES - mask.ndim)]
         parts = classified(dense)
-        return cls(Tiles(*(x[(0,) * (_MOST_AXES - mask.ndim)] for x in parts)), mask.shape)
+        return TileMask(Tiles(*(x[(0,) * (_MOST_AXES - mask.ndim)] for x in parts)), mask.shape)
 
     @classmethod
     def from_function(
@@ -99,7 +99,7 @@ class TileMask(AttentionBias):
         result. Building waits for the device, which is by default a GPU if there is one.
         """
         arguments = mask_mod, batch, heads, queries, keys, device
-        return outside_graphs(lambda: cls._built(*_functions.of_function(*arguments)))
+        return outside_graphs(lambda: TileMask._built(*_functions.of_function(*arguments)))
 
     @classmethod
     def from_blocks(
@@ -127,19 +127,19 @@ class TileMask(AttentionBias):
             heads: Likewise.
         """
         arguments = blocks, partial, mask_mod, block_size, batch, heads, queries, keys
-        return outside_graphs(lambda: cls._built(*_functions.of_blocks(*arguments)))
+        return outside_graphs(lambda: TileMask._built(*_functions.of_blocks(*arguments)))
 
-    @classmethod
-    def _built(cls, rule: Rule, shape: Sequence[int], has_flat_heads: bool = True) -> "TileMask":
+    @staticmethod
+    def _built(rule: Rule, shape: Sequence[int], has_flat_heads: bool = True) -> "TileMask":
         """The rule's cells broadcast to those of `shape`."""
         *leading, queries, keys = shape
         if 0 in shape:
-            mask = cls.from_dense(rule.cells.new_empty(shape, dtype=torch.bool))
+            mask = TileMask.from_dense(rule.cells.new_empty(shape, dtype=torch.bool))
         else:
             held = (1,) * (len(shape) - rule.cells.ndim) + rule.cells.shape[:-2]
             with torch.no_grad(), with_version_counters():
                 tiles = pool.build(rules.in_shape(rule, held, queries, keys), queries, keys)
-                mask = cls(tiles, shape)
+                mask = TileMask(tiles, shape)
                 if 1 in (queries, keys):  # Such a mask broadcasts, which a pool cannot.
                     mask = mask._unpooled()
                 else:

@@ -9,6 +9,7 @@ import oracle
 import pytest
 import torch
 from cases import CAUSAL, DEVICE, LAYOUTS, check, check_with_dropout, every_op, qkv, randn, sized
+from simulated import every_op_or_its_simulation
 
 import fmha
 from fmha import attn_bias as ab
@@ -45,6 +46,18 @@ def test_masks_broadcast(op, kind, leading):
     empty, unseen = ~visible.any(3).transpose(1, 2), ~visible.any(2).transpose(1, 2)
     assert not results["out"][empty].any() and not results["dq"][empty].any()
     assert not results["dk"][unseen].any() and not results["dv"][unseen].any()
+
+
+@every_op_or_its_simulation
+@pytest.mark.parametrize("layout", [None, "packed", "paged"])
+def test_a_pooled_mask(op, layout):
+    """Sequences start anywhere within a cell."""
+    masked = LAYOUTS[layout]() if layout else cases.Masked(None, 2, M // 2, N)
+    q, k, v, base = masked.inputs(heads=sized((2, 2), (1, 2)))
+    sizes = masked.batch, q.shape[2:4].numel(), masked.queries, masked.keys
+    visible = cases.patchwork(*sizes)
+    mask = ab.TileMask.from_function(lambda *index: visible[index], *sizes, DEVICE)
+    check(op, q, k, v, ab.MaskedBias(mask, base=base))
 
 
 @every_op

@@ -31,7 +31,7 @@ def _parts_of_bias_types() -> dict[type, frozenset[MaskPart]]:
             parts += [MaskPart.BIAS] * (cls._tensor is not base._tensor)
             table[cls] = frozenset(parts)
     table[attn_bias.MaskedBias] = frozenset({MaskPart.DENSE, MaskPart.BIAS})
-    table[attn_bias.TileMask] = frozenset({MaskPart.TILES})
+    table[attn_bias.TileMask] = table[attn_bias.NeighborhoodMask] = frozenset({MaskPart.TILES})
     table[attn_bias.KeyRangeMask] = frozenset({MaskPart.RANGES})
     return table
 
