@@ -47,18 +47,12 @@ def attend(
 
     With `AS_IN_SDPA`, both are None if the tensors need more than a plan.
     """
-    if (
-        type(attn_bias) in MAY_REARRANGE
-        and not axes
-        and (call := rearranged(query, key, value, attn_bias, p, op, keywords))
-    ):
-        options = p, scale, op, output_dtype, keywords, axes, wants_lse, is_partial
-        out, lse = attend(*call.inputs, *options)
-        if (
-            out.requires_grad
-            and not torch.compiler.is_compiling()
-            and changes.saved_tensor_hooks(True)
-        ):
+    may_move = attn_bias is not None and type(attn_bias) in MAY_REARRANGE and not axes
+    if may_move and (call := rearranged(query, key, value, attn_bias, p, op, keywords)):
+        (q, k, v, bias), wanted = call.inputs, (axes, wants_lse, is_partial, keys_after)
+        out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, *wanted)
+        is_recorded = out.requires_grad and not torch.compiler.is_compiling()
+        if is_recorded and changes.saved_tensor_hooks(True):
             changes.watch((out, lse), attn_bias=attn_bias)
         return call.results(out, lse if wants_lse else None)
 

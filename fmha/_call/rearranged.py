@@ -118,6 +118,7 @@ def _takes_any_mask(op: Any) -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():  # It cannot resolve names.
         return False
+    forced: tuple[Any, ...]
     if op is None or isinstance(op, (str, _overrides.Settings)):
         forced = _overrides.parse(text if op is None else _overrides.with_rule(text, op))[:2]
     else:

@@ -64,7 +64,8 @@ def build(rule: Rule, queries: int, keys: int) -> PooledTiles:
     by_query[VISIBLE_SLOT] = -1
     by_key = torch.cat([_packed(bits_of(x).mT) for x in by_query.split(_LEAST_GPU_CELLS)])
     shape = (*(1,) * (cells.ndim - 2), -1, 2)
-    return PooledTiles(cells, *(x.view(torch.int32).view(shape) for x in (by_query, by_key)), slots)
+    by_query, by_key = (x.view(torch.int32).view(shape) for x in (by_query, by_key))
+    return PooledTiles(cells, by_query, by_key, slots)
 
 
 def words_of(tiles: PooledTiles) -> Tensor:

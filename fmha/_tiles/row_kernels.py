@@ -18,45 +18,50 @@ def _move(
     row: tl.tensor,
     rows: tl.tensor,
     columns: tl.constexpr,
+    sums: tl.constexpr,
 ) -> None:
     source, target = move.source, move.target
     for first in range(0, move.size, columns):
         column = first + tl.arange(0, columns)[None, :]
-        is_inside = (row < rows) & (column < move.size)
-        place = row.to(tl.int64) * target.row_stride + column
-        if move.sums is not None:
+        is_inside = (row < rows)[:, None] & (column < move.size)
+        place = row[:, None].to(tl.int64) * target.row_stride + column
+        if sums:
             wide: tl.constexpr = tl.float64 if source.ptr.dtype.element_ty.is_fp64() else tl.float32
             total = tl.full(place.shape, 0, wide)
         for head in range(move.heads):
             origin = tl.load(_head_of(index, batch, group, head) + row, row < rows, other=-1)
+            origin = origin[:, None]
             offset = origin.to(tl.int64) * source.row_stride + column
             x = tl.load(_head_of(source, batch, group, head) + offset, is_inside & (origin >= 0), 0)
-            if move.sums is not None:
+            if sums:
                 total += x.to(wide)
             else:
                 tl.store(_head_of(target, batch, group, head) + place, x, is_inside)
-        if move.sums is not None:
+        if sums:
             tl.store(_head_of(target, batch, group, 0) + place, total, is_inside)
 
 
 @triton.jit
 def take_rows(
-    vectors: tl.tuple,
+    first: tl.tuple,
+    second: tl.tuple,
     numbers: tl.tuple,
     index: tl.tuple,
     groups: tl.tensor,
     rows: tl.tensor,
     block: tl.constexpr,
     columns: tl.constexpr,
+    sums: tl.constexpr,
 ) -> None:
-    """A program fills `block` rows of one group in each target. Neighbours share their rows."""
+    """A program fills `block` rows of one group in each target. With `sums`, it adds up the heads."""
     blocks = tl.cdiv(rows, block)
     group, batch = tl.program_id(0) % groups, tl.program_id(0) // groups // blocks
-    row = tl.program_id(0) // groups % blocks * block + tl.arange(0, block)[:, None]
-    for i in tl.static_range(len(vectors)):
-        _move(vectors[i], index, batch, group, row, rows, columns)
+    row = tl.program_id(0) // groups % blocks * block + tl.arange(0, block)
+    _move(first, index, batch, group, row, rows, columns, sums)
+    if second is not None:
+        _move(second, index, batch, group, row, rows, columns, sums)
     if numbers is not None:
-        _move(numbers, index, batch, group, row, rows, 1)
+        _move(numbers, index, batch, group, row, rows, 1, sums)
 
 
 @triton.jit

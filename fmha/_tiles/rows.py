@@ -4,6 +4,7 @@ Triton does the work on a GPU, and PyTorch elsewhere or while a call is traced.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from fmha.native._triton import AlignedStride, Launch, Rows, Stride, run
 
 Tensor = torch.Tensor
 _KERNELS = "fmha._tiles.row_kernels:"
-_BLOCK_BYTES, _MOST_COLUMNS = 8192, 128
+_BLOCK_BYTES, _MOST_ROWS, _MOST_COLUMNS = 8192, 256, 128
 _SCAN_BLOCK, _SCAN_WARPS = 2048, 8
 
 
@@ -35,7 +36,6 @@ class _Move(NamedTuple):
     target: Rows
     heads: int
     size: int
-    sums: int | None  # Unless it is None, the heads are added up.
 
 
 def compact(mask: Tensor, queries: int, low: int, high: int) -> Compaction:
@@ -126,7 +126,7 @@ def plan_take(*operands: Operand, heads: tuple[int, ...]) -> tuple[list[Operand]
     """For the sources and then the index. Those with the same batch and groups share a launch."""
     *sources, index = operands
     rows, targets = index.shape[3], []
-    moves: dict[tuple[int, int], list[Any]] = {}
+    moves: dict[tuple[int, int, bool], list[Any]] = {}
     for i, (x, count) in enumerate(zip(sources, heads, strict=True)):
         batch, _, groups, own, size = x.shape
         shape = batch, rows, groups, count, size
@@ -135,19 +135,22 @@ def plan_take(*operands: Operand, heads: tuple[int, ...]) -> tuple[list[Operand]
             f"target{i}", shape, rows_last if size == 1 else contiguous_strides(shape), x.dtype
         )
         width = size if size % VECTOR else AlignedStride(size)
-        move = _Move(_rows(x), _rows(target), max(own, count), width, 1 if own > count else None)
-        moves.setdefault((batch, groups), []).append(move)
+        move = _Move(_rows(x), _rows(target), max(own, count), width)
+        moves.setdefault((batch, groups, own > count), []).append(move)
         targets.append(target)
 
     launches = []
     by_head = Rows(index, *(Stride(index.steps[axis]) for axis in (0, 3, 1, 2)))
-    for (batch, groups), alike in moves.items():
+    for (batch, groups, sums), alike in moves.items():
         numbers = alike.pop() if len(alike) > 1 and alike[-1].size == 1 else None
         columns = min(1 << (max(x.size for x in alike) - 1).bit_length(), _MOST_COLUMNS)
-        block = min(_BLOCK_BYTES // (columns * alike[0].source.ptr.dtype.itemsize), 256)
-        arguments = tuple(alike), numbers, by_head, groups, rows
+        block = min(_BLOCK_BYTES // (columns * alike[0].source.ptr.dtype.itemsize), _MOST_ROWS)
         programs = batch * groups * -(-rows // block)
-        launches.append(Launch(_KERNELS + "take_rows", programs, arguments, (block, columns)))
+        for pair in itertools.zip_longest(alike[::2], alike[1::2]):
+            arguments, numbers = (*pair, numbers, by_head, groups, rows), None
+            launches.append(
+                Launch(_KERNELS + "take_rows", programs, arguments, (block, columns, sums))
+            )
     return targets, launches
 
 

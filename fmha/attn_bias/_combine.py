@@ -1,12 +1,13 @@
 """``a & b`` and ``a | b`` for masks. The result is the cheapest class that states it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fmha._spec.mask import MAX_RANGES, Band, Ranges
+from fmha._spec.mask import MAX_RANGES, Band, Ranges, tiles_of
 from fmha._spec.memory import is_intercepted
 from fmha._tiles import rules
 from fmha._tiles.pool import Rule
@@ -214,12 +215,15 @@ def _merged_now(join: Any, a: Sequence[Any], b: Sequence[Any]) -> TileMask:
 
 def _leading(parts: Sequence[Any]) -> tuple[Sequence[int], bool]:
     """The axes before the queries, and whether they are a batch and heads for calls of any rank."""
-    plain, by_head = [], []
+    plain: list[Sequence[int]] = []
+    by_head: list[Sequence[int]] = []
     for x in parts:
         if isinstance(x, KeyRangeMask) and x.start.ndim > 2:
-            own = x.start.shape[:-2]
-            is_plain = len(own) == 3 and own[1:].numel() > 1
-            (plain if is_plain else by_head).append(own if is_plain else (own[0], own[1:].numel()))
+            batch, *heads = x.start.shape[:-2]
+            if len(heads) == 2 and math.prod(heads) > 1:
+                plain.append((batch, *heads))
+            else:
+                by_head.append((batch, math.prod(heads)))
         elif isinstance(x, TileMask):
             (by_head if x._has_flat_heads else plain).append(x.shape[:-2])
     named = [x for x in plain if any(size != 1 for size in x)]
@@ -240,14 +244,13 @@ def _rule(x: Any, shape: Sequence[int], device: torch.device) -> Rule:
     *leading, queries, keys = shape
 
     def in_rank(y: Tensor, is_batch_first: bool) -> Tensor:
-        own = y.shape[:-2]
+        own = tuple(y.shape[:-2])
         if is_batch_first and own and len(own) != len(leading):
-            own = (own[0], own[1:].numel(), 1)[: len(leading)]
+            own = (own[0], math.prod(own[1:]), 1)[: len(leading)]
         return y.reshape(*own[max(len(own) - len(leading), 0) :], *y.shape[-2:])
 
     if isinstance(x, TileMask):
-        tiles = x._tiles()
-        return rules.of_tiles(tiles._make(in_rank(y, x._has_flat_heads) for y in tiles))
+        return rules.of_tiles(tiles_of(*(in_rank(y, x._has_flat_heads) for y in x._tiles())))
     if isinstance(x, KeyRangeMask):
         ranges = (in_rank(kernel_ready(y, device), True) for y in (x.start, x.end))
         return rules.of_ranges(Ranges(*ranges), keys)

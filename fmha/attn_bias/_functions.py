@@ -108,7 +108,7 @@ def _marked(name: str, blocks: Any, grid: tuple[int, int]) -> Tensor:
         check_strided(name, x)
         check_can_build(x.device)
     if is_pair:
-        blocks = _listed(name, *blocks, grid[1])
+        blocks = _listed(name, blocks[0], blocks[1], grid[1])
     if blocks.dtype != torch.bool:
         raise TypeError(
             f"{name} is {blocks.dtype}; it must be bool, or a pair (counts, indices) that lists "

@@ -100,7 +100,7 @@ def _checked_axes(grid: Any, window: Any, dilation: Any, causal: Any) -> list[Ax
         raise ValueError(f"causal is {causal!r}; it must be True or False, or that for each axis")
     if math.prod(columns[0]) > _MOST_TOKENS:
         raise ValueError(f"grid is {tuple(columns[0])}; it may have at most {_MOST_TOKENS} tokens")
-    axes = [Axis(*numbers, bool(is_causal)) for *numbers, is_causal in zip(*columns, strict=True)]
+    axes = [Axis._make(x) for x in zip(*columns[:3], map(bool, columns[3]), strict=True)]
     for number, axis in enumerate(axes):
         if axis.window * axis.dilation > axis.length:
             raise ValueError(

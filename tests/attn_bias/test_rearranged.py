@@ -144,7 +144,7 @@ def test_scattered_keys_under_each_band(moves, base, queries):
     inputs, bias = qkv(2, queries, 150, (2, 2)), chosen(2, 2, 1, base=base)
     bias.mask[0, 0], bias.mask[1, 1] = False, True
     check(DEFAULT, *inputs, bias, through_lse=True)
-    assert len(moves) == 3
+    assert len(moves) == 2
 
 
 @pytest.mark.parametrize(
