@@ -53,7 +53,7 @@ def take_rows(
     columns: tl.constexpr,
     sums: tl.constexpr,
 ) -> None:
-    """A program fills `block` rows of one group in each target. With `sums`, it adds up the heads."""
+    """A program fills `block` rows of one group in each target. `sums` adds up the heads."""
     blocks = tl.cdiv(rows, block)
     group, batch = tl.program_id(0) % groups, tl.program_id(0) // groups // blocks
     row = tl.program_id(0) // groups % blocks * block + tl.arange(0, block)

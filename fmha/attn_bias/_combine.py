@@ -13,8 +13,8 @@ from fmha._tiles import rules
 from fmha._tiles.pool import Rule
 from fmha.attn_bias import _batched, _broadcast
 from fmha.attn_bias._base import CAUSAL, AttentionBias, narrower
-from fmha.attn_bias._functions import check_can_build
 from fmha.attn_bias._key_ranges import KeyRangeMask, intersection
+from fmha.attn_bias._mask_mod import check_can_build
 from fmha.attn_bias._masked import MaskedBias
 from fmha.attn_bias._positions import is_capturing, kernel_ready
 from fmha.attn_bias._tile_mask import TileMask, outside_graphs

@@ -11,13 +11,13 @@ from fmha._tiles import rules
 from fmha.attn_bias import _bricks
 from fmha.attn_bias._base import Device
 from fmha.attn_bias._bricks import Axis
-from fmha.attn_bias._functions import check_can_build
+from fmha.attn_bias._mask_mod import check_can_build
 from fmha.attn_bias._positions import as_integer, default_device, with_version_counters
 from fmha.attn_bias._tile_mask import TileMask, outside_graphs
 
 Tensor = torch.Tensor
 _MOST_AXES = 3
-_MOST_TOKENS = 2**21  # Their cells take 5 GiB.
+_MOST_TOKENS = 2**20  # Their cells take 1.25 GiB in each order.
 
 
 class NeighborhoodMask(TileMask):

@@ -22,7 +22,8 @@ from fmha._tiles.pool import Rule
 from fmha.attn_bias import _broadcast, _functions, _picture
 from fmha.attn_bias._base import AttentionBias, Device
 from fmha.attn_bias._classify import classified, is_traced
-from fmha.attn_bias._functions import Blocks, MaskMod
+from fmha.attn_bias._functions import Blocks
+from fmha.attn_bias._mask_mod import MaskMod
 from fmha.attn_bias._positions import with_version_counters
 
 Tensor = torch.Tensor

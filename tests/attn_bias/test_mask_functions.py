@@ -7,6 +7,7 @@ import random
 
 import cases
 import numpy as np
+import oracle
 import pytest
 import torch
 from cases import CAUSAL, DEVICE, check, qkv
@@ -20,6 +21,7 @@ from fmha.attn_bias import TileMask
 from fmha.attn_bias._lowering import lower
 
 PORTABLE = fmha.portable.FwOp, fmha.portable.BwOp
+SQUARE = torch.arange(9, device=DEVICE).view(3, 3)
 
 
 def dense_of(function, *sizes):
@@ -116,8 +118,9 @@ def test_drawn_functions():
         lambda b, h, q, k: q.to(torch.uint8) >= k,
         lambda b, h, q, k: (q - k).int() * 2**24 >= 0,
         lambda b, h, q, k: torch.stack([q, k]).amax(0) < 70,
+        lambda b, h, q, k: SQUARE[1, q % 3] + SQUARE[2][k % 3] > 12,
     ],
-    ids=["narrow", "overflowing", "untraceable"],
+    ids=["narrow", "overflowing", "untraceable", "indexing"],
 )
 def test_a_function_means_what_pytorch_computes(function):
     mask = TileMask.from_function(function, None, None, 400, 300, DEVICE)
@@ -171,11 +174,8 @@ def test_a_band_is_found(sizes):
             is_band = function is band and (low, high) in bands
             if function is band or (low, high) == (-999, 0):
                 assert (lower(mask, q, k).tiles is None) == is_band
-            found, wanted = (
-                fmha.memory_efficient_attention(q, k, v, x, op=PORTABLE)
-                for x in (mask, dense_of(function, 1, 1, *sizes))
-            )
-            torch.testing.assert_close(found, wanted)
+            out = fmha.memory_efficient_attention(q, k, v, mask, op=PORTABLE)
+            oracle.assert_accurate({"out": out}, q, k, v, dense_of(function, 1, 1, *sizes))
 
 
 def test_a_causal_function_is_the_causal_mask_but_not_over_sequences():
@@ -293,7 +293,7 @@ def test_an_op_that_reads_plain_tiles_gets_them():
 
 def test_a_pool_under_vmap():
     dense = cases.patchwork(3, 2, 1, 70, 90)
-    masks, (q, k, v) = [pooled(x) for x in dense], qkv(2, 70, 90)
+    masks, (q, k, v) = [pooled(x) for x in dense], qkv(2, 70, 90, dtype=torch.float64)
     qs, attend = torch.stack([q, -q, q / 2]), fmha.memory_efficient_attention
     found = torch.vmap(lambda q: attend(q, k, v, masks[0]))(qs)
     torch.testing.assert_close(found, torch.stack([attend(q, k, v, masks[0]) for q in qs]))
@@ -309,7 +309,7 @@ class Attend(torch.nn.Module):
 
 
 def test_a_pool_is_compiled_and_exported():
-    inputs = qkv(2, 200, 200, (2, 2))
+    inputs = qkv(2, 200, 200, (2, 2), dtype=torch.float64)
     masks = [
         TileMask.from_function(
             lambda b, h, q, k, n=n: (q // n == k // n) & (k > h), 2, 4, 200, 200, DEVICE

@@ -81,7 +81,8 @@ def test_bricks_are_used_where_they_save_tiles():
 
 
 def test_what_sees_positions_keeps_the_raster_order(moves):
-    mask, inputs = NeighborhoodMask((9, 16), 3, device=DEVICE), qkv(1, 144, 144)
+    mask = NeighborhoodMask((9, 16), 3, device=DEVICE)
+    inputs = qkv(1, 144, 144, dtype=torch.float32)
     for options in (
         {"p": 0.3},
         {"alibi_slopes": torch.rand(2, device=DEVICE)},
@@ -92,7 +93,7 @@ def test_what_sees_positions_keeps_the_raster_order(moves):
             torch.manual_seed(1)
             found.append(attend(*inputs, each, **options, op="portable"))
         torch.testing.assert_close(*found)
-    check(DEFAULT, *inputs, ab.MaskedBias(mask, randn(144, 144).requires_grad_()))
+    check(DEFAULT, *qkv(1, 144, 144), ab.MaskedBias(mask, randn(144, 144).requires_grad_()))
     assert not moves
 
 
