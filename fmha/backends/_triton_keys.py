@@ -47,6 +47,15 @@ def nan_if(condition: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def raise_largest(
+    pointers: tl.tensor, largest: tl.tensor, total: tl.tensor, mask: tl.tensor
+) -> None:
+    """For `Problem.max_scores`. A maximum passes over a NaN, but the weights' `total` has it."""
+    largest = tl.where(total != total, nan_if(True), largest)
+    tl.atomic_max(pointers, largest, mask=mask, sem="relaxed")
+
+
+@triton.jit
 def is_impossible(begin: tl.tensor, end: tl.tensor, limit: tl.tensor, most: tl.tensor) -> tl.tensor:
     """Whether a span runs backwards, leaves ``0:limit``, or is longer than `most`, if not None."""
     is_outside = (begin < 0) | (end < begin) | (end > limit)
@@ -92,6 +101,24 @@ def seen_keys(seq: Sequence, first: tl.tensor, end: tl.tensor) -> tuple[tl.tenso
     Both count from the sequence's key 0. If it shows none, the end may lie before the start.
     """
     return tl.maximum(first + seq.lowest, 0), tl.minimum(end + seq.highest, seq.k_len)
+
+
+@triton.jit
+def evaluate(
+    config: tl.constexpr,
+    values: tl.tuple,
+    products: tl.tensor,
+    seq: Sequence,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+) -> tl.tuple:
+    """Runs ``config.function``. Positions that only pad a tile become the nearest real ones.
+
+    So no load of the function leaves its tensor.
+    """
+    query, key = clamp(query, 0, seq.q_len - 1), clamp(key, 0, seq.k_len - 1)
+    return config.function.evaluate(values, products, seq.number, head, query, key)
 
 
 @triton.jit

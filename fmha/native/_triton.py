@@ -20,13 +20,15 @@ from fmha.native import building
 
 _Binder = Callable[[Tensors], Any]
 _Path = tuple[int, ...]
-_TYPE_NAMES = {
+POINTER_TYPES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
     torch.bool: "u8",
     torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }
@@ -117,11 +119,12 @@ class _Signature:
         if kind is Operand:
             if value.is_aligned:
                 self.divisors[path] = VECTOR_BYTES
-            return "*" + _TYPE_NAMES[value.dtype]
+            return "*" + POINTER_TYPES[value.dtype]
         if kind is Descriptor:
-            return f"tensordesc<{_TYPE_NAMES[value.operand.dtype]}{list(value.block)}>"
+            return f"tensordesc<{POINTER_TYPES[value.operand.dtype]}{list(value.block)}>"
         if isinstance(value, tuple):
-            return kind(*[self._type(field, (*path, index)) for index, field in enumerate(value)])
+            fields = [self._type(field, (*path, index)) for index, field in enumerate(value)]
+            return getattr(value, "_make", tuple)(fields)
         if kind is AlignedStride or (kind is Specialized and value % 16 == 0):
             self.divisors[path] = VECTOR if kind is AlignedStride else 16
         if isinstance(value, Stride) or (kind is Specialized and value >= 2**31):

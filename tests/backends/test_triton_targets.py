@@ -28,3 +28,8 @@ def test_a_sample_of_each_kernel_compiles_and_fits(arch):
 @pytest.mark.parametrize("arch", [*cross_compile.AMD, *NVIDIA])
 def test_every_row_of_the_attention_tiles_compiles_and_fits(arch):
     compile_for(arch, "compile_attention:kernels_of_every_row")
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm90"])
+def test_score_functions_compile_and_fit(arch):
+    compile_for(arch, "compile_attention:functions", "compile_splitk:functions")

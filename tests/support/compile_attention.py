@@ -6,7 +6,7 @@ import torch
 
 import fmha
 from fmha._ops.draft import Draft
-from fmha._spec.mask import Ranges
+from fmha._spec.mask import PooledTiles, Ranges
 from fmha._spec.problem import BackwardInputs
 from fmha.backends import _division
 from fmha.backends.triton import _backward, _forward, _tuning
@@ -21,10 +21,43 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def make_problem(queries=256, keys=256, batch=2, heads=2, size=64, dtype=torch.float16, bias=None):
+def make_problem(
+    queries=256, keys=256, batch=2, heads=2, size=64, dtype=torch.float16, bias=None, score_mod=None
+):
     q = meta(batch, queries, 2, heads, size, dtype=dtype)
     k = meta(batch, keys, 2, 1, size, dtype=dtype)
-    return fmha.Inputs(q, k, k, bias).to_problem()
+    return fmha.Inputs(q, k, k, bias, score_mod=score_mod).to_problem()
+
+
+def every_operation(device="meta"):
+    """A score function with each operation, and each shape of a load and of a gradient."""
+    table = torch.zeros(8, 512, device=device, dtype=torch.bfloat16)
+    counts = torch.zeros(512, device=device, dtype=torch.int64)
+    flags = torch.zeros(256, 512, device=device, dtype=torch.bool)
+
+    def score_mod(s, b, h, i, j):
+        own, other, gain = table[0, i], table[1, j], table[h, b]
+        steps = ((own.log() + own.log2().exp() ** gain) / other).floor() + other.tanh().sqrt()
+        whole = (i << 2 ^ j >> 1 | counts[j]) // counts[i] - steps.long().abs()
+        terms = own.sin() * other.cos().log() + 1 / own.erf() + torch.minimum(own, -other).exp()
+        near = torch.where(~flags[i, j] & (whole != 3), table[h, j - i + 256], table[2, i + j])
+        return gain * s.tanh() + terms + near
+
+    return score_mod
+
+
+def with_pool_and_function(size=64, score_mod=None):
+    problem = make_problem(
+        size=size, dtype=torch.bfloat16, score_mod=score_mod or every_operation()
+    )
+    function = problem.score_mod
+    trained = tuple(i for i, x in enumerate(function.captured) if x.is_floating_point())
+    pool, cells = meta(1, 1, 1, 256, 2, dtype=torch.int32), meta(1, 2, 1, 4, 4, dtype=torch.uint8)
+    return problem._replace(
+        mask=problem.mask._replace(tiles=PooledTiles(cells, pool, pool, cells.int())),
+        score_mod=function._replace(trained=trained, dcaptured=meta(4096)),
+        max_scores=meta(2, 2, 2, 256),
+    )
 
 
 def plan(problem, target):
@@ -96,6 +129,10 @@ def kernels_of_every_row(target):
             _division, "_worth_trying", lambda _, most, __, n=splits: [min(n, most)]
         ):
             yield from compiled([first, *others], target)
+
+
+def functions(target):
+    yield from compiled([with_pool_and_function()], target)
 
 
 def compiled(problems, target):

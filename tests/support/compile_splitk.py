@@ -2,6 +2,7 @@
 
 import itertools
 
+import compile_attention
 import torch
 
 import fmha
@@ -30,7 +31,7 @@ LATENT = {
 }
 
 
-def problem(format, head, masked):
+def problem(format, head, masked, score_mod=None):
     """Paged, with every modifier and the most rows that a tile takes."""
     q = torch.zeros(1, 32, 2, 4, head, dtype=torch.bfloat16)
     k, words = torch.zeros(1, 1024, 2, 1, head, dtype=torch.bfloat16), None
@@ -40,7 +41,7 @@ def problem(format, head, masked):
         k, words = fmha.quantize_fp8(k)
     paged = fmha.attn_bias.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask
     bias = paged.from_seqlens([16, 16], [512, 512], torch.arange(64).int().view(2, -1), 16)
-    inputs = fmha.triton_splitk.InputsFp8(q, k, k, bias, softcap=30.0)
+    inputs = fmha.triton_splitk.InputsFp8(q, k, k, bias, softcap=30.0, score_mod=score_mod)
     inputs.k_fp8_scale_shift = inputs.v_fp8_scale_shift = words
     call = inputs.to_problem()._replace(sinks=torch.zeros(2, 4), alibi_slopes=torch.zeros(1, 2, 4))
     if masked:
@@ -59,6 +60,12 @@ def kernels_for(target):
     variant = VARIANTS[target.arch]
     for kernel in compiled_kernels(target, problem(*variant)):
         yield f"{kernel.name} {variant}", kernel
+
+
+def functions(target):
+    call = problem("fp8", 128, False, compile_attention.every_operation("cpu"))
+    for kernel in compiled_kernels(target, call._replace(max_scores=torch.zeros(1, 2, 4, 32))):
+        yield f"{kernel.name} with a score function", kernel
 
 
 def latent(target):

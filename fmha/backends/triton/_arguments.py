@@ -24,11 +24,12 @@ class Table(NamedTuple):
 
 
 class Bits(NamedTuple):
-    """The tensors of `Tiles`."""
+    """The tensors of `Tiles`, or of `PooledTiles`."""
 
     cells: Table
     by_query: Table
     by_key: Table
+    slots: Table | Any = None
 
 
 class KeyRanges(NamedTuple):
@@ -100,6 +101,7 @@ class KernelProblem(NamedTuple):
     bias: ByScore | Any
     alibi: Slopes | Any
     dropout: Dropout | Any
+    captures: Any  # What a score function reads. It then applies the scale and the softcap.
 
 
 class Schedule(NamedTuple):
@@ -163,6 +165,7 @@ class Config(NamedTuple):
     # Walks over keys begin at the first that any query sees, which spares their loads a bound.
     # Bits, cells, dropout and wide loads of a bias need tiles at multiples of their size instead.
     anchored: bool
+    function: Any = None  # A score function, as `Generated`.
     packs_heads: bool = (
         False  # It follows `Schedule.packed_heads`. No score may depend on its head.
     )

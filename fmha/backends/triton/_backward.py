@@ -94,6 +94,7 @@ def _query_launches(draft: Draft, call: KernelProblem) -> tuple[list[Launch], St
         statistics,
         _plan.as_rows(dq),
         row_sums,
+        operands.get("dcaptured"),
     )
     kernel, configs = "backward:attention_backward_queries", config.with_fallback()
     launch = _plan.attention(kernel, tiling, call, schedule, arguments, configs)

@@ -36,7 +36,8 @@ def tuning_of(problem: Problem, target: Target) -> Tuning:
 
 
 def may_pack(problem: Problem) -> bool:
-    return problem.mask.is_positional and problem.alibi_slopes is None and not problem.p
+    is_alike = problem.alibi_slopes is None and problem.score_mod is None and not problem.p
+    return problem.mask.is_positional and is_alike
 
 
 def forward(problem: Problem, target: Target) -> Division:

@@ -29,7 +29,8 @@ def launches(draft: Draft) -> list[Launch]:
         results = _plan.allocate_shares(draft, "shares", out.shape, splits), peaks, rests
         merge.append(_merging(results, out, lse, splits, config))
     streamed = _plan.streamed_keys(call, tiling, config)
-    arguments = *streamed, _plan.as_rows(results[0]), *results[1:], draft.operands.get("sinks")
+    optional = map(draft.operands.get, ("sinks", "max_scores"))
+    arguments = *streamed, _plan.as_rows(results[0]), *results[1:], *optional
     schedule, configs = _plan.query_schedule(call, tiling, division), config.with_fallback()
     attend = _plan.attention(
         "forward:attention_forward", tiling, call, schedule, arguments, configs

@@ -29,7 +29,7 @@ def prepare(draft: Draft, *names: str) -> None:
     for name in names:
         if not has_whole_vectors(draft.examples[name]):
             draft.prepare(name, _padded_copy)
-    steps.classify(draft)
+    steps.classify(draft, reads_pool=True)
     steps.summarize(draft)
 
 

@@ -9,6 +9,7 @@ from fmha._spec.cost import Estimate
 from fmha._spec.pages import key_rows
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
+from fmha.backends import _triton_programs
 from fmha.backends._division import piece_bytes, piece_rows
 from fmha.backends.triton import _backward, _division, _forward, _operands
 from fmha.backends.triton._arguments import MAX_LENGTH
@@ -24,6 +25,7 @@ class _TritonOp(GeneralOp):
     SUPPORTED_DEVICES = frozenset({"cuda", "cpu"})
     SUPPORTED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
     SUPPORTED_MAX_K = 256
+    SUPPORTS_SCORE_MOD = True
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (8, 0)
 
     @classmethod
@@ -36,7 +38,7 @@ class _TritonOp(GeneralOp):
         length = max(problem.q.shape[1], key_rows(problem))
         if length >= MAX_LENGTH:
             reasons.append(f"length is {length}; it must be below {MAX_LENGTH}")
-        return reasons
+        return reasons + _triton_programs.reasons(problem, cls._DIRECTION)
 
     @classmethod
     def _estimate(cls, problem: Problem, target: Target) -> Estimate | None:
@@ -50,6 +52,7 @@ class FwOp(_TritonOp, AttentionFwOpBase):
 
     NAME = "tritonF"
     FUSES_SINKS = True
+    SUPPORTS_MAX_SCORES = True
     SUPPORTS_PAGE_AXIS = True
 
     @classmethod

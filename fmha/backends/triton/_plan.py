@@ -11,6 +11,7 @@ from fmha._spec.addressing import Operand
 from fmha._spec.extents import Extents
 from fmha._spec.mask import RANGE_TENSORS, Layout, MaskPart
 from fmha._spec.pages import page_stride
+from fmha.backends import _triton_programs
 from fmha.backends._division import Division
 from fmha.backends.triton._arguments import (
     MAX_LENGTH,
@@ -90,7 +91,7 @@ def streamed(
 def _as_tables(struct: type[Bits | KeyRanges], draft: Draft, *names: str) -> Any:
     if names[0] not in draft.operands:
         return None
-    found = (draft.operands[name] for name in names)
+    found = filter(None, map(draft.operands.get, names))
     return struct(*(Table(x, *map(Stride, (*x.steps[:4], x.shape[4]))) for x in found))
 
 
@@ -112,6 +113,10 @@ def survey(draft: Draft, call: KernelProblem, result: Operand, lse: Operand | No
     check = Launch(_KERNELS + "survey:check_pages", call.sequences, values[:2], constants, stages=1)
     name, programs = _KERNELS + "survey:survey_sequences", call.groups * call.heads
     return [*[check] * bool(pages), Launch(name, programs, values, constants, stages=1)]
+
+
+def _direction(draft: Draft) -> str:
+    return "backward" if "grad_out" in draft.operands else "forward"
 
 
 def as_call(draft: Draft) -> KernelProblem:
@@ -144,13 +149,14 @@ def as_call(draft: Draft) -> KernelProblem:
         left=UNBOUNDED if extents.window_left < 0 else extents.window_left,
         right=UNBOUNDED if extents.window_right < 0 else extents.window_right,
         bottom_right=int(extents.bottom_right),
-        softcap=problem.softcap,
+        softcap=None if problem.score_mod else problem.softcap,
         layout=sequences,
         bits=_as_tables(Bits, draft, *Bits._fields),
         ranges=_as_tables(KeyRanges, draft, *RANGE_TENSORS, "range_bounds", "range_reach"),
         bias=bias,
         alibi=slopes and Slopes(slopes, Stride(slopes.steps[0])),
         dropout=Dropout(find("seed"), dropout.threshold(p), dropout.keep_scale(p)) if p else None,
+        captures=_triton_programs.values_of(draft, _direction(draft)),
     )
 
 
@@ -163,7 +169,7 @@ def _precision(call: KernelProblem, draft: Draft) -> str:
 def config_of(call: KernelProblem, tiling: Tiling, draft: Draft) -> Config:
     qk_width, v_width = width(call.qk_size), width(call.v_size)
     float32 = call.q.ptr.dtype == torch.float32
-    modified = not (call.bias is None and call.softcap is None and call.alibi is None)
+    modified = any(x is not None for x in (call.bias, call.softcap, call.alibi, call.captures))
     paged = call.layout is not None and call.layout.pages is not None
     precision = _precision(call, draft)
     return Config(
@@ -184,6 +190,7 @@ def config_of(call: KernelProblem, tiling: Tiling, draft: Draft) -> Config:
         ranges=0 if call.ranges is None else int(call.ranges.start.columns),
         skips_tiles=not (paged or (call.bits is None and call.ranges is None)),
         anchored=all(x is None for x in (call.bits, call.ranges, call.bias, call.dropout)),
+        function=_triton_programs.generate(draft.problem, draft.target, _direction(draft)),
     )
 
 

@@ -22,6 +22,7 @@ class Config:
     int4_groups: int  # 0 unless the cache is int4.
     float8: str  # The dtype of 8-bit codes, without "float8_"; or "".
     converts_fp8: bool  # The GPU has instructions for e4m3fn and e5m2.
+    function: Any = None  # A score function, as `Generated`.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Operands(NamedTuple):
     dense: Any  # `ByScore` or None.
     bias: Any
     slopes: Any  # `Rows` or None; its batch axis counts sequences.
+    captures: Any  # What a score function reads. It then applies the scale and the softcap.
     # Triton 3.6 loses a stride of 1 in an inner tuple, unless a constant of the outer one follows.
     end: None = None
 
@@ -60,6 +62,7 @@ class Results(NamedTuple):
     out: Any
     lse: Any
     sinks: Any
+    max_scores: Any
     # Of the sequences that were cut:
     columns: Any  # [slots, G, rows, Kv], not yet divided by the sum.
     weights: Any  # [slots, G, rows, 2]: the largest score, and the sum of exp(score - largest).

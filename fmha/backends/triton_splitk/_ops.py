@@ -9,6 +9,7 @@ from fmha._spec.formats import output_size
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
+from fmha.backends import _triton_programs
 from fmha.backends._division import Rates
 from fmha.backends._split_count import with_splits
 from fmha.backends._split_k import SplitKOp
@@ -32,6 +33,8 @@ class FwOp(SplitKOp):
     SUPPORTED_DEVICES = frozenset({"cuda", "cpu"})
     SUPPORTED_MAX_K = 576
     SUPPORTS_DIFFERENT_VALUE_EMBED = True
+    SUPPORTS_SCORE_MOD = True
+    SUPPORTS_MAX_SCORES = True
     SUPPORTED_MASK_PARTS = SplitKOp.SUPPORTED_MASK_PARTS | {MaskPart.DENSE, MaskPart.BIAS}
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (8, 0)
 
@@ -79,6 +82,7 @@ class FwOp(SplitKOp):
         return [
             *super().problem_reasons(problem, target),
             *_triton_support.dtype_reasons(problem.q.dtype, target),
+            *_triton_programs.reasons(problem, "forward"),
             *(
                 f"{name} is {getattr(cls, name)!r}; needs one of {choices}"
                 for name, choices in _CHOICES.items()

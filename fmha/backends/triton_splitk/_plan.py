@@ -1,5 +1,6 @@
 """Turns a problem into launches. Reads shapes and strides, never values."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from fmha._spec.float8 import SCALE_TENSORS
 from fmha._spec.formats import SCALE_SHIFT_TENSORS, Format, dtype_name, format_of, output_size
 from fmha._spec.problem import Problem, Tensors
 from fmha._spec.target import Target
-from fmha.backends import _split_k
+from fmha.backends import _split_k, _triton_programs
 from fmha.backends._split_k import Split
 from fmha.backends.triton_splitk._arguments import (
     Config,
@@ -177,7 +178,8 @@ def _operands(draft: Draft) -> Operands:
     slopes: Any = find("alibi_slopes")
     slopes = slopes and Rows(slopes, *map(Specialized, (slopes.steps[0], 0, *slopes.steps[1:])))
     queries = Rows(q, *map(Specialized, q.steps[:4]))
-    return Operands._make((queries, k, v, *words, *masks, slopes, None))
+    values = _triton_programs.values_of(draft, "forward")
+    return Operands._make((queries, k, v, *words, *masks, slopes, values, None))
 
 
 def tilings(problem: Problem, target: Target, tuning: Tuning) -> list[Tiling]:
@@ -194,7 +196,10 @@ def _launches(draft: Draft, tiling: Tiling) -> list[Launch]:
     lengths = Lengths._make(map(find, Lengths._fields))
     sizes = [int(known[x]) for x in Sizes._fields]
     programs = split.workers * _split_k.strips(extents, config.block_rows)
-    arguments = _operands(draft), lengths, results, problem.scale, problem.softcap, *sizes
+    function = _triton_programs.generate(problem, draft.target, "forward")
+    config = dataclasses.replace(config, function=function)
+    scaling = (1.0, None) if function else (problem.scale, problem.softcap)
+    arguments = _operands(draft), lengths, results, *scaling, *sizes
     attend = Launch(_KERNELS + "attend_to_pieces", programs, arguments, (config,), warps, stages)
     if split.splits == 1:
         return [attend]

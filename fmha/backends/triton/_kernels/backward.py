@@ -9,6 +9,7 @@ import triton.language as tl
 
 from fmha.backends._triton_keys import Sequence, nan_if, seen_keys
 from fmha.backends.triton._arguments import KernelProblem, Schedule, Statistics
+from fmha.backends.triton._kernels.captured import add_shares
 from fmha.backends.triton._kernels.dropout import keep_tile
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
 from fmha.backends.triton._kernels.memory import (
@@ -25,7 +26,13 @@ from fmha.backends.triton._kernels.memory import (
 )
 from fmha.backends.triton._kernels.normalise import has_coarse_row, is_whole, split_lse, weights
 from fmha.backends.triton._kernels.schedule import Share, in_results, own_keys, own_queries
-from fmha.backends.triton._kernels.scores import LOG2_E, exponential, modified_scores, row_products
+from fmha.backends.triton._kernels.scores import (
+    LOG2_E,
+    chained,
+    exponential,
+    modified_scores,
+    row_products,
+)
 from fmha.backends.triton._kernels.walk import next_tile, plan_walk, seeing_queries, visible_keys
 from fmha.native._triton import ByScore, Rows
 
@@ -59,6 +66,7 @@ def _query_gradient(
     statistics: Statistics,
     grad_q: Rows,
     row_sums: tl.tensor,
+    dcaptured: tl.tensor,
     config: tl.constexpr,
 ) -> None:
     q, do = tiles
@@ -91,7 +99,7 @@ def _query_gradient(
             v = load_rows(call.v, v_tiles, seq, 0, keys, call.v_size, config.v_width, config)
             products = row_products(q, k, config)
             dp = tl.dot(do, tl.trans(v), input_precision=config.precision)
-            scores, cap_slope = modified_scores(products, call, seq, head, queries, keys, config)
+            scores, slope = modified_scores(products, call, seq, head, queries, keys, config)
             scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config)
             if config.natural:
                 p = weights(scores, peak[:, None], rest[:, None], config)
@@ -103,7 +111,11 @@ def _query_gradient(
             ds = p * (dp - delta[:, None])
             total += tl.sum(p, 1)  # The compiler drops these sums where nothing reads them.
             ds_total += tl.sum(ds, 1)
-            dq = tl.dot((ds * cap_slope).to(k.dtype), k, dq, input_precision=config.precision)
+            dq = tl.dot(
+                chained(ds, slope, config).to(k.dtype), k, dq, input_precision=config.precision
+            )
+            if dcaptured is not None:  # Here, since the other kernel may make two passes.
+                add_shares(dcaptured, products, ds, call, seq, head, queries, keys, config)
 
     has_keys = total != 0.0
     total = tl.where(has_keys, total, 1.0)
@@ -134,6 +146,7 @@ def attention_backward_queries(
     statistics: Statistics,
     grad_q: Rows,
     row_sums: tl.tensor,
+    dcaptured: tl.tensor,
     config: tl.constexpr,
     fallback: tl.constexpr,
 ) -> None:
@@ -158,12 +171,12 @@ def attention_backward_queries(
         if is_coarse:
             _query_gradient(
                 tiles, saved, call, seq, head, queries, share, k_tiles, v_tiles,
-                statistics, grad_q, row_sums, fallback,
+                statistics, grad_q, row_sums, dcaptured, fallback,
             )
             return
     _query_gradient(
         tiles, saved, call, seq, head, queries, share, k_tiles, v_tiles,
-        statistics, grad_q, row_sums, config,
+        statistics, grad_q, row_sums, dcaptured, config,
     )
     # fmt: on
 
@@ -200,9 +213,9 @@ def _transposed_gradients(
     statistics: Statistics,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As ``[keys, queries]``: what dropout keeps of P, dS, and the cap's derivative."""
+    """As ``[keys, queries]``: what dropout keeps of P, dS, and the slope for `chained`."""
     rows = _statistic_offsets(statistics, call, seq, head, queries, config)
-    scores, cap_slope = modified_scores(products, call, seq, head, queries, keys, config, True)
+    scores, slope = modified_scores(products, call, seq, head, queries, keys, config, True)
     scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config, True)
     if config.natural:
         peak, rest = tl.load(statistics.peak + rows), tl.load(statistics.rest + rows)
@@ -215,7 +228,7 @@ def _transposed_gradients(
         keep = tl.trans(keep_tile(call, seq, head, queries.position, keys.position, config))
         kept = tl.where(keep, p, 0.0)
         dp = tl.where(keep, dp * call.dropout.keep_scale, 0.0)
-    return kept, p * (dp - tl.load(statistics.delta + rows)[None, :]), cap_slope
+    return kept, p * (dp - tl.load(statistics.delta + rows)[None, :]), slope
 
 
 @triton.jit
@@ -261,13 +274,13 @@ def _key_gradients(
                     grad_out, do_tiles, seq, head, queries, call.v_size, config.v_width, config
                 )
                 products = row_products(k, q, config)
-                p, ds, cap_slope = _transposed_gradients(
+                p, ds, slope = _transposed_gradients(
                     products, v, do, call, seq, head, queries, keys, mixed, statistics, config
                 )
                 if results.grad_v:
                     dv = tl.dot(p.to(do.dtype), do, dv, input_precision=config.precision)
                 if results.grad_k:
-                    uncapped = (ds * cap_slope).to(q.dtype)
+                    uncapped = chained(ds, slope, config).to(q.dtype)
                     dk = tl.dot(uncapped, q, dk, input_precision=config.precision)
                 if results.bias_mode == "add_per_key":
                     key_totals += tl.sum(ds, 1)

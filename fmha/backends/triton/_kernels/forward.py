@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fmha.backends._triton_keys import Sequence
+from fmha.backends._triton_keys import Sequence, raise_largest
 from fmha.backends.triton._arguments import KernelProblem, Schedule
 from fmha.backends.triton._kernels.dropout import keep_tile
 from fmha.backends.triton._kernels.masks import INFINITY, apply_masks
@@ -38,6 +38,7 @@ def _attend(
     k_tiles: tl.tensor,
     v_tiles: tl.tensor,
     sinks: tl.tensor,
+    max_scores: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The output of the tile `q`, and its LSE in two parts: the peak, and the rest."""
@@ -46,6 +47,7 @@ def _attend(
     to_base2 = LOG2_E if config.natural else 1.0
     peak = tl.full((config.block_q,), -INFINITY, tl.float32)
     total = tl.full((config.block_q,), 0.0, tl.float32)
+    largest = peak  # Without the sink. The compiler drops it where nothing reads it.
     if sinks is not None:  # A first key, whose value is zero.
         peak = tl.load(sinks, queries.valid & (share.index == 0), -INFINITY) * (LOG2_E / to_base2)
         total += 1.0
@@ -62,7 +64,8 @@ def _attend(
             scores, _ = modified_scores(products, call, seq, head, queries, keys, config)
             scores = apply_masks(scores, call, seq, head, queries, keys, mixed, config)
 
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * to_shift)
+            own_peak = tl.max(scores, 1)
+            new_peak, largest = tl.maximum(peak, own_peak * to_shift), tl.maximum(largest, own_peak)
             shift = tl.where(new_peak == -INFINITY, 0.0, new_peak)
             p = exponential(scores, shift[:, None], call, config)
             decay = tl.exp2((peak - shift) * to_base2)
@@ -75,6 +78,11 @@ def _attend(
             weighted *= decay[:, None]
             weighted = tl.dot(p.to(v.dtype), v, weighted, input_precision=config.precision)
 
+    if max_scores is not None:
+        if config.natural:
+            raise_largest(max_scores, largest, total, queries.valid)
+        else:  # A total that is not a number sends the tile to the fallback, which tells why.
+            raise_largest(max_scores, largest * call.scale, 0.0, queries.valid)
     # A row without keys has a peak of -inf, which is then its LSE, and an output of 0.
     total = tl.where(total == 0.0, 1.0, total)
     factor = 1.0 / total
@@ -93,6 +101,7 @@ def attention_forward(
     lse: tl.tensor,
     rests: tl.tensor,
     sinks: tl.tensor,
+    max_scores: tl.tensor,
     config: tl.constexpr,
     fallback: tl.constexpr,
 ) -> None:
@@ -103,11 +112,13 @@ def attention_forward(
     queries, heads = packed_span(call, seq, head, q0, head_rows(schedule, config), config)
     if sinks is not None:
         sinks += seq.group * call.heads + heads
+    if max_scores is not None:
+        max_scores += lse_offsets(call, seq, heads, queries)
     own, by_row = in_results(seq, share), heads[:, None]
     slots = lse_offsets(call, own, heads, queries)
     q = load_rows(call.q, None, seq, by_row, queries, call.qk_size, config.qk_width, config)
     rows, row_lse, rest = _attend(
-        q, call, seq, head, queries, share, k_tiles, v_tiles, sinks, config
+        q, call, seq, head, queries, share, k_tiles, v_tiles, sinks, max_scores, config
     )
     store_rows(out, own, by_row, queries, call.v_size, rows, config)
     if rests is None:
@@ -125,7 +136,7 @@ def attention_forward(
         if tl.min(is_fine.to(tl.int32)) == 0:
             q = load_rows(call.q, None, seq, by_row, queries, call.qk_size, config.qk_width, config)
             rows, row_lse, rest = _attend(
-                q, call, seq, head, queries, share, k_tiles, v_tiles, sinks, fallback
+                q, call, seq, head, queries, share, k_tiles, v_tiles, sinks, max_scores, fallback
             )
             tl.debug_barrier()
             store_rows(out, own, by_row, queries, call.v_size, rows, config)

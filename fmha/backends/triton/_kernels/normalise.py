@@ -40,7 +40,7 @@ def weights(scores: tl.tensor, peak: tl.tensor, rest: tl.tensor, config: tl.cons
     if not config.repeatable:
         # A score within rounding of a coarse peak is that peak. Not so beside a large bias, whose
         # last bits are all that the scores have left: there, only keep the weight finite.
-        is_coarse = (tl.abs(peak) >= COARSE) & (not config.has_bias)
+        is_coarse = (tl.abs(peak) >= COARSE) & (not config.has_bias and config.function is None)
         below = tl.where(
             below > tl.where(is_coarse, tl.abs(peak) * -_LSE_ROUNDING, 1.0), 0.0, below
         )

@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from fmha.backends._triton_keys import Sequence
+from fmha.backends._triton_keys import Sequence, evaluate
 from fmha.backends.triton._arguments import KernelProblem
 from fmha.backends.triton._kernels.memory import (
     Span,
@@ -81,6 +81,23 @@ def _alibi(
 
 
 @triton.jit
+def evaluate_tile(
+    products: tl.tensor,
+    call: KernelProblem,
+    seq: Sequence,
+    head: tl.tensor,
+    queries: Span,
+    keys: Span,
+    config: tl.constexpr,
+    transposed: tl.constexpr,
+) -> tl.tuple:
+    query = along_queries(queries.position + tl.arange(0, config.block_q), transposed)
+    key = along_keys(keys.position + tl.arange(0, config.block_k), transposed)
+    head += seq.group * call.heads
+    return evaluate(config, call.captures, products, seq, head, query, key)
+
+
+@triton.jit
 def modified_scores(
     products: tl.tensor,
     call: KernelProblem,
@@ -91,18 +108,33 @@ def modified_scores(
     config: tl.constexpr,
     transposed: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, still unscaled unless `config.natural`; and the derivative of the cap."""
-    scores, cap_slope = products, tl.full((), 1.0, tl.float32)
-    if config.natural:
+    """The scores, still unscaled unless `config.natural`; and the slope that `chained` takes."""
+    scores, slope = products, tl.full((), 1.0, tl.float32)
+    if config.function is not None:
+        found = evaluate_tile(products, call, seq, head, queries, keys, config, transposed)
+        scores, slope = found[0], found[1]
+    elif config.natural:
         scores *= call.scale
     if call.softcap is not None:
         squashed = _tanh(scores * (1 / call.softcap))
-        scores, cap_slope = call.softcap * squashed, 1 - squashed * squashed
+        scores, slope = call.softcap * squashed, 1 - squashed * squashed
     if config.has_bias:
-        scores += _load_bias(call.bias, seq, head, queries, keys, transposed)
+        bias = _load_bias(call.bias, seq, head, queries, keys, transposed)
+        scores += bias
+        if config.function is not None:  # It need not be defined where the bias hides a score.
+            scores = tl.where(bias == -math.inf, bias, scores)
     if config.has_alibi:
         scores -= _alibi(call, seq, head, queries.position, keys.position, config, transposed)
-    return scores, cap_slope
+    return scores, slope
+
+
+@triton.jit
+def chained(x: tl.tensor, slope: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """`x` times the slope of the cap or the score function, which may be NaN where `x` is 0."""
+    product = x * slope
+    if config.function is not None and config.function.has_slope:
+        product = tl.where(x == 0, 0.0, product)
+    return product
 
 
 @triton.jit

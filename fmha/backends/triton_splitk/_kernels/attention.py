@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from fmha.backends._triton_keys import KeySource, Sequence, has_bad_page, key_slots, nan_if
+from fmha.backends._triton_keys import (
+    KeySource,
+    Sequence,
+    evaluate,
+    has_bad_page,
+    key_slots,
+    nan_if,
+    raise_largest,
+)
 from fmha.backends.triton_splitk._arguments import Lengths, Operands, Results, Sizes
 from fmha.backends.triton_splitk._kernels.broken import fill_left_rows, leaves_rows
 from fmha.backends.triton_splitk._kernels.cache import (
@@ -118,8 +126,17 @@ def _attend(
         scores *= scale
         if softcap is not None:
             scores = softcap * _tanh(scores / softcap)
+        if config.function is not None:
+            scores = evaluate(
+                config, operands.captures, scores, seq,
+                (seq.group * sizes.heads + head)[:, None], (rows // sizes.heads)[:, None],
+                (positions - seq.k_begin)[None, :],
+            )[0]  # fmt: skip
         if operands.bias is not None:
-            scores += _load_scores(operands.bias, by_score, query, head, seen).to(tl.float32)
+            bias = _load_scores(operands.bias, by_score, query, head, seen).to(tl.float32)
+            scores += bias
+            if config.function is not None:  # It need not be defined where the bias hides a score.
+                seen &= bias != -float("inf")
         if operands.slopes is not None:
             scores -= slopes[:, None] * tl.abs(own_position[:, None] - positions).to(tl.float32)
         scores = tl.where(seen, scores, -float("inf"))
@@ -192,6 +209,10 @@ def attend_to_pieces(
             partial = _attend(
                 operands, source, sizes, scale, softcap, seq, rows, span, bad_keys, config
             )
+            if results.max_scores is not None:
+                site = (seq.batch.to(tl.int64) * groups + group) * heads + rows % heads
+                pointers = results.max_scores + site * queries + seq.q_begin + rows // heads
+                raise_largest(pointers, partial[0], partial[1], rows < seq.q_len * heads)
             if count == 1:
                 finish(results, sizes, seq, rows, partial, config)
             else:
