@@ -46,6 +46,9 @@ typedef struct {
   /* Null if `splits` is 1. Else slots * groups * max_queries * heads * (head_dim + 2) +
    * 2 * sequences words, where slots is sequences * splits, or 2 * workers if `splits` is 0. */
   float* workspace;
+#ifdef FMHA_FUNCTION
+  fmha::function::ScoreFunction function;
+#endif
 } fmha_decode_buffers;
 
 #endif /* FMHA_DECODE_PARAMS_H_ */

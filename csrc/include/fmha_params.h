@@ -98,6 +98,9 @@ typedef struct {
   float* grad_key_bias; /* Of a bias with one value for each key: zeroed and added to, or null. */
   float* row_terms;     /* Written unless null: a RowTerms for each value of `lse`. */
   void* grad_bias;      /* Or null. For csrc/hip, zeroed [batch, groups, heads, queries, keys]. */
+#ifdef FMHA_FUNCTION    /* Only in units with a score function: see csrc/cuda/function. */
+  fmha::function::ScoreFunction function;
+#endif
 } fmha_buffers;
 
 #endif /* FMHA_PARAMS_H_ */

@@ -32,6 +32,7 @@ from fmha._spec.target import (
     parse_target,
     target_of,
 )
+from fmha.backends._native_functions import UNIT_WORD
 from fmha.backends.cutlass import _c_library
 from fmha.dispatch import _registry
 from fmha.native import BuildError, _cache
@@ -44,6 +45,10 @@ _TARGET_WITHOUT_GPU = "sm90"
 # Its kernels repeat the work of others, so they are built only when it is named.
 _FORCED_ONLY = "cutlass_sm80"
 _FROM_RECORD = "only what these records used: JSON files, or folders of them from `run --record`"
+_NO_FUNCTIONS = (
+    "a record does not hold the score function. Run the program once with this FMHA_CACHE_DIR, "
+    "where there is a compiler and a GPU"
+)
 
 
 def _positive(text: str) -> int:
@@ -163,6 +168,9 @@ def _recorded_units(arguments: argparse.Namespace) -> list[Unit]:
         )
     units = []
     for target, names in wanted.items():
+        for name in sorted(x for x in names if UNIT_WORD in str(x)):
+            names.remove(name)
+            print(f"cannot build {name}: {_NO_FUNCTIONS}", file=sys.stderr)
         scope = BuildScope(list(_DTYPES.values()), None, True, True, True)
         every = _native_units(_native_backends(False), False, parse_target(target), scope)
         known = {unit.name: unit for unit in every}

@@ -3,13 +3,14 @@
 import functools
 import operator
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from fmha._ops.draft import Draft, Step
 from fmha._spec.problem import Tensors
+from fmha.backends._native_functions import Arguments
 from fmha.native import _load, _streams
 from fmha.native._compile import Unit
 from fmha.native._structs import field_names, pointer_names, structs
@@ -39,6 +40,7 @@ def launch(
     sources: Mapping[str, Source] = {},
     *,
     stride_unit: int | None = None,
+    function: Arguments | None = None,
 ) -> None:
     """Adds the step. Each pointer is the draft's tensor of its name, or as `sources` say.
 
@@ -55,7 +57,12 @@ def launch(
             name, offset = (source, 0) if isinstance(source, str) else source
             names.append(name)
             offsets.append(offset)
-    pack, gather = struct.Struct(layout).pack, operator.itemgetter(*names)
+    pack: Callable[..., bytes] = struct.Struct(layout).pack
+    if function is not None:
+        names += function.tensors
+        offsets += [0] * len(function.tensors)
+        pack = _packing_with(layout + "P" * len(function.tensors), function.numbers)
+    gather = operator.itemgetter(*names)
     has_offsets, has_counters, fixed = any(offsets), "counters" in names, bytes(params)
     # torch.cuda.current_stream builds an object, which takes longer than the launch.
     current_stream, work_counters = torch._C._cuda_getCurrentRawStream, _streams.work_counters
@@ -72,6 +79,12 @@ def launch(
     draft.then(step)
     if stride_unit is not None:
         draft.for_any_length[step] = lambda axis: _following(step, params, stride_unit, axis)
+
+
+def _packing_with(layout: str, numbers: bytes) -> Callable[..., bytes]:
+    pack = struct.Struct(layout).pack
+    padded = numbers + bytes(-len(numbers) % 8)  # As C pads a struct that has pointers.
+    return lambda *addresses: pack(*addresses) + padded
 
 
 def _following(step: Any, params: Any, unit: int, axis: int) -> Step:

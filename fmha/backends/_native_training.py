@@ -14,7 +14,7 @@ from fmha._spec.extents import Extents
 from fmha._spec.mask import TILE_TENSORS, MaskPart
 from fmha._spec.pages import page_stride
 from fmha._spec.problem import Problem
-from fmha._spec.scores import MODIFIERS, scores_of
+from fmha._spec.scores import scores_of
 from fmha.backends._native_launch import Source, new_params
 
 Tensor = torch.Tensor
@@ -33,14 +33,24 @@ class ScoreKind(enum.IntEnum):
     STAGED_BIAS = 1
     ANY_TERMS = 2
     CAPPED = 3
+    FUNCTION = 4
+    FUNCTION_AND_TERMS = 5
+
+    @property
+    def has_terms(self) -> bool:
+        return self >= ScoreKind.ANY_TERMS and self is not ScoreKind.FUNCTION
 
 
-def score_kind(problem: Problem) -> ScoreKind:
+def score_kind(problem: Problem, has_function: bool = False) -> ScoreKind:
     """The least that a variant must be able to do."""
     bias = problem.mask.bias
+    has_others = problem.alibi_slopes is not None or steps.is_small_row_mask(problem)
+    if has_function:
+        has_terms = has_others or bias is not None
+        return ScoreKind.FUNCTION_AND_TERMS if has_terms else ScoreKind.FUNCTION
     if problem.softcap is not None:
         return ScoreKind.CAPPED
-    if problem.alibi_slopes is not None or steps.is_small_row_mask(problem):
+    if has_others:
         return ScoreKind.ANY_TERMS
     if bias is None:
         return ScoreKind.PLAIN
@@ -109,7 +119,7 @@ def params_of(draft: Draft, multiprocessors: int, p: float | None = None, **fiel
         "out_is_float32": operands["out"].dtype == torch.float32,
         **{name: operands[name].steps[:-1] for name in _BY_ROW if name in operands},
         **{name: _by_head(operands[name]) for name in _BY_HEAD if name in operands},
-        **{name: x for name, x in scores_of(problem).items() if not MODIFIERS[name].is_tensor},
+        **{name: x for name, x in scores_of(problem).items() if isinstance(x, int | float)},
     }
     if (layout := problem.mask.layout) is not None and layout.pages is not None:
         own |= {"page_size": layout.page_size, "table_width": layout.pages.shape[1]}

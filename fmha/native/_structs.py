@@ -20,7 +20,7 @@ _NUMBERS = {
 def structs() -> dict[str, Any]:
     """A `ctypes.Structure` for each, by its C name."""
     text = "".join((source_root() / "include" / header).read_text() for header in _HEADERS)
-    text = re.sub(r"/\*.*?\*/|\bconst\b", "", text, flags=re.DOTALL)
+    text = re.sub(r"/\*.*?\*/|\bconst\b|#ifdef .*?#endif", "", text, flags=re.DOTALL)
     types: dict[str, Any] = dict(_NUMBERS)
     for body, name in re.findall(r"typedef struct {(.*?)} (\w+);", text, re.DOTALL):
         fields = [

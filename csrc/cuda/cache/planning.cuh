@@ -111,11 +111,12 @@ class Planner {
     const int skipped =
         entry.shares ? params_.prefix_keys
                      : min(keys_in_band(params_.problem, sequence).begin, sequence.keys.length);
-    const int first = sequence.keys.start + skipped, length = sequence.keys.length - skipped;
+    sequence.drop_first_keys(skipped);
+    const auto [first, length] = sequence.keys;
     // Keys that lie within one aligned run need no alignment, and could not be cut on both sides.
     const int misaligned = unsigned(first) % params_.tiling.alignment;
     const int lead = misaligned + length > params_.tiling.alignment ? misaligned : 0;
-    sequence.keys = {first - lead, lead + length};
+    sequence.drop_first_keys(-lead);
     entry.readable = {lead, lead + length};
     return entry;
   }

@@ -1,10 +1,11 @@
-// From products to scores: the scale, then softcap, then the bias and ALiBi.
+// From products to scores: the scale, softcap and any score function, then the bias and ALiBi.
 //
 // Positions count within the sequence. Rows are queries or, if kTransposed, keys.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/sequence.cuh"
+#include "cuda/function/unit.cuh"
 
 namespace fmha {
 
@@ -14,7 +15,15 @@ enum ScoreKind {
   kStagedBias,  // Only adds a 16-bit bias, which comes through shared memory.
   kAnyTerms,    // Adds whatever ScoreTerms finds.
   kCapped,      // The same, after softcap.
+  kFunction,    // Only the unit's score function, which includes the scale and any softcap.
+  kFunctionAndTerms,
 };
+
+FMHA_HOST_DEVICE constexpr bool has_terms(ScoreKind kind) {
+  return kind >= kAnyTerms && kind != kFunction;
+}
+
+FMHA_HOST_DEVICE constexpr bool has_function(ScoreKind kind) { return kind >= kFunction; }
 
 // The instruction's error, 2^-11 of the result, is what 16-bit scores would be rounded by.
 template <class Element>
@@ -202,17 +211,21 @@ class Modifiers {
   };
 
   const fmha_problem& problem_;
-  std::conditional_t<kKind >= kAnyTerms, ScoreTerms<Element, kColumns, kTransposed>, NoTerms>
-      terms_;
+  std::conditional_t<has_terms(kKind), ScoreTerms<Element, kColumns, kTransposed>, NoTerms> terms_;
   PackedFragment<kColumns> cap_slopes_;
+  FragmentFunction<kColumns, kTransposed, /*kMayBeEarly=*/true> function_;
+  Fragment<kColumns> products_;  // For the function's derivatives.
 
  public:
   PackedFragment<kColumns> staged_bias;  // For the caller to fill.
 
   // Takes what ScoreTerms does.
-  template <class... Place>
-  FMHA_DEVICE Modifiers(Sequences call, const Place&... place)
-      : problem_(call.problem), terms_(call, place...) {}
+  template <class... Fetched>
+  FMHA_DEVICE Modifiers(Sequences call, const Site& site, int row, int column,
+                        const Fetched&... key_bias)
+      : problem_(call.problem),
+        terms_(call, site, row, column, key_bias...),
+        function_(call, site, row, column) {}
 
   FMHA_DEVICE void apply(Fragment<kColumns>& scores) {
     if constexpr (kKind == kStagedBias) {
@@ -227,12 +240,18 @@ class Modifiers {
         cap_slopes_.words[i] = pack<cutlass::half_t>(1.f - low * low, 1.f - high * high);
       }
       terms_.scale_and_add(scores, problem_.softcap);
+    } else if constexpr (has_function(kKind)) {
+      products_ = scores;
+      function_.apply(scores);
+      if constexpr (has_terms(kKind)) terms_.scale_and_add(scores, 1.f);
     }
   }
 
   // From the gradient of the scores to that of the scaled products, to 16-bit accuracy.
-  FMHA_DEVICE void undo(Fragment<kColumns>& gradients) const {
-    if constexpr (kKind == kCapped) {
+  FMHA_DEVICE void undo(Fragment<kColumns>& gradients) {
+    if constexpr (has_function(kKind)) {
+      function_.undo(products_, gradients, /*adds_shares=*/true);
+    } else if constexpr (kKind == kCapped) {
       FMHA_UNROLL
       for (int i = 0; i < cap_slopes_.kSize; ++i) {
         const float2 slopes = unpack<cutlass::half_t>(cap_slopes_.words[i]);

@@ -21,6 +21,17 @@ struct Sequence {
   // Its lengths are impossible; see fmha/_spec/sequences.py. It sees no key, and its output, LSE
   // and dQ are NaN. Its spans still lie within the tensors.
   bool broken;
+#ifdef FMHA_FUNCTION
+  int dropped_keys;  // A score function counts from the key that was first before any was dropped.
+#endif
+
+  // The diagonal stays where it was. A negative count adds keys, which the caller must hide.
+  FMHA_DEVICE void drop_first_keys(int count) {
+    keys = {keys.start + count, keys.length - count};
+#ifdef FMHA_FUNCTION
+    dropped_keys += count;
+#endif
+  }
 };
 
 // One query head of one sequence.

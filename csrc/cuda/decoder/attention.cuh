@@ -36,12 +36,17 @@ class TeamAttention {
       const int query = p.by_heads.quotient(row), head = p.by_heads.remainder(row);
       load_query(r, reinterpret_cast<const Pair*>(query_row(p, sequence, group, row)),
                  query < sequence.queries.size() ? p.head_dim : 0);
+#ifdef FMHA_FUNCTION
+      function_ = &p.buffers.function, first_key_ = sequence.keys.begin, scale_[r] = 1;
+      function_rows_[r] = {*function_, sequence.index, group * p.heads + head, query};
+#else
       scale_[r] = p.softcap ? __fdividef(p.scale, p.softcap) : p.scale * kLog2E;
+#endif
       if constexpr (!std::is_same_v<Operand, typename C::Element>) scale_[r] *= convert_query(r);
       if constexpr (C::kScaled) scale_[r] *= float8_.factor();
       if (p.buffers.alibi_slopes) {
         const float* slopes = p.buffers.alibi_slopes + sequence.index * p.slope_stride;
-        slope_[r] = slopes[group * p.heads + head] * kLog2E;
+        slope_[r] = slopes[group * p.heads + head] * kToScore;
         own_position_[r] = sequence.keys.end - sequence.queries.size() + query;
       }
       // A row that does not exist is never stored. It copies a mask, so as not to need one.
@@ -61,6 +66,10 @@ class TeamAttention {
     for (int i = 0; i < 8; ++i) {
       if constexpr (C::kScaled) scores[i / 4][i % 4] *= data.scale(key_of(i));
       scores[i / 4][i % 4] = rounded_product(scores[i / 4][i % 4], scale_[i / 2 % 2]);
+#ifdef FMHA_FUNCTION
+      scores[i / 4][i % 4] = function_rows_[i / 2 % 2].score(
+          *function_, position - first_key_ + key_of(i), scores[i / 4][i % 4]);
+#endif
     }
     if (!plain_.contains(position)) modify_and_mask(scores, position);
     follow_maxima(scores);
@@ -195,7 +204,7 @@ class TeamAttention {
   // quantized cache, whose values err far more and whose decoding is bound by arithmetic, keeps an
   // earlier maximum until a score passes it by the headroom.
   FMHA_DEVICE void follow_maxima(const float (&scores)[2][4]) {
-    constexpr float kHeadroom = C::kQuantized ? 2 : 0;
+    constexpr float kHeadroom = C::kQuantized && !kReportsMaxScores ? 2 / kScoreToLog2 : 0;
     float own[2];
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -208,7 +217,7 @@ class TeamAttention {
     FMHA_UNROLL
     for (int r = 0; r < 2; ++r) {
       const float max = fmaxf(weight_[r].max, row_max(own[r]));
-      decay[r] = fast_exp2(weight_[r].max - finite_max(max));
+      decay[r] = weight_of(weight_[r].max - finite_max(max));
       weight_[r] = {max, weight_[r].sum * decay[r]};
       if constexpr (C::kScaled) unit_[r] *= decay[r];
     }
@@ -228,8 +237,8 @@ class TeamAttention {
     for (int i = 0; i < 4; ++i) {
       const int r = i % 2;
       float &first = scores[i / 2][2 * r], &second = scores[i / 2][2 * r + 1];
-      first = fast_exp2(first - finite_max(weight_[r].max));
-      second = fast_exp2(second - finite_max(weight_[r].max));
+      first = weight_of(first - finite_max(weight_[r].max));
+      second = weight_of(second - finite_max(weight_[r].max));
       weight_[r].sum += first + second;
     }
   }
@@ -291,6 +300,11 @@ class TeamAttention {
   int own_position_[2] = {};
   Range visible_[2];  // The second row's begins and ends no earlier than the first's.
   Range plain_{};     // Keys that start at these positions need only the scale.
+#ifdef FMHA_FUNCTION  // It includes the scale and any softcap.
+  const function::ScoreFunction* function_;
+  function::Row<function::ScoreFunction> function_rows_[2];
+  int first_key_;
+#endif
 };
 
 }  // namespace fmha::decoder

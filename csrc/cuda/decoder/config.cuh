@@ -11,6 +11,15 @@ namespace fmha::decoder {
 constexpr int kTeamRows = 16;  // A row is one query and one head of the group; heads vary fastest.
 constexpr int kTeamKeys = 16;
 
+// Scores count in units of log2, but a function's in its own: it may return any float at all.
+#ifdef FMHA_FUNCTION
+constexpr bool kReportsMaxScores = function::ScoreFunction::kReportsMaxScores;
+constexpr float kToScore = 1, kScoreToLog2 = kLog2E, kFromScore = 1;
+#else
+constexpr bool kReportsMaxScores = false;
+constexpr float kToScore = kLog2E, kScoreToLog2 = 1, kFromScore = kLn2;
+#endif
+
 struct Params : fmha_decode_problem {
   fmha_decode_buffers buffers;
   Divisor by_row_blocks, by_groups, by_heads, by_page_size, by_splits, by_workers;

@@ -5,7 +5,7 @@
 
 namespace fmha::decoder {
 
-// Scores are in units of log2. `sum` adds up exp2(score - max), and no score is far above `max`.
+// `sum` adds up `weight_of(score - max)`, and no score is far above `max`.
 struct alignas(8) Weight {
   float max = -kInfinity, sum = 0;
 };
@@ -18,6 +18,8 @@ struct alignas(16) Columns {
 // What to subtract from scores, so that a row that has seen no key gives 0 and not NaN.
 FMHA_DEVICE float finite_max(float max) { return max == -kInfinity ? 0 : max; }
 
+FMHA_DEVICE float weight_of(float shortfall) { return fast_exp2(shortfall * kScoreToLog2); }
+
 // Four columns of one row, not yet divided by the weight's sum.
 struct Partial {
   Weight weight;
@@ -25,7 +27,7 @@ struct Partial {
 
   // The same value, counted from a `max` that is no smaller.
   FMHA_DEVICE void rebase(float max) {
-    const float factor = fast_exp2(weight.max - finite_max(max));
+    const float factor = weight_of(weight.max - finite_max(max));
     weight = {max, weight.sum * factor};
     FMHA_UNROLL
     for (float& value : columns.values) value *= factor;
@@ -77,17 +79,19 @@ class Destination {
     const int64_t item = (token * all_heads + head) * p.head_dim;
     out_ = static_cast<char*>(p.buffers.out) + item * (p.out_is_float32 ? 4 : 2);
     lse_index_ = (at.batch * all_heads + head) * p.queries + query;
-    if (p.buffers.sinks) sink_ = rounded_product(p.buffers.sinks[head], kLog2E);
+    if (p.buffers.sinks) sink_ = rounded_product(p.buffers.sinks[head], kToScore);
   }
 
   FMHA_DEVICE void write(const Params& p, int column, Partial partial) const {
+    if (column == 0) report(p.buffers, partial.weight);
     if (p.buffers.sinks) partial.merge({Partial{{sink_, 1}, {}}});
     const auto [max, sum] = partial.weight;
     const float inverse = sum == 0 ? 0 : __fdividef(1, sum);
     FMHA_UNROLL
     for (float& value : partial.columns.values) value *= inverse;
     store(p, column, partial.columns);
-    if (column == 0 && p.buffers.lse) p.buffers.lse[lse_index_] = (max + log2f(sum)) * kLn2;
+    if (column == 0 && p.buffers.lse)
+      p.buffers.lse[lse_index_] = (max + log2f(sum) * (1 / kScoreToLog2)) * kFromScore;
   }
 
   // The whole row, with 0 and an LSE of -inf, or with NaN.
@@ -97,9 +101,19 @@ class Destination {
       store(p, column, {{value, value, value, value}});
     }
     if (p.buffers.lse) p.buffers.lse[lse_index_] = value - kInfinity;
+    report(p.buffers, {-kInfinity, value});
   }
 
  private:
+  // The search passes over NaN, which shows in the sum. An infinite score makes that NaN too.
+  template <class Buffers>
+  FMHA_DEVICE void report(const Buffers& buffers, Weight weight) const {
+    if constexpr (kReportsMaxScores) {
+      const bool is_nan = weight.sum != weight.sum && weight.max != kInfinity;
+      buffers.function.max_scores[lse_index_] = is_nan ? kNan : weight.max;
+    }
+  }
+
   FMHA_DEVICE void store(const Params& p, int column, const Columns& columns) const {
     const float (&x)[Columns::kCount] = columns.values;
     if (p.out_is_float32) {

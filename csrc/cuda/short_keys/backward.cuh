@@ -57,7 +57,7 @@ class Warp {
         if (sweep > 0 || !is_first) team_.sync();
         if (is_first || sums_queries) team_.fill_slabs(load);
         fetch(strip);
-        find_weights(strip, load);
+        find_weights(strip, load, /*adds_shares=*/!sums_queries);
         if (sums_queries) {
           add_to_query_gradient(sums);
           ++load;
@@ -108,7 +108,7 @@ class Warp {
     team_.sync();
   }
 
-  FMHA_DEVICE void find_weights(const Strip& strip, int load) const {
+  FMHA_DEVICE void find_weights(const Strip& strip, int load, bool adds_shares) const {
     Queries<C>& own = queries(team_.warp);
     const Range seen = team_.seen(strip, load);
     if (lane_index() == 0) own.seen = seen;
@@ -126,7 +126,7 @@ class Warp {
       scores.read_row_terms(own.terms);
       scores.exponentiate();
       scores.differentiate(gradients, dropout_);
-      scores.undo_cap(gradients);
+      scores.undo(gradients, adds_shares);
       store(scores[0], key, 0);
       store(gradients[0], key, kBlockSize);
     }

@@ -56,6 +56,7 @@ class StripAttention {
     if constexpr (C::kStripsOfHeads) {
       write_heads<Element>(call_, strip_, to, output_[0], totals);
     } else {
+      raise_max_scores(call_, strip_.site, strip_.row, to.rows, softmax_);
       write_output<C>(call_, strip_.site, strip_.row, to, /*has_lse=*/true, output_[0], totals);
     }
   }

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
     Sums<ScoreGrid> gradients;
     multiply_rows<C::kValueDim>(gradients, own.grad_out, shared.v, warp);
     scores.differentiate(gradients, dropout);
-    scores.undo_cap(gradients);
+    scores.undo(gradients, /*adds_shares=*/true);
     share(shared.probabilities, scores, warp);
     share(shared.score_grads, gradients, warp);
     __syncthreads();

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(C::kWarps* kWarpSize, C::kResidentBlocks)
   constexpr bool kTwoStages = C::kStages == 2;
   // A bias mostly makes rows peaked, and searches that no branch separates overlap each other.
   // Wider heads have no registers for that.
-  constexpr bool kMayCoast = C::kScores != kStagedBias || C::kKeyDim > 64;
+  constexpr bool kMayCoast = !kReportsMaxScores && (C::kScores != kStagedBias || C::kKeyDim > 64);
 
   const Sequences call = params.call();
   UnownedRows(call, threadIdx.x, kThreads).clear_output<Element>();

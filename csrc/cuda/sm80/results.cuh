@@ -63,6 +63,7 @@ FMHA_DEVICE void write_output(Sequences call, const Site& site, int row, const D
 template <class C, int kColumns, class Softmax>
 FMHA_DEVICE void write_share(Sequences call, const Site& site, int piece, int row, int column,
                              Fragment<kColumns>& output, const Softmax& softmax) {
+  raise_max_scores(call, site, row, column == 0 ? site.sequence.queries.length - row : 0, softmax);
   if (piece == Pieces::kWhole) {
     return write_output<C>(call, site, row, output_destination(call, site, row, column),
                            column == 0, output, softmax.finish(call.problem.scale));

@@ -34,7 +34,7 @@ class WarpScores : public Sums<Grid> {
   const Site& site_;
   int row_;
   int column_;
-  Sums<Grid> cap_slopes_;  // The derivative of softcap.
+  Sums<Grid> kept_;  // For `undo`: the derivative of softcap, or the products under a function.
   RowTerms terms_[kFragments][2];
 
  public:
@@ -195,13 +195,17 @@ class WarpScores : public Sums<Grid> {
     }
   }
 
-  // From there to the gradient of Q K^T, but for the scale, which is left to the end.
-  FMHA_DEVICE void undo_cap(Sums<Grid>& gradients) {
-    if constexpr (C::kScores == kCapped) {
+  // From there to the gradient of Q K^T, but for the scale, which is left to the end. Of all the
+  // times that a kernel visits a score, one `adds_shares` to the gradients of a function's tensors.
+  FMHA_DEVICE void undo(Sums<Grid>& gradients, bool adds_shares) {
+    if constexpr (has_function(C::kScores)) {
+      FMHA_UNROLL
+      for (int f = 0; f < kFragments; ++f) function(f).undo(kept_[f], gradients[f], adds_shares);
+    } else if constexpr (C::kScores == kCapped) {
       FMHA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
         FMHA_UNROLL
-        for (int i = 0; i < kWidth / 2; ++i) gradients[f].values[i] *= cap_slopes_[f].values[i];
+        for (int i = 0; i < kWidth / 2; ++i) gradients[f].values[i] *= kept_[f].values[i];
       }
     }
   }
@@ -218,20 +222,33 @@ class WarpScores : public Sums<Grid> {
     }
   }
 
+  FMHA_DEVICE ScoreTerms<Element, kWidth> terms(int f) const {
+    return {call_, site_, row_ + f * kFragmentRows, column_};
+  }
+
+  FMHA_DEVICE FragmentFunction<kWidth, /*kTransposed=*/false, /*kMayBeEarly=*/false> function(
+      int f) const {
+    return {call_, site_, row_ + f * kFragmentRows, column_};
+  }
+
   FMHA_DEVICE void modify(int f) {
     const fmha_problem& problem = call_.problem;
     if constexpr (C::kScores == kStagedBias) {
       scale_and_add<Element>(fragments[f], problem.scale, bias.fragments[f]);
+    } else if constexpr (has_function(C::kScores)) {
+      kept_[f] = fragments[f];
+      function(f).apply(fragments[f]);
+      if constexpr (has_terms(C::kScores)) terms(f).scale_and_add(fragments[f], 1.f);
     } else if constexpr (kNatural) {
-      const ScoreTerms<Element, kWidth> terms(call_, site_, row_ + f * kFragmentRows, column_);
+      const auto added = terms(f);
       if constexpr (C::kScores == kCapped) {
         squash<Element>(fragments[f], problem);
         FMHA_UNROLL
         for (int i = 0; i < kWidth / 2; ++i) {
-          cap_slopes_[f].values[i] = fmaf(-fragments[f].values[i], fragments[f].values[i], 1.f);
+          kept_[f].values[i] = fmaf(-fragments[f].values[i], fragments[f].values[i], 1.f);
         }
       }
-      terms.scale_and_add(fragments[f], C::kScores == kCapped ? problem.softcap : problem.scale);
+      added.scale_and_add(fragments[f], C::kScores == kCapped ? problem.softcap : problem.scale);
     }
   }
 

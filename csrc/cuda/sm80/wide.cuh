@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
                         {stream.key_chunks, stream.product_chunks}, warp);
       }
       scores.differentiate(gradients, dropout);
-      scores.undo_cap(gradients);
+      scores.undo(gradients, /*adds_shares=*/C::kPass == kKeyGradient && work.slice == 0);
       share(shared.weights, C::kProducts == 2 ? gradients : scores, warp);
     }
     add_weighted(sums, stream, shared, warp);

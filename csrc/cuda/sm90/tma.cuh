@@ -60,7 +60,7 @@ struct TensorView {
 FMHA_DEVICE Sequence without_leading_keys(Sequences call, int index) {
   Sequence sequence = call[index];
   const int hidden = call.ragged() ? keys_in_band(call.problem, sequence).begin : 0;
-  sequence.keys = {sequence.keys.start + hidden, sequence.keys.length - hidden};
+  sequence.drop_first_keys(hidden);
   return sequence;
 }
 

@@ -10,6 +10,7 @@ from fmha._spec.formats import Format, format_of
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends._native_decoder import _plan, _variants
+from fmha.backends._native_functions import function_reasons
 from fmha.backends._split_count import with_splits
 from fmha.backends._split_k import SplitKOp
 from fmha.native import _hip, _load
@@ -21,6 +22,7 @@ class NativeDecoderOp(SplitKOp):
 
     SUPPORTED_DEVICES = frozenset({"cuda"})
     SUPPORTED_MAX_K = max(_variants.HEAD_SIZES)
+    SUPPORTS_SCORE_MOD = SUPPORTS_MAX_SCORES = True
     _MAY_SKIP_LSE = True
     _GPUS: ClassVar[str]
 
@@ -35,7 +37,7 @@ class NativeDecoderOp(SplitKOp):
 
     @classmethod
     def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
-        return [_variants.unit(_plan.variant_of(problem, target), target)]
+        return [_plan.unit_of(problem, target)]
 
     @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
@@ -52,7 +54,7 @@ class NativeDecoderOp(SplitKOp):
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
-        reasons = super().problem_reasons(problem, target)
+        reasons = super().problem_reasons(problem, target) + function_reasons(problem, "forward")
         size, format = problem.q.shape[-1], format_of(problem)
         multiple = 16 if format in (Format.FP8, Format.FLOAT8) else 8
         if size % multiple:

@@ -17,8 +17,10 @@ from fmha.backends import _split_k
 from fmha.backends._division import Rates
 from fmha.backends._native_decoder import _variants
 from fmha.backends._native_decoder._variants import Variant
+from fmha.backends._native_functions import Function, arguments_of, with_function
 from fmha.backends._native_launch import Source, launch, new_params
 from fmha.backends._split_k import Split
+from fmha.native._compile import Unit
 
 _WORD = 4
 _MAX_ROW_STRIDE = 2**31 - 1  # In bytes.
@@ -48,6 +50,11 @@ def copies(problem: Problem) -> tuple[str, ...]:
 
 def variant_of(problem: Problem, target: Target) -> Variant:
     return _variants.choose(problem.q.dtype, format_of(problem), problem.q.shape[-1], target)
+
+
+def unit_of(problem: Problem, target: Target) -> Unit:
+    unit = _variants.unit(variant_of(problem, target), target)
+    return with_function(unit, Function.of(problem, "forward"))
 
 
 def split_of(problem: Problem, target: Target, splits: int | None) -> Split:
@@ -120,5 +127,7 @@ def plan(draft: Draft, target: Target, splits: int | None) -> None:
     # As a cache grows, only the strides of the key and the value are renewed.
     has_row_scales = any(operands[name].steps[1] for name in SCALE_TENSORS if name in operands)
     follows = None if is_quantized(problem.k) or has_row_scales else problem.k.itemsize
-    unit = _variants.unit(variant, target)
-    launch(draft, unit, _variants.SYMBOL, params, pointers, stride_unit=follows)
+    unit, function = unit_of(problem, target), arguments_of(draft, Function.of(problem, "forward"))
+    if function is not None:
+        params.softcap = 0  # The function includes it.
+    launch(draft, unit, _variants.SYMBOL, params, pointers, stride_unit=follows, function=function)

@@ -11,6 +11,7 @@ from fmha._spec.extents import Extents
 from fmha._spec.formats import dtype_name
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem
+from fmha.backends._native_functions import Function, arguments_of, with_function
 from fmha.backends._native_launch import Source, launch
 from fmha.backends._native_training import (
     ScoreKind,
@@ -96,6 +97,7 @@ def unit_for(
     scores: ScoreKind,
     machine: Machine,
     is_short: bool = False,
+    function: Function | None = None,
 ) -> Unit:
     row = tuning_for(dtype, head_size, scores, machine, is_short)
     size = f"k{row.chunk}" if head_size <= row.chunk else "any"
@@ -103,11 +105,8 @@ def unit_for(
     words += ["short"] * is_short + ["dropout"] * dropout
     if isinstance(row, HopperTuning):
         words, machine = [*words, "wgmma"], machine._replace(arch="90a")
-    return unit_of(
-        "-".join(words),
-        machine.arch,
-        [entry_for(dtype, head_size, dropout, scores, machine, is_short)],
-    )
+    entry = entry_for(dtype, head_size, dropout, scores, machine, is_short)
+    return with_function(unit_of("-".join(words), machine.arch, [entry]), function)
 
 
 def units_for(
@@ -118,6 +117,7 @@ def units_for(
     machine: Machine,
     main: ScoreKind,
     is_short: bool,
+    function: Function | None = None,
 ) -> list[Unit]:
     """Those that a call may need. If the `main` kernel stages the bias, it has been aligned."""
     kinds = [scores]
@@ -125,7 +125,9 @@ def units_for(
         kinds = [ScoreKind.ANY_TERMS]
     elif scores is ScoreKind.STAGED_BIAS and main is not scores:
         kinds.append(ScoreKind.ANY_TERMS)
-    return [unit_for(dtype, head_size, dropout, kind, machine, is_short) for kind in kinds]
+    return [
+        unit_for(dtype, head_size, dropout, kind, machine, is_short, function) for kind in kinds
+    ]
 
 
 class Reduction(NamedTuple):
@@ -162,7 +164,9 @@ def workspace_bytes(problem: Problem, machine: Machine, is_short: bool = False) 
     """Beyond the gradient itself. With splits the gradient is small, so this has a fixed bound."""
     size, bias = max(problem.q.shape[-1], problem.v.shape[-1]), problem.mask.bias
     assert bias is not None
-    row = tuning_for(problem.q.dtype, size, score_kind(problem), machine, is_short)
+    row = tuning_for(
+        problem.q.dtype, size, score_kind(problem, problem.score_mod is not None), machine, is_short
+    )
     _, splits, accumulates = divide(problem, row, machine)
     return 4 * bias.numel() * (splits + 1 if splits > 1 else accumulates)
 
@@ -172,7 +176,9 @@ def plan(draft: Draft, problem: Problem, machine: Machine, is_short: bool = Fals
 
     `problem` has the bias that the gradient is shaped as, and the draft the one that is read.
     """
-    bias, read, scores = problem.mask.bias, draft.examples["bias"], score_kind(problem)
+    bias, read = problem.mask.bias, draft.examples["bias"]
+    function = Function.of(problem, "backward")
+    scores = score_kind(problem, function is not None)
     assert bias is not None
     dtype, size = problem.q.dtype, max(problem.q.shape[-1], problem.v.shape[-1])
     if scores is ScoreKind.STAGED_BIAS and (dtype == torch.float32 or must_copy_bias(read, scores)):
@@ -196,8 +202,8 @@ def plan(draft: Draft, problem: Problem, machine: Machine, is_short: bool = Fals
         accumulate_grad_bias=accumulates,
         **bound_limits(Extents.of(problem)),
     )
-    unit = unit_for(dtype, size, problem.p > 0, scores, machine, is_short)
-    launch(draft, unit, symbol(), params, pointers)
+    unit = unit_for(dtype, size, problem.p > 0, scores, machine, is_short, function)
+    launch(draft, unit, symbol(), params, pointers, function=arguments_of(draft, function))
     if writes_gradient:
         draft.finish_as("dbias", bias.dtype)
     else:

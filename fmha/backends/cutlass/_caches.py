@@ -25,6 +25,10 @@ def shared_prefix(problem: Problem) -> int:
     if layout is None or layout.pages is None or not has_agenda(problem):
         return 0
     is_alike = problem.alibi_slopes is None and (band is None or band.left is None)
+    if (function := problem.score_mod) is not None:
+        is_alike &= not any(x.op in ("batch", "query", "key") for x in function.expression.nodes)
+    # That pass also visits the rows between those that share the prefix, and would raise theirs.
+    is_alike &= problem.max_scores is None
     return min(layout.shared_prefix, layout.max_k) * is_alike
 
 

@@ -99,7 +99,7 @@ def fastest(
 ) -> Choice | None:
     choices = [
         Choice(estimate, family, variant)
-        for family, variant in able(families, Needs.of(problem), machine, direction)
+        for family, variant in able(families, Needs.of(problem, direction), machine, direction)
         if (estimate := getattr(family, direction).estimate(problem, variant, machine))
     ]
     return min(choices, key=lambda x: x.estimate.microseconds / x.family.head_start, default=None)

@@ -9,6 +9,7 @@ from fmha._spec.cost import Card
 from fmha._spec.mask import MaskSpec
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
+from fmha.backends._native_functions import Function
 from fmha.backends._native_training import ScoreKind, score_kind
 from fmha.backends.cutlass import _caches
 
@@ -57,17 +58,19 @@ class Needs(NamedTuple):
     page_size: int = 0
     has_countable_places: bool = True
     has_mask_tensors: bool = False
+    function: Function | None = None
 
     @staticmethod
-    def of(problem: Problem) -> "Needs":
+    def of(problem: Problem, direction: str = "forward") -> "Needs":
         q, mask = problem.q, problem.mask
         sizes = q.shape[-1], problem.v.shape[-1]
         sparse = mask.dense is not None or mask.tiles is not None or mask.ranges is not None
         flags = sparse, problem.scale > 0, hides_leading_keys(mask)
         page_size = 0 if mask.layout is None else mask.layout.page_size
         cache = _caches.has_agenda(problem), page_size, _caches.has_countable_places(problem)
-        rest = *flags, *cache, not mask.is_positional
-        return Needs(q.dtype, sizes, problem.p > 0, score_kind(problem), *rest)
+        function = Function.of(problem, direction)
+        rest = *flags, *cache, not mask.is_positional, function
+        return Needs(q.dtype, sizes, problem.p > 0, score_kind(problem, bool(function)), *rest)
 
 
 def hides_leading_keys(mask: MaskSpec) -> bool:

@@ -12,6 +12,7 @@ from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
+from fmha.backends._native_functions import finish_gradient, function_reasons, gradient_bytes
 from fmha.backends._native_training import MAX_LENGTH, ScoreKind, copies, must_copy_bias
 from fmha.backends._split_count import split_count_faults, with_splits
 from fmha.backends.cutlass import _agenda, _bias_grad, _caches, _families
@@ -58,6 +59,7 @@ class _NativeOp(GeneralOp):
     CUDA_MINIMUM_COMPUTE_CAPABILITY = min(OLDEST_NVCC)
     CUDA_MAXIMUM_COMPUTE_CAPABILITY = max(OLDEST_NVCC)
     SUPPORTS_ATTN_BIAS_GRAD = True
+    SUPPORTS_SCORE_MOD = True
     FUSES_SINKS = True
 
     _FAMILIES: ClassVar[tuple[Family, ...]] = (SHORT_KEYS, HOPPER, HOPPER_WIDE, MMA_SYNC)
@@ -86,7 +88,8 @@ class _NativeOp(GeneralOp):
         if cls._DIRECTION == "forward":
             return [variant.forward_unit()]
         kind = needs.dtype, max(needs.sizes), needs.dropout, needs.scores, machine
-        more = _bias_grad.units_for(*kind, variant.scores, family is SHORT_KEYS) if bias else []
+        is_short = family is SHORT_KEYS
+        more = _bias_grad.units_for(*kind, variant.scores, is_short, needs.function) if bias else []
         return [variant.backward_unit(deterministic), *more]
 
     @classmethod
@@ -98,7 +101,8 @@ class _NativeOp(GeneralOp):
     def _units_for(cls, problem: Problem, target: Target) -> list[Unit]:
         """A program that is built for from a record may meet other lengths later."""
         options = problem.deterministic, problem.mask.needs_gradient
-        return cls._units_at_any_length(Needs.of(problem), cls._machine(target), *options)
+        needs = Needs.of(problem, cls._DIRECTION)
+        return cls._units_at_any_length(needs, cls._machine(target), *options)
 
     @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
@@ -107,7 +111,8 @@ class _NativeOp(GeneralOp):
         # The kind of scores, whether a mask may be sparse, and whether the keys are a cache.
         masks = [(ScoreKind.PLAIN, False, False), (ScoreKind.PLAIN, False, True)]
         if selection.masks:
-            masks += [(ScoreKind.STAGED_BIAS, False, False), *((x, True, False) for x in ScoreKind)]
+            masks += [(ScoreKind.STAGED_BIAS, False, False)]
+            masks += [(x, True, False) for x in ScoreKind if x < ScoreKind.FUNCTION]
             masks += [(ScoreKind.ANY_TERMS, False, True), (ScoreKind.CAPPED, False, True)]
         every = itertools.product(
             selection.dtypes,
@@ -137,10 +142,12 @@ class _NativeOp(GeneralOp):
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
         reasons = size_reasons(Extents.of(problem), _HEAD_MULTIPLE)
+        if refusals := function_reasons(problem, cls._DIRECTION):
+            return reasons + refusals
         is_here = not target.hypothetical and not cls.unavailable_reasons(target)
         if is_here and (choice := cls._choice(problem, target)):
             options = cls._machine(target), problem.deterministic, problem.mask.needs_gradient
-            units = cls._units(choice.family, Needs.of(problem), *options)
+            units = cls._units(choice.family, Needs.of(problem, cls._DIRECTION), *options)
             reasons += [reason for unit in units for reason in _load.unit_reasons(unit)]
         return reasons
 
@@ -151,6 +158,8 @@ class _NativeOp(GeneralOp):
         more, workspace_bytes = getattr(family, cls._DIRECTION).resources(problem, variant, machine)
         if bias is not None and must_copy_bias(bias, variant.scores):
             more += ("attn_bias (its rows are not aligned runs; broadcast axes are not copied)",)
+        if cls._DIRECTION == "backward":
+            workspace_bytes += gradient_bytes(problem)
         return Resources(copies(problem) + more, workspace_bytes)
 
 
@@ -159,7 +168,7 @@ class FwOp(_NativeOp, AttentionFwOpBase):
 
     NAME = "cutlassF"
     SUPPORTED_MASK_PARTS = frozenset(MaskPart)
-    SUPPORTS_PAGE_AXIS = True
+    SUPPORTS_PAGE_AXIS = SUPPORTS_MAX_SCORES = True
     # The most pieces of every sequence in a cache. With None, the cuts follow the whole batch.
     SPLIT_K: ClassVar[int | None] = None
     _TAKES_ANY_KEY_LENGTH = _MAY_SKIP_LSE = True
@@ -189,6 +198,7 @@ class FwOp(_NativeOp, AttentionFwOpBase):
     def _plan(cls, draft: Draft, needs_gradient: bool) -> None:
         problem, target = draft.problem, draft.target
         may_follow = needs_gradient and problem.mask.parts <= BwOp.SUPPORTED_MASK_PARTS
+        may_follow = may_follow and not function_reasons(problem, "backward")
         if may_follow and (later := cls._choice(problem, target, "backward")):
             _load.build_in_background(later.variant.backward_unit(problem.deterministic))
         _, family, variant = cls._choice(problem, target)
@@ -214,3 +224,4 @@ class BwOp(_NativeOp, AttentionBwOpBase):
     def _plan(cls, draft: Draft) -> None:
         _, family, variant = cls._choice(draft.problem, draft.target)
         family.backward.plan(draft, variant, cls._machine(draft.target))
+        finish_gradient(draft)

@@ -89,6 +89,10 @@ inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline int64_t __float2ll_rz(float x) {
+  return fabsf(x) < 0x1p63f ? int64_t(x) : x > 0 ? INT64_MAX : INT64_MIN;
+}
 inline float __int_as_float(int x) { return warps_on_cpu::bits_as<float>(x); }
 inline int __float_as_int(float x) { return warps_on_cpu::bits_as<int>(x); }
 inline float __uint_as_float(uint32_t x) { return warps_on_cpu::bits_as<float>(x); }
@@ -97,6 +101,8 @@ inline uint32_t atomicAdd(uint32_t* sum, uint32_t x) { return (*sum += x) - x; }
 inline uint32_t atomicInc(uint32_t* count, uint32_t last) {
   return std::exchange(*count, *count >= last ? 0 : *count + 1);
 }
+inline void atomicMax(int* most, int x) { *most = max(*most, x); }
+inline void atomicMin(unsigned* least, unsigned x) { *least = min(*least, x); }
 inline void atomicAdd(float* sum, float x) { *sum += x; }
 inline void atomicAdd(float2* sum, float2 x) { *sum = {sum->x + x.x, sum->y + x.y}; }
 inline void atomicAdd(float4* sum, float4 x) {

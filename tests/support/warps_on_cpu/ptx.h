@@ -144,6 +144,10 @@ inline void st_shared_v2_f32(uint32_t at, float low, float high) {
 
 inline void rsqrt_approx_ftz_f32(float& result, float x) { result = 1 / sqrtf(x); }
 inline void ex2_approx_ftz_f32(float& result, float x) { result = x < -126 ? 0 : exp2f(x); }
+inline void rcp_approx_ftz_f32(float& result, float x) { result = 1 / x; }
+inline void cvt_f32_f16(float& result, uint16_t bits) { result = from_half(bits); }
+inline void min_NaN_f32(float& a, float b) { a = a < b || a != a ? a : b; }
+inline void max_NaN_f32(float& a, float b) { a = a > b || a != a ? a : b; }
 inline void tanh_approx_f32(float& result, float x) { result = tanhf(x); }
 inline void prefetch_global_L2(const void*) {}
 

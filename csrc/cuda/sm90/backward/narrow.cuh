@@ -185,7 +185,7 @@ class NarrowConsumer {
     if constexpr (!kStraight) await<0>(ds);
     score_gradients<C::kDropout, /*kTransposed=*/true>(p, ds, delta, at_.dropout, at_.dv_scale(),
                                                        at_.position(first_key(), query));
-    if constexpr (C::kScores >= kAnyTerms) add_key_bias_gradient(ds);
+    if constexpr (has_terms(C::kScores)) add_key_bias_gradient(ds);
     modifiers.undo(ds);
     Operands operands{narrow<Element>(p), narrow<Element>(ds)};
     pin(operands.p);

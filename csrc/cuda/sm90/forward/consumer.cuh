@@ -16,7 +16,8 @@ template <class C>
 class Consumer {
   using Element = typename C::Element;
   using Scores = Fragment<C::kTileKeys>;
-  using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain>;
+  using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain,
+                                /*kMayCoast=*/!kReportsMaxScores>;
   // A search runs under P V, where there are registers for that.
   static constexpr bool kSearchesEarly = !C::kDropout;
 
@@ -224,7 +225,7 @@ class Consumer {
   }
 
   FMHA_DEVICE void fetch(Step step) {
-    if constexpr (C::kScores >= kAnyTerms)
+    if constexpr (has_terms(C::kScores))
       key_bias_ = {params_.call(), site(), first_row(), step.key()};
     mask_words_ = C::kSparse && step.partial()
                       ? sparse().template fetch<C::kTileKeys>(first_row(), step.key())

@@ -29,6 +29,7 @@ FMHA_DEVICE void write_output(const Params<C>& params, Shared<C>& shared, const 
 
   const Site site = seat.site(problem, work);
   const int row = work.rows.begin + seat.row;
+  raise_max_scores(params.call(), site, row, rows, softmax);
   const bool is_piece = FMHA_RARELY(warp_uniform(work.piece) != Pieces::kWhole);
   if (is_piece) {
     Pieces{params.call()}.store_totals(site, work.piece, row, rows, softmax);

@@ -76,7 +76,8 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, Pairing pair
   params.is_latent = is_latent(call);
   params.pairing = pairing;
   // Plain scores are masked and compared before they are scaled.
-  params.modifies = problem.softcap != 0 || buffers.alibi_slopes || problem.scale <= 0;
+  params.modifies =
+      kUnitHasFunction || problem.softcap != 0 || buffers.alibi_slopes || problem.scale <= 0;
   params.unit = params.modifies ? 1.f : problem.scale;
   FMHA_TRY(params.q.encode(TensorView::of_queries(call, buffers.q, problem.q, problem.key_dim),
                            std::max(problem.packed_heads >> (pairing == kByRows), 1)));

@@ -34,11 +34,17 @@ class LaneRows {
     hide(scores, keep_columns<C::kTileKeys>(from_key(seen(0)), from_key(seen(1))), -kInfinity);
   }
 
-  // The scale, then softcap, then ALiBi, as in modifiers.cuh.
+  // The scale, softcap and any function, then ALiBi, as in modifiers.cuh.
   FMHA_DEVICE void modify(Scores& scores, int key) const {
     const fmha_problem& problem = params_.problem;
+#ifdef FMHA_FUNCTION
+    apply_function(scores, key);
+    if (params_.buffers.alibi_slopes == nullptr) return;
+    const float factor = 1.f;
+#else
     if (problem.softcap != 0) squash<Element>(scores, problem);
     const float factor = problem.softcap != 0 ? problem.softcap : problem.scale;
+#endif
     const Sequence& sequence = work_.site.sequence;
     const float* const slopes = params_.buffers.alibi_slopes;
     FMHA_UNROLL
@@ -67,6 +73,9 @@ class LaneRows {
                      {fmaf(own.x, params_.unit, __logf(own.y))}};
     totals.complete(call, site(r));
     if (exists(r) && lane_index() % 4 < 2 && (!params_.merges() || params_.rank() == 0)) {
+#ifdef FMHA_FUNCTION
+      if constexpr (kReportsMaxScores) function::raise_max_score(call, site(r), query(r), own);
+#endif
       if (is_piece) {
         Pieces{call}.store_total(site(r), work_.piece, query(r), own);
       } else if (call.buffers.lse) {
@@ -102,6 +111,23 @@ class LaneRows {
   }
 
  private:
+#ifdef FMHA_FUNCTION
+  FMHA_DEVICE void apply_function(Scores& scores, int key) const {
+    const auto& function = params_.buffers.function;
+    const Sequence& sequence = work_.site.sequence;
+    const int first = sequence.dropped_keys + key + lane_column();
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const function::Row row(function, sequence.index, site(r).flat_head(params_.problem),
+                              query(r));
+      FMHA_UNROLL
+      for (int i = 0; i < scores.kPerRow; ++i) {
+        scores.at(r, i) = row.score(function, first + i / 2 * 8 + i % 2, scores.at(r, i));
+      }
+    }
+  }
+#endif
+
   FMHA_DEVICE Row row(int r) const { return Row::of(index_ + 8 * r, params_.dealing.tile_rows); }
   FMHA_DEVICE int query(int r) const { return work_.rows.begin + row(r).query; }
   FMHA_DEVICE int head(int r) const { return work_.site.head + row(r).head; }

@@ -7,6 +7,7 @@ from fmha._spec.cost import Estimate
 from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import bound_limits, params_of, prepare_inputs, sources
 from fmha.backends.cutlass import _bias_grad
@@ -37,7 +38,8 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         draft.allocate("row_terms", (*draft.operands["lse"].shape, _ROW_TERMS), torch.float32)
         fields |= bound_limits(Extents.of(problem))
     params = params_of(draft, machine.multiprocessors, accumulate_dkv=accumulates, **fields)
-    launch(draft, variant.backward_unit(), symbol(teams.entry), params, sources(draft))
+    unit, function = variant.backward_unit(), arguments_of(draft, variant.function)
+    launch(draft, unit, symbol(teams.entry), params, sources(draft), function=function)
     draft.finish_as("dk", dtype)
     draft.finish_as("dv", dtype)
     if draft.needs_bias_grad:

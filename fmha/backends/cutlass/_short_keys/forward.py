@@ -4,6 +4,7 @@ from fmha._ops.draft import Draft
 from fmha._spec.cost import Estimate
 from fmha._spec.extents import Extents, longest_alike
 from fmha._spec.problem import Problem, Resources
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import params_of, prepare_inputs, sources
 from fmha.backends.cutlass._machine import Machine
@@ -25,7 +26,8 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
     # A cache that outgrows the teams deserves a new plan.
     follows = 1 if longest_alike(keys) <= teams.keys else None
     unit, entry = variant.forward_unit(), symbol(teams.entry)
-    launch(draft, unit, entry, params, sources(draft), stride_unit=follows)
+    function = arguments_of(draft, variant.function)
+    launch(draft, unit, entry, params, sources(draft), stride_unit=follows, function=function)
 
 
 def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._spec.formats import dtype_name
+from fmha.backends._native_functions import Function, with_function
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass._machine import ELEMENTS, Machine, Needs
 from fmha.native._compile import Unit
@@ -50,6 +51,7 @@ class Variant(NamedTuple):
     dropout: bool
     scores: ScoreKind
     sparse: bool
+    function: Function | None = None
 
     def tuning(self, is_backward: bool) -> Tuning:
         row = (BACKWARD if is_backward else FORWARD)[self.size]
@@ -77,9 +79,8 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
         return None
     # Plain scores are masked and compared before they are scaled.
     scores = needs.scores or (ScoreKind.PLAIN if needs.has_positive_scale else ScoreKind.ANY_TERMS)
-    return Variant(
-        machine.arch, needs.dtype, size, needs.dropout, scores, needs.sparse or bool(scores)
-    )
+    sparse = needs.sparse or bool(scores)
+    return Variant(machine.arch, needs.dtype, size, needs.dropout, scores, sparse, needs.function)
 
 
 @functools.cache
@@ -102,4 +103,5 @@ def _unit(variant: Variant, is_backward: bool) -> Unit:
         entries.append(Entry(header, function, ELEMENTS[variant.dtype], constants))
     words = [UNIT_PREFIX, direction, dtype_name(variant.dtype), f"k{variant.size}"]
     words += [variant.scores.name.lower() if variant.scores else "sparse"] * variant.sparse
-    return unit_of("-".join(words + ["dropout"] * variant.dropout), variant.arch, entries)
+    name = "-".join(words + ["dropout"] * variant.dropout)
+    return with_function(unit_of(name, variant.arch, entries), variant.function)

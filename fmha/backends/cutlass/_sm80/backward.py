@@ -12,6 +12,7 @@ from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha.backends._division import Rates, estimate_of
+from fmha.backends._native_functions import arguments_of, extra_columns
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import bound_limits, params_of, prepare_inputs, sources
 from fmha.backends.cutlass import _bias_grad
@@ -96,8 +97,9 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         **bound_limits(Extents.of(problem)) if is_bounded else {},
     )
     unit = variant.backward_unit(problem.deterministic)
+    function = arguments_of(draft, variant.function)
     for index in range(len(variant.backward_entries(problem.deterministic))):
-        launch(draft, unit, symbol(index), params, sources(draft))
+        launch(draft, unit, symbol(index), params, sources(draft), function=function)
     draft.release("workspace")
     for name in "dq", "dk", "dv":
         draft.finish_as(name, dtype)
@@ -116,6 +118,7 @@ def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
         Walk.of(call, queries, keys, owns_keys=True),
         Traffic.of(call, problem.q.itemsize),
     )
+    columns += extra_columns(variant.function)
     pace = _RATES.pace(card, (queries, keys), columns, cost.dtype_speed(problem))
     pace = pace._replace(step=pace.step * call.heads)
     streamed = (5 * traffic.q + 2 * traffic.out) * call.seeing_share + 2 * traffic.kv

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._spec.formats import dtype_name
+from fmha.backends._native_functions import Function, with_function
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass._machine import ELEMENTS, SMALL, Machine, Needs
 from fmha.backends.cutlass._sm80 import tuning
@@ -28,6 +29,7 @@ class Variant(NamedTuple):
     scores: ScoreKind
     sparse: bool
     cache: bool = False  # The forward follows an agenda.
+    function: Function | None = None
 
     @staticmethod
     @functools.cache
@@ -60,7 +62,7 @@ class Variant(NamedTuple):
         row = self.forward_tuning
         if isinstance(row, WideTuning):
             return [self._entry(row, "wide", "run_pass<{}, fmha::sm80::wide::kOutput>")]
-        if self.scores is ScoreKind.STAGED_BIAS:  # Its pieces take those registers.
+        if self.scores is ScoreKind.STAGED_BIAS or self.function:  # They take those registers.
             row = row._replace(holds_queries=False)
         flags = {"cache": self.cache, "sparse": self.sparse and not self.cache}
         return [self._entry(row, "forward", "run<{}>", **flags)]
@@ -126,7 +128,7 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
     scores = needs.scores or (ScoreKind.PLAIN if needs.has_positive_scale else ScoreKind.ANY_TERMS)
     variant = Variant.serving(
         machine, needs.dtype, needs.sizes, needs.dropout, scores, needs.sparse
-    )
+    )._replace(function=needs.function)
     if isinstance(variant.forward_tuning, WideTuning):
         return None if needs.page_size or machine.forced_splits else variant
     return variant._replace(cache=needs.cache)
@@ -149,4 +151,4 @@ def _unit(variant: Variant, direction: str, deterministic: bool) -> Unit:
     words += ["cache"] * variant.cache
     is_forward = direction == "forward"
     entries = variant.forward_entries() if is_forward else variant.backward_entries(deterministic)
-    return unit_of("-".join(words), variant.machine.arch, entries)
+    return with_function(unit_of("-".join(words), variant.machine.arch, entries), variant.function)

@@ -20,6 +20,7 @@ from fmha.backends._division import (
     piece_rows,
     shares_sparse_mask,
 )
+from fmha.backends._native_functions import arguments_of, extra_columns
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import (
     ScoreKind,
@@ -50,7 +51,7 @@ def divide(problem: Problem, variant: Variant, machine: Machine) -> tuple[Divisi
 
 def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
     scale, processors = draft.problem.scale, machine.multiprocessors
-    if scale <= 0:
+    if _moves_sign(draft.problem, variant):
         # The kernel takes the maximum before it scales. Moving the sign into q is exact.
         draft.prepare("q", torch.neg if scale else lambda q: q * 0)
     prepare_inputs(draft, variant.scores)
@@ -68,11 +69,12 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         fields = {"packed_heads": packed_heads, "key_splits": splits, "piece_rows": rows}
         pointers["counters"], drain = "counters", drain * splits
     params = params_of(draft, processors, scale=abs(scale) or 1.0, drain_tiles=drain, **fields)
-    launch(draft, variant.forward_unit(), symbol(row), params, pointers, stride_unit=1)
+    unit, function = variant.forward_unit(), arguments_of(draft, variant.function)
+    launch(draft, unit, symbol(row), params, pointers, stride_unit=1, function=function)
 
 
 def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
-    copies = ("query (the scale is not positive)",) * (problem.scale <= 0)
+    copies = ("query (the scale is not positive)",) * _moves_sign(problem, variant)
     if variant.cache:
         agenda = _agenda.of(problem, machine, _tilings(problem, variant, machine))
         return Resources(copies, agenda.workspace_bytes)
@@ -98,10 +100,15 @@ def has_neighbouring_heads(problem: Problem) -> bool:
     return head > 0 and group % head == 0
 
 
+def _moves_sign(problem: Problem, variant: Variant) -> bool:
+    return problem.scale <= 0 and variant.function is None
+
+
 def _pace(problem: Problem, variant: Variant, row: ForwardTuning, machine: Machine) -> Pace:
     card, columns = machine.card, variant.key_dim + variant.value_dim
     rates = _LONG_CODE_RATES if row.tile_keys >= _LONG_CODE_KEYS else _RATES
-    pace = rates.pace(card, (row.tile_queries, row.tile_keys), columns, card.newest / row.cost)
+    work = columns + extra_columns(variant.function)
+    pace = rates.pace(card, (row.tile_queries, row.tile_keys), work, card.newest / row.cost)
     return pace._replace(step=max(pace.step, copy_time(problem, row.tile_keys, columns)))
 
 

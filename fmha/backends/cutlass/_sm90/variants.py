@@ -1,21 +1,23 @@
 """The compiled variants: which one serves a call, and the source that instantiates it."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from fmha._spec.formats import dtype_name
+from fmha.backends._native_functions import Costs, Function, costs_of, with_function
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass._machine import WGMMA_ELEMENTS, Machine, Needs
-from fmha.backends.cutlass._sm90 import tuning
+from fmha.backends.cutlass._sm90 import functions, tuning
 from fmha.backends.cutlass._sm90.tuning import BackwardTuning, ForwardTuning
 from fmha.native._compile import Unit
 from fmha.native._source import Entry, unit_of
 
 UNIT_PREFIX = "cutlass-sm90"
 MAX_HEAD = 256
+_T = TypeVar("_T")
 
 
 class Variant(NamedTuple):
@@ -28,6 +30,7 @@ class Variant(NamedTuple):
     scores: ScoreKind
     sparse: bool  # Can skip tiles under a dense mask or key ranges.
     cache: bool = False  # The forward follows an agenda.
+    function: Function | None = None
 
     @staticmethod
     @functools.cache
@@ -43,16 +46,18 @@ class Variant(NamedTuple):
         sizes = (
             tuning.BACKWARD_WITH_SPARE_REGISTERS if dropout or scores or sparse else tuning.BACKWARD
         )
-        if scores is ScoreKind.CAPPED:
+        if scores >= ScoreKind.CAPPED:
             sizes = tuning.BACKWARD_WITH_SOFTCAP
         dims = min(dims for dims in sizes if dims[0] >= key_dim and dims[1] >= value_dim)
         if scores is ScoreKind.STAGED_BIAS and dims not in tuning.FORWARD_WITH_STAGED_BIAS:
             scores = ScoreKind.ANY_TERMS
         # Next to other terms, being ready for a sparse mask costs little, and halves the variants.
-        return Variant(dtype, *dims, dropout, scores, sparse or scores >= ScoreKind.ANY_TERMS)
+        return Variant(dtype, *dims, dropout, scores, sparse or scores.has_terms)
 
     @property
     def forward_tunings(self) -> Sequence[ForwardTuning]:
+        if self.function is not None:
+            return (self._for_function(functions.forward)[0],)
         table = tuning.FORWARD_OVER_A_CACHE if self.cache else tuning.FORWARD
         if self.scores is ScoreKind.STAGED_BIAS:
             table = tuning.FORWARD_WITH_STAGED_BIAS
@@ -64,6 +69,8 @@ class Variant(NamedTuple):
 
     @property
     def backward_tuning(self) -> BackwardTuning:
+        if self.function is not None:
+            return self._for_function(functions.backward)[0]
         table = tuning.BACKWARD
         if self.scores is ScoreKind.STAGED_BIAS:
             table = tuning.BACKWARD_WITH_STAGED_BIAS
@@ -77,11 +84,18 @@ class Variant(NamedTuple):
 
     def forward_unit(self) -> Unit:
         own = self._replace(sparse=self.sparse and not self.cache)
-        return _unit(own, "forward", tuple(self.forward_tunings))
+        is_early = self.function is not None and self._for_function(functions.forward)[1]
+        return _unit(own, "forward", tuple(self.forward_tunings), is_early)
 
     def backward_unit(self, deterministic: bool = False) -> Unit:
         """One kernel serves both modes."""
-        return _unit(self._replace(cache=False), "backward", (self.backward_tuning,))
+        is_early = self.function is not None and self._for_function(functions.backward)[1]
+        return _unit(self._replace(cache=False), "backward", (self.backward_tuning,), is_early)
+
+    def _for_function(self, choose: Callable[[Costs, tuple[int, int], bool], _T]) -> _T:
+        assert self.function is not None
+        sizes, is_crowded = (self.key_dim, self.value_dim), self.sparse or self.dropout
+        return choose(costs_of(self.function.program), sizes, is_crowded)
 
 
 def variant_for(needs: Needs, machine: Machine) -> Variant | None:
@@ -94,12 +108,15 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
     has_narrow_rows = any((size + 31) // 32 % 2 for size in (variant.key_dim, variant.value_dim))
     if not needs.has_countable_places or (needs.page_size % 2 and has_narrow_rows):
         return None
-    return variant._replace(cache=needs.cache)
+    return variant._replace(cache=needs.cache, function=needs.function)
 
 
 @functools.cache
 def _unit(
-    variant: Variant, direction: str, tunings: Sequence[ForwardTuning | BackwardTuning]
+    variant: Variant,
+    direction: str,
+    tunings: Sequence[ForwardTuning | BackwardTuning],
+    is_early: bool,
 ) -> Unit:
     header, function = f"sm90/{direction}/kernel.cuh", f"sm90::{direction}::run<{{}}>"
     entries = []
@@ -113,9 +130,9 @@ def _unit(
     name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
     name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
     name += "-sparse" * variant.sparse + "-dropout" * variant.dropout + "-cache" * variant.cache
-    unit = unit_of(name, "90a", entries)
+    unit = with_function(unit_of(name, "90a", entries), variant.function, is_early)
     # This loop would spill the addresses of a bias; see csrc/cuda/common/base.cuh.
     is_tall = direction == "backward" and tunings[0].tile_queries > tuning.WARPGROUP_ROWS
-    if is_tall and variant.scores >= ScoreKind.ANY_TERMS:
+    if is_tall and variant.scores.has_terms:
         return unit._replace(source="#define FMHA_FORGETS_LANE_INDEX\n" + unit.source)
     return unit

@@ -19,6 +19,7 @@ from fmha.backends._division import (
     piece_bytes,
     piece_rows,
 )
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import params_of, prepare_inputs
 from fmha.backends.cutlass import _agenda
@@ -67,8 +68,9 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         if problem.mask.layout or _works(problem, tiling) * division.splits > tiling.workers:
             pointers["counters"] = "counters"
     params = params_of(draft, processors, drain_tiles=drain * tiling.workers, **fields)
+    unit, function = variant.forward_unit(), arguments_of(draft, variant.function)
     launch(
-        draft, variant.forward_unit(), symbol(int(tiling.entry)), params, pointers, stride_unit=1
+        draft, unit, symbol(int(tiling.entry)), params, pointers, stride_unit=1, function=function
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fmha._spec.formats import dtype_name
+from fmha.backends._native_functions import Function, with_function
 from fmha.backends._native_training import ScoreKind
 from fmha.backends.cutlass._machine import WGMMA_ELEMENTS, Machine, Needs
 from fmha.backends.cutlass._sm90.variants import MAX_HEAD, UNIT_PREFIX
@@ -31,6 +32,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     key_dim: int
     cache: bool
+    function: Function | None = None
 
     @property
     def scores(self) -> ScoreKind:
@@ -47,7 +49,7 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
         return None
     is_plain = not (needs.dropout or needs.has_mask_tensors) and needs.has_countable_places
     fits = machine.has_wgmma and needs.dtype in WGMMA_ELEMENTS and is_plain
-    return Variant(needs.dtype, size, needs.cache) if fits else None
+    return Variant(needs.dtype, size, needs.cache, needs.function) if fits else None
 
 
 @functools.cache
@@ -60,4 +62,4 @@ def _unit(variant: Variant) -> Unit:
         for pairing in Pairing
         if not (variant.cache and pairing is Pairing.BY_KEYS)
     ]
-    return unit_of(name + "-cache" * variant.cache, "90a", entries)
+    return with_function(unit_of(name + "-cache" * variant.cache, "90a", entries), variant.function)
