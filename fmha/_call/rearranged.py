@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmha._call import autocast
+from fmha._call.describe import MAX_SCORES
 from fmha._call.moves import Order, moved
 from fmha._call.repeats import may_train
 from fmha._call.sharded import is_sharded
@@ -29,7 +30,7 @@ Tensor = torch.Tensor
 MAY_REARRANGE = frozenset((MaskedBias, NeighborhoodMask))
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _NO_BAND = Band(None, None, False)
-_BLIND_TO_POSITIONS = ("softcap", "sinks", "_max_scores")
+_BLIND_TO_POSITIONS = ("softcap", "sinks")
 # In multiply-adds of Q K^T. An H100 attends to this many in about a millisecond, which hides the
 # host's time for the moves; bricks are known to save their time, so they need less.
 _LEAST_WORK_TO_COMPACT, _LEAST_WORK_SAVED_BY_BRICKS = 2**37, 2**34
@@ -72,7 +73,7 @@ def rearranged(
     if not (_bricks_pay if is_grid else _is_long)(query, key, attn_bias):
         return None
     # Dropout is drawn by position too.
-    allowed = (*_BLIND_TO_POSITIONS, "precision") if is_grid else _BLIND_TO_POSITIONS
+    allowed = *_BLIND_TO_POSITIONS, "precision" if is_grid else MAX_SCORES
     given = [name for name, x in (keywords or {}).items() if x is not None]
     if not isinstance(p, (int, float)) or p != 0 or any(name not in allowed for name in given):
         return None

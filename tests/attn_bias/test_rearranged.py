@@ -94,6 +94,10 @@ def test_what_sees_positions_keeps_the_raster_order(moves):
             found.append(attend(*inputs, each, **options, op="portable"))
         torch.testing.assert_close(*found)
     check(DEFAULT, *qkv(1, 144, 144), ab.MaskedBias(mask, randn(144, 144).requires_grad_()))
+    largest = [
+        fmha.attention_with_max_scores(*inputs, x, by_query=True) for x in (mask, mask.to_dense())
+    ]
+    torch.testing.assert_close(*largest)
     assert not moves
 
 

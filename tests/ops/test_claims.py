@@ -26,35 +26,35 @@ _LENGTHS = [(1, 1), (1, 700), (700, 1), (63, 65), (128, 128), (191, 192)]
 
 # By op, the cases claimed among the masks, the options, the sizes and the lengths below.
 CLAIMED = {
-    "cutlassF": (24, 29, 81, 12),
-    "cutlass_sm80F": (24, 29, 81, 12),
+    "cutlassF": (25, 29, 81, 12),
+    "cutlass_sm80F": (25, 29, 81, 12),
     "cutlass_fp8F": (0, 0, 0, 0),
     "ckF": (16, 15, 48, 12),
     "cudnnF": (2, 3, 36, 7),
-    "tritonF": (24, 30, 90, 12),
+    "tritonF": (25, 30, 90, 12),
     "flashF": (14, 12, 36, 12),
     "efficientF": (3, 4, 81, 12),
     "decoderF": (20, 24, 36, 12),
     "triton_splitKF": (22, 24, 66, 12),
     "ck_splitKF": (20, 24, 36, 12),
     "ck_decoderF": (20, 24, 36, 12),
-    "portableF": (24, 30, 132, 12),
-    "referenceF": (24, 30, 132, 12),
-    "cutlassB": (20, 25, 81, 12),
-    "cutlass_sm80B": (20, 25, 81, 12),
+    "portableF": (25, 30, 132, 12),
+    "referenceF": (25, 30, 132, 12),
+    "cutlassB": (21, 25, 81, 12),
+    "cutlass_sm80B": (21, 25, 81, 12),
     "ckB": (14, 12, 48, 12),
     "cudnnB": (2, 3, 36, 5),
-    "tritonB": (24, 30, 90, 12),
+    "tritonB": (25, 30, 90, 12),
     "flashB": (8, 6, 36, 12),
     "efficientB": (3, 4, 81, 12),
-    "portableB": (24, 30, 132, 12),
-    "referenceB": (24, 30, 132, 12),
+    "portableB": (25, 30, 132, 12),
+    "referenceB": (25, 30, 132, 12),
 }
 
 
 # The same for the ops with FP8 products, which claim none of those: on float8 inputs, and with a
 # precision.
-CLAIMED_IN_FP8 = {"cutlass_fp8F": ((22, 24, 48, 12), (12, 12, 24, 12))}
+CLAIMED_IN_FP8 = {"cutlass_fp8F": ((23, 24, 48, 12), (13, 12, 24, 12))}
 
 
 def _inputs(queries=128, keys=128, bias=None, dtype=torch.float16, heads=(2,), sizes=(64, 64)):

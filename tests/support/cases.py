@@ -287,6 +287,9 @@ MASKS = {
     "LowerTriangularMaskWithTensorBias": _with_tensor,
     "MaskedBias": _masked_bias,
     "TileMask": lambda: Masked(ab.TileMask.from_dense(patchwork(M, N)), 2, M, N),
+    "NeighborhoodMask": lambda: Masked(
+        ab.NeighborhoodMask(sized((17, 23), (7, 10)), (3, 4), device=DEVICE), 2, M, M
+    ),
     "KeyRangeMask": lambda: Masked(scattered_ranges(2, M, 2, keys=N), 2, M, N),
     **_by_class(_batched, [ab.LowerTriangularMask, ab.LowerTriangularFromBottomRightMask]),
     **_by_class(_batched, [ab.LowerTriangularFromBottomRightLocalAttentionMask], WINDOW),

@@ -16,6 +16,7 @@ from fmha._merge.parts import Part
 from fmha._spec.addressing import Operand
 from fmha._spec.target import parse_target
 from fmha._tiles import launch as tiles
+from fmha._tiles import rows
 from fmha.native._triton import compile_launch
 
 
@@ -29,7 +30,10 @@ def streaming_launches():
         Part(torch.zeros(1, 8, 1, 2, 128, dtype=dtype), torch.zeros(1, 1, 2, 8), ((0, 4), (4, 8)))
         for dtype in (torch.float32, torch.bfloat16, torch.float32)
     ]
+    k = Operand.of("k", torch.zeros(1, 8, 2, 2, 128).bfloat16())
+    index = Operand.of("index", torch.zeros(1, 2, 1, 8).int())
     return [
+        *rows.plan_take(k, k, index, heads=(1, 1))[1],
         merge.plan("merge_forward", parts, 2, True)[0],
         merge.plan("merge_backward", parts + parts[1:], 2, True)[0],
         tiles.plan_classify(mask(16, 16))[1],
@@ -55,7 +59,8 @@ def append_launches():
 def other_launches():
     start = Operand.of("start", torch.zeros(4, 2, dtype=torch.int32))
     return [
-        *(tiles.plan_classify(mask(rows, 5))[1] for rows in (1, 5)),
+        *(tiles.plan_classify(mask(queries, 5))[1] for queries in (1, 5)),
+        rows.plan_compact(mask(1, 2, 1, 8), 8, -8, 0)[1],
         *tiles.plan_summarize(start, start, 4)[1],
         *append_launches(),
     ]

@@ -56,7 +56,7 @@ def plan(draft: Draft, machine: Machine) -> None:
     variant, processors = variant_for(draft.problem), machine.multiprocessors
     given = [name for name in "qkv" if is_float8(draft.examples[name])]
     draft.make_readable(*given, vector=VECTOR_BYTES)
-    steps.classify(draft)
+    steps.classify(draft, reads_pool=True)
     steps.summarize(draft)
     if "q" not in given:
         _quantize.plan(draft)
