@@ -83,10 +83,10 @@ class FmhaAttention(torch.autograd.Function):
         tensors["grad_out"] = torch.zeros_like(tensors["out"]) if grad_out is None else grad_out
         if grad_lse is not None:
             tensors["grad_lse"] = grad_lse
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(grad_out, grad_lse)
         request = ctx.request
-        if request.precision is not None:
+        if request.precision is not None or (
+            forward_ad._current_level >= 0 and _has_tangents(ctx, grad_out, grad_lse)
+        ):
             return _gradients_by_operator(ctx, tensors)
         if ctx.repeats and repeats.sums_suffice(ctx):
             request = request._replace(per_head=False)
@@ -95,8 +95,7 @@ class FmhaAttention(torch.autograd.Function):
         if is_direct and (plan := plans.known_backward(ctx.plan, request, tensors)):
             return _gradients(ctx, request, tensors, plan)
 
-        op = request.chosen[1]
-        is_differentiated = records_graph and op and op._DIFFERENTIABLE
+        is_differentiated = records_graph and ctx.plan.may_differentiate
         if has_modes or is_differentiated or not are_plain(tensors.values()):
             if ctx.context is None:
                 return _gradients_by_operator(ctx, tensors)
@@ -167,6 +166,9 @@ def _gradients_by_operator(ctx: Any, tensors: Tensors) -> tuple[Tensor | None, .
     request, standard = in_standard_form(ctx.request, tensors)
     request = request._replace(forward=request.chosen[0])
     standard.pop("max_scores", None)
+    # A second derivative flows through the LSE, which costs each forward time to show.
+    if _is_grad_enabled() and not ctx.plan.shows_lse and request.precision is None:
+        standard["out"], standard["lse"] = derivatives.with_graph(request, standard)
     request, standard = derivatives.without_float8(request, standard)
     results = derivatives.input_gradients(ctx, request, standard)
     if axes := ctx.request.axes:
@@ -176,9 +178,11 @@ def _gradients_by_operator(ctx: Any, tensors: Tensors) -> tuple[Tensor | None, .
     return derivatives.by_argument(ctx, request, results, standard)
 
 
-def _refuse_tangents(*grads: Tensor | None) -> None:
-    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in grads):
-        refuse_forward_mode()
+def _has_tangents(ctx: Any, *grads: Tensor | None) -> bool:
+    found = any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in grads)
+    if found and ctx.context is not None:
+        refuse_forward_mode(f"for the backward of {ctx.plan.op.NAME}", "Force no op.")
+    return found
 
 
 # Function.apply spends microseconds on function transforms, which never come this way.

@@ -41,7 +41,8 @@ def _formula(operator: operators.Operator, by_key: int, by_value: int) -> Callab
 
 def _register(flop_counter: Any) -> None:
     forwards = (operators.attention, 1, 1), (operators.attention_and_max, 1, 1)
-    for operator, *products in *forwards, (operators.attention_backward, 3, 2):
+    derivatives = (operators.attention_and_tangents, 3, 3), (operators.attention_backward, 3, 2)
+    for operator, *products in *forwards, *derivatives:
         packet = getattr(torch.ops.fmha, operator.name)
         flop_counter.register_flop_formula(packet, get_raw=True)(_formula(operator, *products))
 

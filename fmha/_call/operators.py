@@ -15,10 +15,10 @@ from fmha._call.schema import SCHEMA, from_arguments, to_arguments
 from fmha._spec import float8
 from fmha._spec.formats import lse_dtype, output_dtype_of, output_size
 from fmha._spec.functions import ScoreFunction
-from fmha._spec.geometry import cache_rows
+from fmha._spec.geometry import cache_rows, is_expanded
 from fmha._spec.mask import MaskSpec
 from fmha._spec.memory import are_plain, resolved
-from fmha._spec.problem import BackwardInputs, Tensors
+from fmha._spec.problem import DIRECTIONS, BackwardInputs, Tensors
 from fmha._spec.request import Request
 from fmha._spec.scores import MODIFIERS
 from fmha._spec.sequences import check_sequences
@@ -27,9 +27,7 @@ from fmha.dispatch._selection import Selection
 
 Tensor = torch.Tensor
 _Body = Callable[[Request, Tensors], Sequence[Tensor]]
-# The gradients that arrived for the backward's results.
-DIRECTIONS = ("along_q", "along_k", "along_v", "along_bias", "along_captured")
-GRADIENTS = ("dq", "dk", "dv", "dbias", "dcaptured")  # Those results.
+GRADIENTS = ("dq", "dk", "dv", "dbias", "dcaptured")  # The backward's results.
 # What the double backward returns a gradient for.
 TWICE_DIFFERENTIATED = (*RESULT_TENSORS, "q", "k", "v", "bias", "captured")
 # The names that an error uses for a tensor.
@@ -51,7 +49,7 @@ class Operator(NamedTuple):
 
 def _define(operator: Operator, results: int, body: _Body, shapes: _Body) -> Operator:
     name, leading = operator
-    optional = ("grad_lse", "along_bias", "along_captured")
+    optional = ("grad_lse", *DIRECTIONS)
     ahead = "".join(f"Tensor{'?' * (x in optional)} {x}, " for x in leading)
     schema = f"{name}({ahead}{SCHEMA}) -> ({', '.join(['Tensor'] * results)})"
     library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -114,6 +112,24 @@ def _forward_and_max_shapes(request: Request, tensors: Tensors) -> tuple[Tensor,
     return out, lse, torch.empty_like(lse)
 
 
+def _forward_and_tangents(request: Request, tensors: Tensors) -> tuple[Tensor, ...]:
+    """The output, the LSE, and then their tangents."""
+    for name in "k", "v":  # Repeats of one head count as one only if they move alike.
+        along: Any = tensors.get(f"along_{name}", tensors[name])
+        if is_expanded(tensors[name]) and not is_expanded(along):
+            tensors[name] = tensors[name].contiguous()
+    results = plans.run(request, tensors)[1]
+    dtype = output_dtype_of(tensors["q"].dtype, request.output_dtype, request.is_partial)
+    out, lse = results["out"].to(dtype), results["lse"]
+    if "out_rate" not in results:  # Some size is 0.
+        return out, lse, torch.zeros_like(out), torch.zeros_like(lse)
+    return out, lse, results["out_rate"].view_as(out).to(dtype), results["lse_rate"].view_as(lse)
+
+
+def _forward_and_tangents_shapes(request: Request, tensors: Tensors) -> tuple[Tensor, ...]:
+    return *_forward_shapes(request, tensors), *_forward_shapes(request, tensors)
+
+
 def function_of(request: Request, tensors: Tensors) -> ScoreFunction:
     return ScoreFunction.of(dict(request.numbers)["score_mod"], tensors, request.trained)
 
@@ -145,9 +161,10 @@ def _double_backward(request: Request, tensors: Tensors) -> list[Tensor]:
     knowing of them.
     """
     lowering, question = examine(request, tensors, None)
-    op, geometry = Selection(question, request).insist().backward, lowering.geometry
-    if op is None or op._style.has_apply or not op._DIFFERENTIABLE:
-        second_order.refuse()
+    selection, geometry = Selection(question, request), lowering.geometry
+    if (op := selection.differentiable_backward()) is None:
+        asked = (x for x in selection.candidates if x.op._DIRECTION == "backward")
+        second_order.refuse("".join(f"\n  {x.op.NAME}: {'; '.join(x.reasons)}" for x in asked))
     results = _double_backward_shapes(request, tensors)
     if geometry.is_empty:
         return [x.zero_() for x in results]
@@ -181,6 +198,12 @@ def _double_backward_shapes(request: Request, tensors: Tensors) -> list[Tensor]:
 attention = _define(Operator("attention", ()), 2, _forward, _forward_shapes)
 attention_and_max = _define(
     Operator("attention_and_max", ()), 3, _forward_and_max, _forward_and_max_shapes
+)
+attention_and_tangents = _define(
+    Operator("attention_and_tangents", DIRECTIONS),
+    4,
+    _forward_and_tangents,
+    _forward_and_tangents_shapes,
 )
 attention_backward = _define(
     Operator("attention_backward", RESULT_TENSORS), len(GRADIENTS), _backward, _backward_shapes

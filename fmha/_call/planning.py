@@ -21,7 +21,7 @@ from fmha._spec.float8 import ALL_SCALES, SCALE_TENSORS
 from fmha._spec.formats import lse_dtype
 from fmha._spec.geometry import Heads
 from fmha._spec.mask import MaskPart, Tiles
-from fmha._spec.problem import BackwardInputs, Problem, Tensors
+from fmha._spec.problem import DIRECTIONS, BackwardInputs, Problem, Tensors
 from fmha._spec.request import HEADS_FIRST, Request
 from fmha._spec.sinks import add_sinks
 from fmha._spec.target import Target, on_device
@@ -50,6 +50,7 @@ class Plan:
     saved: tuple[str, ...]  # Those, the output and the LSE.
     saves_more: bool  # Autograd must keep something else, too or instead.
     shows_lse: bool  # The LSE is in the graph: it is wanted, or a derivative flows through it.
+    may_differentiate: bool  # No backward op without second derivatives is forced.
     # The steps for a cache of about this length, whatever the exact one. Most plans have none.
     steps_for_any_length: list[Step] | None = None
     latest: Any = None  # For such steps, the cache's key for the last length.
@@ -59,6 +60,12 @@ class Plan:
 
 def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
     lowering, question = examine(request, tensors, origin)
+    tensors, first_steps = tensors.copy(), []
+    if directions := [name for name in DIRECTIONS if name in tensors]:
+        first_steps.append(lower_directions := _lowering_directions(lowering, directions))
+        lower_directions(tensors)
+        along = {name: tensors[name] for name in directions}
+        question = question._replace(problem=question.problem._replace(**along))
     selection = Selection(question, request)
     decision = selection.insist()
     ops = decision.forward, decision.backward
@@ -80,7 +87,7 @@ def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
     is_differentiable = decision.backward is not None and decision.backward._DIFFERENTIABLE
     is_replaced = "dense" in tensors or any(x.is_inference() for x in tensors.values())
     plan = Plan(
-        steps=[],
+        steps=first_steps,
         request=request,
         op=op,
         decision=decision,
@@ -94,14 +101,23 @@ def new_plan(request: Request, tensors: Tensors, origin: Origin) -> Plan:
         saved=(*tensors, "out", "lse"),
         saves_more=is_replaced or request.p > 0 or sums_repeats or reads_inputs,
         shows_lse=request.wants_lse or is_differentiable or "sinks" in tensors,
+        may_differentiate=is_differentiable or not selection.is_forced("backward"),
     )
     add_steps = _add_backward_steps if request.is_backward else _add_forward_steps
     try:
         with torch.no_grad(), torch._C._DisableAutocast(), on_device(device):
-            add_steps(plan, lowering, question, tensors.copy())
+            add_steps(plan, lowering, question, tensors)
     except BuildError as error:
         plan.steps = [_raising(error)]  # So that one handler meets failures early and late.
     return plan
+
+
+def _lowering_directions(lowering: Lowering, names: list[str]) -> Step:
+    def step(tensors: Tensors) -> None:
+        for name in names:
+            tensors[name] = lowering.lowered(name.removeprefix("along_"), tensors[name])
+
+    return step
 
 
 def _raising(error: BuildError) -> Step:
@@ -147,7 +163,9 @@ def _add_forward_steps(
     if not op.SUPPORTS_FLOAT8_QUERY:
         steps.widen(draft, plan.decision._widened, question.problem.scale_block)
     draft.wanted_out_strides = presenter.wanted_out_strides()
-    if op._has_plan and not geometry.is_empty:
+    if problem.directions and not geometry.is_empty:
+        op._plan_tangents(draft)
+    elif op._has_plan and not geometry.is_empty:
         op._plan(draft, request.needs_gradient)
     else:
         steps.run_forward(op, draft, request.needs_gradient)

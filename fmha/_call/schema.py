@@ -112,6 +112,7 @@ def from_arguments(
     numbers: list[tuple[str, Any]] = [] if softcap is None else [("softcap", softcap)]
     if "score_mod" in constants:
         numbers.append(("score_mod", Expression.from_text(constants["score_mod"])))
+    is_backward = "grad_out" in leading
     request = Request(
         *(p, scale, output_dtype, is_partial, *ops, overrides),
         numbers=tuple(numbers),
@@ -121,13 +122,13 @@ def from_arguments(
         needs_gradient=needs_gradient,
         needs_bias_grad=needs_bias_grad,
         # A backward that names its forward may follow an eager one, whose dropout no graph carried.
-        is_traced=not (leading and forward),
+        is_traced=not (is_backward and forward),
         scale_block=int(constants["scale_block"]) if "scale_block" in constants else None,
         precision=constants.get("precision"),
         wants_lse="lse" not in constants,
-        is_backward=bool(leading),
-        chosen=(ops[0] if leading else None, None),
-        per_head=bool(leading),
+        is_backward=is_backward,
+        chosen=(ops[0] if is_backward else None, None),
+        per_head=is_backward,
     )
     return request, tensors
 

@@ -8,18 +8,19 @@ import torch
 _Tensors = Sequence[torch.Tensor | None]
 
 
-def refuse(*_: object) -> NoReturn:
+def refuse(reasons: str = "") -> NoReturn:
     raise NotImplementedError(
         "Second derivatives are not supported by the backward op of this attention call. The "
-        'portable and reference backends have them: pass op="portable", or run the forward inside '
-        'fmha.force("portable"). In context parallelism, they also need strategy="ulysses".'
+        'portable and reference backends have them: force no op, or pass op="portable". In context '
+        f'parallelism, they also need strategy="ulysses".{reasons}'
     )
 
 
 def refuse_third(*_: object) -> NoReturn:
     raise NotImplementedError(
         "Third derivatives of fmha's attention are not supported. Write attention with matmul and "
-        "softmax where you need them. In place of torch.autograd.functional.hvp, use vhp."
+        "softmax where you need them. In place of torch.autograd.functional.hvp, use vhp, or "
+        "torch.func.jvp of torch.func.grad."
     )
 
 

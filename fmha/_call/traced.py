@@ -8,7 +8,7 @@ import math
 import torch
 from torch.autograd import forward_ad
 
-from fmha._call import chunks, derivatives, repeats, sharded
+from fmha._call import chunks, derivatives, rates, repeats, sharded
 from fmha._call.schema import as_number_tensor
 from fmha._spec import float8, validation
 from fmha._spec.dropout import draw_seed
@@ -88,9 +88,10 @@ def _attend_by_shard(
 
 def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
     """Checks what can be known while tracing, and gives the call as the operators take it."""
-    # Dynamo then falls back to eager mode, which refuses only where a tangent does arrive.
-    if torch.compiler.is_compiling() and forward_ad._current_level >= 0:
-        validation.refuse_forward_mode()
+    # The operator could not tell such a graph's dual tensors. Dynamo falls back to eager mode.
+    has_tangents = forward_ad._current_level >= 0
+    if has_tangents and torch.compiler.is_compiling() and not rates.count_jvps():
+        validation.refuse_forward_mode("in a compiled dual_level")
     query, key, value = tensors["q"], tensors["k"], tensors["v"]
     page_size = request.layout.page_size if request.layout else 0
     validation.check_tensors(query, key, value, page_size)
@@ -112,5 +113,6 @@ def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
                 tensors[name] = float8.broadcastable(tensors[name], tensors[name[0]].shape)
     for name, x in scores.items():
         if MODIFIERS[name].by_sequence:  # The operator takes [sequences or 1, heads].
-            tensors[name] = MODIFIERS[name].lower(x.detach(), math.prod(query.shape[2:-1]))
+            x = x if has_tangents else x.detach()  # A tangent is to be refused, not lost.
+            tensors[name] = MODIFIERS[name].lower(x, math.prod(query.shape[2:-1]))
     return request._replace(p=p, scale=scale, numbers=tuple(numbers.items())), tensors

@@ -19,8 +19,16 @@ from fmha._ops.draft import Draft
 from fmha._ops.xformers import adapter
 from fmha._ops.xformers.inputs import Context, Gradients, Inputs
 from fmha._ops.xformers.protocol import Style, XFormersOp
+from fmha._spec.formats import output_size
 from fmha._spec.mask import MaskPart
-from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, SecondGradients
+from fmha._spec.problem import (
+    BackwardInputs,
+    Problem,
+    ProblemGradients,
+    ResultsAndRates,
+    SecondGradients,
+    Tensors,
+)
 from fmha._spec.target import target_of
 from fmha.attn_bias._masked import without_pools
 
@@ -104,6 +112,7 @@ class GeneralOp(AttentionOpBase):
 
 class AttentionFwOpBase(AttentionOpBase):
     _DIRECTION = "forward"
+    _HAS_TANGENTS: ClassVar[bool] = False  # It implements `_push_forward` or `_plan_tangents`.
     _MAY_SKIP_LSE: ClassVar[bool] = False  # It reads Problem.wants_lse.
     # Its reasons for a few queries do not depend on the exact number of keys, so one plan may serve
     # a growing cache. A subclass does not inherit this promise.
@@ -134,9 +143,41 @@ class AttentionFwOpBase(AttentionOpBase):
         steps.run_forward(cls, draft, needs_gradient)
 
     @classmethod
+    def _tangent_reasons(cls, problem: Problem) -> list[str]:
+        """Further obstacles in forward mode. A subclass that computes otherwise has no tangents."""
+        is_own = cls._HAS_TANGENTS and cls._reads_pool() and not cls._style.has_apply
+        return [] if is_own else ["has no forward mode (jvp)"]
+
+    @classmethod
+    def _push_forward(cls, problem: Problem, direction: Problem) -> ResultsAndRates:
+        """`direction` holds the tangents in place of their tensors, as for `_differentiate`."""
+        raise NotImplementedError
+
+    @classmethod
+    def _plan_tangents(cls, draft: Draft) -> None:
+        """Adds the steps that leave `ResultsAndRates` under the names of their fields."""
+        rebuild = steps.problem_at_run_time(draft)
+
+        def step(tensors: Tensors) -> None:
+            problem = rebuild(tensors)[0]
+            tensors.update(cls._push_forward(problem, _direction_of(problem))._asdict())
+
+        draft.then(step)
+
+    @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[torch.Tensor, Context | None]:
         """The output and, with `needs_gradient`, what the backward needs. Records no graph."""
         return adapter.forward_by_run(cls, cls._readable(inp), needs_gradient)
+
+
+def _direction_of(problem: Problem) -> Problem:
+    q, k, v, function = *problem[:3], problem.score_mod
+    shapes = q.shape, (*k.shape[:3], q.shape[-1]), (*v.shape[:3], output_size(q, v))
+    given = zip((problem.along_q, problem.along_k, problem.along_v), shapes, strict=True)
+    q, k, v = (problem.q.new_zeros(()).expand(shape) if x is None else x for x, shape in given)
+    mask = problem.mask._replace(bias=problem.along_bias)
+    function = function and function._replace(dcaptured=problem.along_captured)
+    return Problem(q, k, v, mask, *problem[4:9], score_mod=function)
 
 
 class AttentionBwOpBase(AttentionOpBase):

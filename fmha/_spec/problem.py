@@ -9,6 +9,8 @@ from fmha._spec.mask import MaskSpec
 
 # The tensors of a call by name: its arguments and, as a plan runs, buffers and results too.
 Tensors = dict[str, Any]
+# Tangents of the inputs; or, which comes to the same, the gradients of their gradients.
+DIRECTIONS = ("along_q", "along_k", "along_v", "along_bias", "along_captured")
 
 
 class Problem(NamedTuple):
@@ -53,6 +55,17 @@ class Problem(NamedTuple):
     # [B, G, H, M], contiguous, in the LSE's dtype and full of -inf. A forward raises each entry to
     # the largest score that its query sees, after all modifiers but sinks.
     max_scores: torch.Tensor | None = None
+    # In forward mode, the tangents that are not zero. Each is shaped as its tensor, and the last
+    # as the "dcaptured" of `score_mod`. There are then no sinks.
+    along_q: torch.Tensor | None = None
+    along_k: torch.Tensor | None = None
+    along_v: torch.Tensor | None = None
+    along_bias: torch.Tensor | None = None
+    along_captured: torch.Tensor | None = None
+
+    @property
+    def directions(self) -> list[str]:
+        return [name for name in DIRECTIONS if getattr(self, name) is not None]
 
     def tensors(self) -> Tensors:
         own = {name: x for name, x in self._asdict().items() if isinstance(x, torch.Tensor)}
@@ -109,6 +122,15 @@ class SecondGradients(NamedTuple):
     grad_out: torch.Tensor  # [B, M, G, H, Kv]
     lse: torch.Tensor  # [B, G, H, M]
     delta: torch.Tensor  # [B, G, H, M]
+
+
+class ResultsAndRates(NamedTuple):
+    """A forward's results, each followed by its tangent, of its shape and dtype. All contiguous."""
+
+    out: torch.Tensor
+    out_rate: torch.Tensor
+    lse: torch.Tensor
+    lse_rate: torch.Tensor
 
 
 class Resources(NamedTuple):

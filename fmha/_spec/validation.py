@@ -127,10 +127,9 @@ def check_output_dtype(output_dtype: object) -> None:
         raise ValueError(f"output_dtype must be a floating-point dtype, not {output_dtype!r}.")
 
 
-def refuse_forward_mode() -> NoReturn:
+def refuse_forward_mode(where: str = "for this call", fix: str = "Use torch.func.jvp.") -> NoReturn:
     raise NotImplementedError(
-        "Forward-mode derivatives (jvp, jacfwd, hessian) of fmha's attention are not supported. "
-        "Use reverse mode: vjp, jacrev, and jacrev(jacrev(f)) for a Hessian."
+        f"Forward-mode derivatives of fmha's attention are not supported {where}. {fix}"
     )
 
 

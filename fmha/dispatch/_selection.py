@@ -86,6 +86,8 @@ class Selection:
         forward = backward = None
         if self._request.is_backward:
             forward, backward = self._after_the_forward()
+        elif question.problem.directions:
+            forward = self._with_tangents()
         elif (forward := self.choose("forward", self._unpaired)) and trains:
             backward = self.choose("backward", lambda op: _pairing_reasons(forward, op, question))
         summary, (_, problem, target, *_) = CallSummary.of(question), question
@@ -128,13 +130,36 @@ class Selection:
                 raise self.refusal("backward")
         return decision
 
-    def _after_the_forward(self) -> tuple[FwOpType | None, BwOpType | None]:
+    def _with_tangents(self) -> FwOpType | None:
+        """The backward, and the same call without tangents, must drop the same weights."""
+        problem, usual = self.question.problem, None
+        if problem.p:
+            usual = self.choose("forward", self._unpaired)
+            self.candidates.clear()
+
+        def more_reasons(op: Any) -> list[str]:
+            reasons = op._tangent_reasons(problem)
+            if usual and usual._dropout_generator() != op._dropout_generator():
+                reasons.append(f"cannot repeat the dropout of {usual.NAME}")
+            return reasons
+
+        return self.choose("forward", more_reasons)
+
+    def differentiable_backward(self) -> BwOpType | None:
+        """For second derivatives. It need not be the op that ran the backward."""
+        return self._after_the_forward(is_differentiated=True)[1]
+
+    def _after_the_forward(
+        self, is_differentiated: bool = False
+    ) -> tuple[FwOpType | None, BwOpType | None]:
         request, question = self._request, self.question
         forward, earlier = request.chosen
         if request.p and forward is None and earlier is None:
             forward = self.choose("forward", self._unpaired)  # A compiled graph does not say.
 
-        def more_reasons(op: _Op) -> list[str]:
+        def more_reasons(op: Any) -> list[str]:
+            if is_differentiated and (op._style.has_apply or not op._DIFFERENTIABLE):
+                return ["has no second derivatives"]
             reasons = [] if op is earlier else op._lse_reasons(question, request.has_packed_lse)
             if request.p and (drew := earlier or forward) and op is not drew:
                 generator = drew._dropout_generator()

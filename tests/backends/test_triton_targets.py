@@ -33,3 +33,8 @@ def test_every_row_of_the_attention_tiles_compiles_and_fits(arch):
 @pytest.mark.parametrize("arch", ["gfx942", "sm90"])
 def test_score_functions_compile_and_fit(arch):
     compile_for(arch, "compile_attention:functions", "compile_splitk:functions")
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", *NVIDIA])
+def test_forward_mode_compiles_and_fits(arch):
+    compile_for(arch, "compile_attention:tangents")

@@ -7,7 +7,6 @@ import oracle
 import pytest
 import torch
 from framework import DEVICE, DTYPE, ApplyFwOp, attention, check, tensors
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fmha
@@ -244,12 +243,6 @@ def test_a_mask_from_inference_mode_can_train():
     with torch.inference_mode():
         mask = packed()
     check(attention, *tensors(batch=1), mask)
-
-
-def test_forward_mode_raises():
-    q, k, v = tensors(grad=False)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"[Ff]orward"):
-        attention(forward_ad.make_dual(q, k), k, v)
 
 
 @pytest.mark.parametrize("bias", ["none", "shared", "full", "mapped", "packed"])

@@ -281,20 +281,25 @@ def test_a_tangent_is_never_dropped(how):
     def function(q):
         if how == "hessian":
             return torch.func.hessian(lambda q: block(q).sum())(q)
-        return torch.func.jvp(manual if how == "manual" else block, (q,), (k,))
+        return torch.func.jvp(manual if how == "manual" else block, (q,), (k,))[1]
 
+    if how == "hessian":
+        expected = torch.func.jacrev(torch.func.jacrev(lambda q: block(q).sum()))(q)
+    else:
+        expected = torch.autograd.functional.jvp(block, q, k)[1] if how != "manual" else manual(k)
     torch.compiler.reset()
     if how in ("compiled", "one-graph", "hessian"):
         function = torch.compile(function, backend="aot_eager", fullgraph=how == "one-graph")
-    with pytest.raises(Exception, match=r"Forward-mode derivatives .* of fmha"):
-        function(q)
+    torch.testing.assert_close(function(q), expected)
 
 
-def test_a_tangent_of_the_output_gradient_is_refused():
+def test_a_tangent_of_the_output_gradient_is_kept():
     q, k, v = tensors()
     out = attention(q, k, v)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="Forward-mode"):
-        torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
+    (expected,) = torch.autograd.grad(out, q, v, retain_graph=True)
+    with forward_ad.dual_level():
+        (dq,) = torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
+        torch.testing.assert_close(forward_ad.unpack_dual(dq).tangent, expected)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

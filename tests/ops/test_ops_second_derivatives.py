@@ -5,6 +5,7 @@ import oracle
 import pytest
 import torch
 from cases import CAUSAL, DEVICE, MASKS, every_op, qkv, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fmha
@@ -83,6 +84,56 @@ def test_matches_or_says_that_it_is_unsupported(op, mapped):
     for result, expected, rough in zip(penalize(ours, q, k, v), exact, plain, strict=True):
         floor = oracle.FLOOR[q.dtype] * torch.finfo(q.dtype).eps * oracle.largest(expected)
         assert oracle.largest(result - expected) <= 2 * oracle.largest(rough - expected) + floor
+
+
+@pytest.fixture
+def fast_ops():
+    """Ahead of portable, as on a GPU: a backward without second derivatives."""
+
+    def register(generator="fmha"):
+        class Forward(fmha.portable.FwOp):
+            NAME, DROPOUT_GENERATOR, _HAS_TANGENTS = "fastF", generator, False
+
+        class Backward(fmha.portable.BwOp):
+            NAME, DROPOUT_GENERATOR, _DIFFERENTIABLE = "fastB", generator, False
+
+        fmha.register((Forward, Backward), name="fast")
+
+    yield register
+    fmha.unregister("fast")
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_unless_one_is_forced_they_go_to_an_op_that_has_them(fast_ops, p):
+    fast_ops()
+    with fmha.record() as calls:
+        check(None, *qkv(2, 9, 12, (2, 2), 4, dtype=WIDE), CAUSAL, p=p, mask=CAUSAL)
+    assert "fastB" in [x.decision.backward and x.decision.backward.NAME for x in calls]
+
+
+def test_another_dropout_is_refused(fast_ops):
+    fast_ops("its own")
+    leaves = [x.requires_grad_() for x in qkv(1, 4, 4, dtype=WIDE)]
+    with pytest.raises(NotImplementedError, match="portableB: cannot repeat the dropout of fastF"):
+        penalty_gradients(lambda *x: [attention(*x, p=0.5)], leaves)
+    with pytest.raises(NotImplementedError, match="cannot repeat the dropout of fastF"):
+        torch.func.jvp(lambda *x: attention(*x, p=0.5), tuple(leaves), tuple(leaves))
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_the_default_ops_have_them_in_pytorchs_order_of_axes(dense):
+    mask = torch.rand(200, 200, device=DEVICE) < 0.9 if dense else None
+    inputs = [x.transpose(1, 2) for x in qkv(2, 200, 200)]
+
+    def penalized(attend, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in inputs]
+        with sdpa_kernel(SDPBackend.MATH):
+            return penalty_gradients(lambda *x: [attend(*x, mask)], leaves)
+
+    found = penalized(fmha.scaled_dot_product_attention, cases.DTYPE)
+    exact = penalized(torch.nn.functional.scaled_dot_product_attention, WIDE)
+    for result, expected in zip(found, exact, strict=True):
+        assert (result - expected).norm() <= 10 * torch.finfo(cases.DTYPE).eps * expected.norm()
 
 
 @every_differentiable_op

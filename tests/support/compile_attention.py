@@ -9,7 +9,7 @@ from fmha._ops.draft import Draft
 from fmha._spec.mask import PooledTiles, Ranges
 from fmha._spec.problem import BackwardInputs
 from fmha.backends import _division
-from fmha.backends.triton import _backward, _forward, _tuning
+from fmha.backends.triton import _backward, _forward, _tangents, _tuning
 from fmha.backends.triton._tuning import Kind
 from fmha.native._triton import compile_launch
 
@@ -133,6 +133,22 @@ def kernels_of_every_row(target):
 
 def functions(target):
     yield from compiled([with_pool_and_function()], target)
+
+
+def tangents(target):
+    """The largest tiles, with all that they may stage; and every option, with one tangent."""
+    kinds = (Kind.STAGED, 128), (Kind.STAGED, 256), (Kind.FLOAT32, 128), (Kind.FLOAT32, 256)
+    problems = [largest_problem(*kind) for kind in kinds]
+    problems = [x._replace(along_q=x.q, along_k=x.k, along_v=x.v) for x in problems]
+    problem = with_every_option(make_problem(score_mod=lambda s, b, h, i, j: s.sin() * i))
+    for x in *problems, problem._replace(along_v=problem.v, sinks=None):
+        (launch,) = _tangents.launches(Draft(x, target))
+        kernel = compile_launch(launch, target)
+        while (
+            kernel.metadata.shared > target.shared_memory and launch.stages > 1
+        ):  # As `bind` does.
+            kernel = compile_launch(launch := launch._replace(stages=launch.stages - 1), target)
+        yield f"{launch.name}, {x.q.dtype}, K={x.q.shape[-1]}, {launch[-3:]}", kernel
 
 
 def compiled(problems, target):

@@ -9,7 +9,14 @@ from fmha._ops.steps import empty_results
 from fmha._spec import formats
 from fmha._spec.formats import lse_dtype
 from fmha._spec.mask import Layout
-from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
+from fmha._spec.problem import (
+    BackwardInputs,
+    Problem,
+    ProblemGradients,
+    Resources,
+    ResultsAndRates,
+    SecondGradients,
+)
 from fmha._spec.target import Target
 from fmha.backends.portable import _fused, _second, _tiled, _whole
 from fmha.backends.portable._batch import Batch, within_reach, zero_gradient, zero_gradients
@@ -38,7 +45,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     NAME = "portableF"
     SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = SUPPORTS_MAX_SCORES = True
-    _MAY_SKIP_LSE = True
+    _MAY_SKIP_LSE = _HAS_TANGENTS = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -64,6 +71,20 @@ class FwOp(_Capabilities, AttentionFwOpBase):
             run.queries.raise_to(_rows_first(lse), _rows_first(run_lse))
         division.poison(out, _rows_first(lse))
         return out, lse
+
+    @classmethod
+    def _push_forward(cls, problem: Problem, direction: Problem) -> ResultsAndRates:
+        if problem.mask.layout is None:
+            return _second.push_forward(Batch(problem), direction)
+        totals, division = _second.unseeing_results(problem), divide(problem, problem.mask.layout)
+        for run in division.runs:
+            own = _second.push_forward(run.batch(problem), run.batch(direction).problem)
+            run.queries.add_to(totals.out, own.out)
+            run.queries.add_to(totals.out_rate, own.out_rate)
+            run.queries.raise_to(_rows_first(totals.lse), _rows_first(own.lse))
+            run.queries.add_to(_rows_first(totals.lse_rate), _rows_first(own.lse_rate))
+        division.poison(totals.out, _rows_first(totals.lse))
+        return totals
 
 
 class BwOp(_Capabilities, AttentionBwOpBase):

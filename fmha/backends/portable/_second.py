@@ -1,9 +1,16 @@
-"""The derivative of the backward, a tile at a time."""
+"""Derivatives along a direction, of the forward and of the backward, a tile at a time.
+
+A name that ends in ``_rate`` is a rate of change along that direction.
+"""
+
+from typing import Any
 
 import torch
 
+from fmha._expressions.evaluate import Evaluation
+from fmha._ops.steps import empty_results
 from fmha._spec.formats import lse_dtype
-from fmha._spec.problem import BackwardInputs, Problem, SecondGradients
+from fmha._spec.problem import BackwardInputs, Problem, ResultsAndRates, SecondGradients
 from fmha.backends.portable._batch import Batch, zero_gradient, zero_gradients
 from fmha.backends.portable._tiled import (
     captured_gradients,
@@ -15,6 +22,52 @@ from fmha.backends.portable._tiled import (
 )
 
 
+def _scores_rate(
+    rate: torch.Tensor,
+    tile: Any,
+    weights: torch.Tensor,
+    function: Evaluation | None,
+    direction: Problem,
+) -> torch.Tensor:
+    """From the `rate` of the scores after any softcap."""
+    if function is not None:
+        rate = function.rate(rate, captured_gradients(direction), weights)
+    if (bias_rate := direction.mask.bias) is None:
+        return rate
+    # A bias of log(0) has no finite rate.
+    return (rate + tile.strip.scores_of(bias_rate, tile.entries, tile.groups)).masked_fill_(
+        weights == 0, 0
+    )
+
+
+def unseeing_results(problem: Problem) -> ResultsAndRates:
+    out, lse = empty_results(problem)
+    return ResultsAndRates(out, torch.zeros_like(out), lse, torch.zeros_like(lse))
+
+
+def push_forward(batch: Batch, direction: Problem) -> ResultsAndRates:
+    problem, results = batch.problem, unseeing_results(batch.problem)
+    for tile in tiles(batch):
+        dtype = tile.k.dtype
+        q, q_rate = (tile.rows_of(x.q).to(dtype) * problem.scale for x in (problem, direction))
+        k_rate, v_rate = (tile.keys_of(x).to(dtype) for x in (direction.k, direction.v))
+        weights, lse, function = softmax(batch, tile, q)
+        kept = weights * dropout_factors(batch, tile) if problem.p else weights
+
+        products_rate = per_group(q_rate, tile.k.mT) + per_group(q, k_rate.mT)
+        if problem.softcap is not None:
+            products_rate /= per_group(q, tile.k.mT).div_(problem.softcap).cosh_().square_()
+        scores_rate = _scores_rate(products_rate, tile, weights, function, direction)
+        lse_rate = (weights * scores_rate).sum(-1, keepdim=True)
+        out_rate = per_group(kept * (scores_rate - lse_rate), tile.v) + per_group(kept, v_rate)
+
+        tile.rows_of(results.out).copy_(per_group(kept, tile.v))
+        tile.rows_of(results.out_rate).copy_(out_rate)
+        tile.lse_of(results.lse).copy_(lse)
+        tile.lse_of(results.lse_rate).copy_(lse_rate)
+    return results
+
+
 def zero_results(problem: Problem, saved: BackwardInputs) -> SecondGradients:
     by_row = (
         zero_gradient(x, lse_dtype(problem.q.dtype)) for x in (saved.grad_out, saved.lse, saved.lse)
@@ -23,7 +76,6 @@ def zero_results(problem: Problem, saved: BackwardInputs) -> SecondGradients:
 
 
 def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> SecondGradients:
-    """A name that ends in ``_rate`` is a rate of change along `direction`."""
     problem, results = batch.problem, zero_results(batch.problem, saved)
     dq, dk, dv, dbias = results.inputs
     for tile in tiles(batch):
@@ -41,15 +93,12 @@ def differentiate(batch: Batch, saved: BackwardInputs, direction: Problem) -> Se
             delta -= torch.where(share == 0, 0, tile.lse_of(saved.grad_lse))
         dscores = kept * per_group(grad_out, tile.v.mT) - weights * delta
 
-        scores_rate = products_rate = per_group(q_rate, tile.k.mT) + per_group(q, k_rate.mT)
+        products_rate = per_group(q_rate, tile.k.mT) + per_group(q, k_rate.mT)
         if (cap := problem.softcap) is not None:
             capped = (per_group(q, tile.k.mT) / cap).tanh()
             slope = 1 - capped.square()
-            scores_rate = products_rate = products_rate * slope
-        if function is not None:
-            scores_rate = function.rate(products_rate, captured_gradients(direction), weights)
-        if (bias_rate := direction.mask.bias) is not None:
-            scores_rate = scores_rate + tile.strip.scores_of(bias_rate, tile.entries, tile.groups)
+            products_rate *= slope
+        scores_rate = _scores_rate(products_rate, tile, weights, function, direction)
         kept_rate = kept * scores_rate
         dscores_rate = dscores * scores_rate + kept * per_group(grad_out, v_rate.mT)
 

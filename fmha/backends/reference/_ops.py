@@ -10,7 +10,14 @@ from fmha._expressions.evaluate import Evaluation
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, GeneralOp
 from fmha._spec import dropout, float8, formats, pages
 from fmha._spec.mask import CELL, PooledTiles
-from fmha._spec.problem import BackwardInputs, Problem, ProblemGradients, Resources, SecondGradients
+from fmha._spec.problem import (
+    BackwardInputs,
+    Problem,
+    ProblemGradients,
+    Resources,
+    ResultsAndRates,
+    SecondGradients,
+)
 from fmha._spec.sequences import broken_sequences, check_sequences, key_spans, query_boundaries
 from fmha._spec.target import Target
 
@@ -48,6 +55,7 @@ class FwOp(_Capabilities, AttentionFwOpBase):
 
     NAME = "referenceF"
     SUPPORTS_QUANTIZED_KV = SUPPORTS_FLOAT8_KV = SUPPORTS_PAGE_AXIS = SUPPORTS_MAX_SCORES = True
+    _HAS_TANGENTS = True
 
     @classmethod
     def problem_reasons(cls, problem: Problem, target: Target) -> list[str]:
@@ -69,6 +77,20 @@ class FwOp(_Capabilities, AttentionFwOpBase):
         for rows in _broken_rows(problem):
             out[:, rows] = lse[..., rows] = torch.nan
         return out, lse
+
+    @classmethod
+    def _push_forward(cls, problem: Problem, direction: Problem) -> ResultsAndRates:
+        out, lse = cls.run(problem, False)
+        out_rate, lse_rate = torch.zeros_like(out), torch.zeros_like(lse)
+        for sequence in _sequences(problem):
+            weights = _softmax(problem, sequence)[0]
+            kept = weights * _dropout_factors(problem, sequence)
+            scores_rate = _rates(problem, direction, sequence, weights)[1]
+            lse_rate[..., sequence.rows] = mean = (weights * scores_rate).sum(-1)
+            v, v_rate = (_rows(x, sequence)[2] for x in (problem, direction))
+            kept_rate = kept * (scores_rate - mean[..., None])
+            out_rate[:, sequence.rows] = _over_keys(kept_rate, v) + _over_keys(kept, v_rate)
+        return ResultsAndRates(out, out_rate, lse, lse_rate)
 
 
 class BwOp(_Capabilities, AttentionBwOpBase):
@@ -114,16 +136,11 @@ class BwOp(_Capabilities, AttentionBwOpBase):
             weights, kept, dscores = _score_gradient(problem, sequence, saved)
             slope, curvature = _cap_derivatives(problem, sequence)
 
-            products_rate = (_pairs(q_rate, k) + _pairs(q, k_rate)) * scale
-            scores_rate = capped_rate = products_rate * slope
-            along = _captured_gradients(direction)
-            if function := _function_at(problem, sequence):
-                scores_rate = function.rate(capped_rate, along, weights)
-            if direction.mask.bias is not None:
-                scores_rate = scores_rate + _block(direction.mask.bias, problem, sequence)
+            products_rate, scores_rate = _rates(problem, direction, sequence, weights)
+            capped_rate, along = products_rate * slope, _captured_gradients(direction)
             dscores_rate = dscores * scores_rate + kept * _pairs(grad_out, v_rate)
             dcapped, dcapped_rate = dscores, dscores_rate
-            if function:
+            if function := _function_at(problem, sequence):
                 rates = dscores_rate, capped_rate, along, _captured_gradients(problem)
                 dcapped, dcapped_rate = (
                     function.pull_back(dscores, {}),
@@ -258,6 +275,20 @@ def _function_at(problem: Problem, sequence: _Sequence) -> Evaluation | None:
 
 def _captured_gradients(problem: Problem) -> dict[int, torch.Tensor]:
     return {} if problem.score_mod is None else problem.score_mod.gradients()
+
+
+def _rates(
+    problem: Problem, direction: Problem, sequence: _Sequence, weights: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """How fast the scaled products and the final scores change along `direction`."""
+    (q, k, _), (q_rate, k_rate, _) = _rows(problem, sequence), _rows(direction, sequence)
+    products_rate = (_pairs(q_rate, k) + _pairs(q, k_rate)) * problem.scale
+    scores_rate = products_rate * _cap_derivatives(problem, sequence)[0]
+    if function := _function_at(problem, sequence):
+        scores_rate = function.rate(scores_rate, _captured_gradients(direction), weights)
+    if direction.mask.bias is not None:
+        scores_rate = scores_rate + _block(direction.mask.bias, problem, sequence)
+    return products_rate, scores_rate.masked_fill(weights == 0, 0)
 
 
 def _final_scores(problem: Problem, sequence: _Sequence) -> torch.Tensor:

@@ -11,7 +11,7 @@ from fmha._spec.problem import Problem, Resources
 from fmha._spec.target import Target
 from fmha.backends import _triton_programs
 from fmha.backends._division import piece_bytes, piece_rows
-from fmha.backends.triton import _backward, _division, _forward, _operands
+from fmha.backends.triton import _backward, _division, _forward, _operands, _tangents
 from fmha.backends.triton._arguments import MAX_LENGTH
 from fmha.native import _triton_support
 
@@ -54,6 +54,7 @@ class FwOp(_TritonOp, AttentionFwOpBase):
     FUSES_SINKS = True
     SUPPORTS_MAX_SCORES = True
     SUPPORTS_PAGE_AXIS = True
+    _HAS_TANGENTS = True
 
     @classmethod
     def resources(cls, problem: Problem, target: Target) -> Resources:
@@ -66,6 +67,17 @@ class FwOp(_TritonOp, AttentionFwOpBase):
         size = draft.problem.v.shape[-1]
         steps.launch_triton(draft, _forward.launches(draft))
         _operands.trim(draft, "out", size)
+
+    @classmethod
+    def _tangent_reasons(cls, problem: Problem) -> list[str]:
+        return super()._tangent_reasons(problem) or _tangents.reasons(problem)
+
+    @classmethod
+    def _plan_tangents(cls, draft: Draft) -> None:
+        size = draft.problem.v.shape[-1]
+        steps.launch_triton(draft, _tangents.launches(draft))
+        for name in "out", "out_rate":
+            _operands.trim(draft, name, size)
 
 
 class BwOp(_TritonOp, AttentionBwOpBase):

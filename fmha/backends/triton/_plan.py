@@ -47,8 +47,8 @@ def attention(
     arguments: tuple[Any, ...],
     constants: tuple[Any, ...],
 ) -> Launch:
-    """One run of an attention kernel, whose last constant is its fallback's `Config` or None."""
-    has_fallback = constants[-1] is not None
+    """One run of an attention kernel, whose constants may end with a fallback's `Config`."""
+    has_fallback = len(constants) > 1 and constants[-1] is not None
     registers = tiling.registers or (tiling.registers_with_fallback if has_fallback else None)
     programs, arguments = schedule.tiles * schedule.strands, (call, schedule, *arguments)
     options = tiling.warps, tiling.stages, registers
@@ -116,7 +116,8 @@ def survey(draft: Draft, call: KernelProblem, result: Operand, lse: Operand | No
 
 
 def _direction(draft: Draft) -> str:
-    return "backward" if "grad_out" in draft.operands else "forward"
+    """Of the score function's program. Tangents need its slope, as a backward does."""
+    return "backward" if "grad_out" in draft.operands or draft.problem.directions else "forward"
 
 
 def as_call(draft: Draft) -> KernelProblem:

@@ -155,3 +155,12 @@ def tuning_for(target: Target, kind: Kind, widths: int, longest: int) -> Tuning:
         return SHORT[min(most for most in SHORT if most >= longest)]
     table = table_for(target, kind)
     return table[min(most for most in table if most >= widths)]
+
+
+def tangent_tiling(target: Target, is_float32: bool, widths: int) -> Tiling:
+    """Like the dQ kernel, that of forward mode holds two tiles of rows and two of scores."""
+    if target.arch == "sm90" and not is_float32:
+        return _tma(64, 64, 4, 2) if widths <= 128 else _tma(128, 64, 8, 2)
+    kind = Kind.FLOAT32 if is_float32 else Kind.STAGED
+    table = _NVIDIA[kind] if target.vendor == "nvidia" else table_for(target, kind)
+    return table[min(most for most in table if most >= widths)].backward_queries
