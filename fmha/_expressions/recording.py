@@ -5,6 +5,7 @@ An operand is a `Symbol`, a number, or a tensor of one element.
 
 import contextvars
 import numbers
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Recording(NamedTuple):
     graph: Graph
     given: list[Tensor]  # The tensors that the function has read.
     captured: list[Tensor]  # The same, as kernels take them.
+    derivatives: tuple[bool, bool]  # Whether gradients and tangents were on when it was called.
 
 
 current: contextvars.ContextVar[Recording] = contextvars.ContextVar("recording")
@@ -41,12 +43,24 @@ class Part(NamedTuple):
     tensor: Tensor
     indices: tuple[int, ...]
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape[len(self.indices) :]
+
 
 class Symbol(fx.Proxy):
     """To the function, a tensor of rank 0. Its `node` is a node's number, or a `Part`."""
 
     node: Any
-    ndim, shape = 0, torch.Size()
+    __getitem__: Any
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.node.shape if isinstance(self.node, Part) else torch.Size()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -64,6 +78,16 @@ class Symbol(fx.Proxy):
     ) -> Any:
         kind = "call_method" if is_tensor_method_or_property(orig_method) else "call_function"
         return current.get().tracer.create_proxy(kind, orig_method, args, kwargs or {})
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise fault("loops over a single number; index a tensor for each element it needs.")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise fault("takes the length of a single number.")
+        return self.shape[0]
 
     def __repr__(self) -> str:
         return "Symbol()"
@@ -111,7 +135,8 @@ def node_of(x: Any) -> int:
         return recording.graph.constant(x, INT if is_whole else FLOAT)  # type: ignore[arg-type]
     if isinstance(x, (torch.SymInt, torch.SymFloat)):  # Only the running graph knows it.
         dtype = torch.int64 if isinstance(x, torch.SymInt) else torch.float64
-        return load(torch.ones((), dtype=dtype, device=recording.device) * x, ())
+        one: Any = torch.ones((), dtype=dtype, device=recording.device)
+        return load(one * x, ())
     if isinstance(x, fx.proxy.Attribute):
         raise fault(f"uses .{x.attr} of a score or an index, which is a single number.")
     if not isinstance(x, Tensor):

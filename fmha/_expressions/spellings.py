@@ -93,7 +93,7 @@ def power(x: Any, exponent: Any) -> Any:
     if whole == 0.5:
         return apply("sqrt", x, least=FLOAT)
     if whole is not None and abs(whole) <= _LONGEST_PRODUCT and whole == int(whole):
-        factor = cast(x, kind(x, exponent))
+        factor: Any = cast(x, kind(x, exponent))
         product = math.prod([factor] * (abs(int(whole)) - 1), start=factor)
         return product if whole > 0 else 1 / product if whole else cast(1, kind(factor))
     if kind(x, exponent) == FLOAT:
@@ -113,7 +113,7 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
-    small = apply("exp", where(x < 0, x, -x), least=FLOAT)  # So that no derivative overflows.
+    small: Any = apply("exp", where(x < 0, x, -x), least=FLOAT)  # So that no derivative overflows.
     return where(x < 0, small, 1) / (1 + small)
 
 
@@ -141,6 +141,29 @@ def full_like(x: Any, fill_value: Any, *, dtype: torch.dtype | None = None, **_:
     return cast(fill_value, kind(x) if dtype is None else kind_of(dtype))
 
 
+def dot(x: Any, other: Any) -> Any:
+    """Of two rows of tensors, written out."""
+    if x.ndim != 1 or x.shape != other.shape:
+        raise TypeError("These are not two vectors of one length.")
+    return sum(a * b for a, b in zip(x, other, strict=True))
+
+
+def reshaped(x: Any, *shape: Any, dim: int | None = None) -> Any:
+    """A single element in any shape is that element."""
+    if any(isinstance(size, torch.dtype) for size in shape):
+        raise TypeError("It would read the same bits as another type.")
+    return symbol(x[(0,) * x.ndim] if x.ndim and x.shape.numel() == 1 else x)
+
+
+def embedding(input: Any, weight: Any, *options: Any, **named: Any) -> Any:
+    given = dict(zip(("padding_idx", "max_norm", "norm_type"), options[:3], strict=False)) | named
+    if given.get("padding_idx") is not None or given.get("max_norm") is not None:
+        raise TypeError("These make it more than an index.")
+    if any(options[3:]) or given.get("scale_grad_by_freq") or given.get("sparse"):
+        raise TypeError("These change its gradient.")
+    return weight[input]
+
+
 _BY_NAMES: dict[str, Callable[..., Any]] = {
     "add": add,
     "sub subtract": sub,
@@ -151,9 +174,18 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "fmod": lambda x, other: x - div(x, other, rounding_mode="trunc") * other,
     "neg negative": plain("neg", INT),
     "abs absolute": plain("abs", INT),
-    "sign sgn": lambda x: cast(cast(x > 0, INT) - cast(x < 0, INT), kind(x)),
+    "sign sgn": lambda x: cast(sub(x > 0, x < 0), kind(x)),
     "pos positive clone contiguous": lambda x: x,
     "detach": lambda x: apply("detach", x) if kind(x) == FLOAT else x,
+    "squeeze unsqueeze view reshape view_as": reshaped,
+    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
+    "dim": lambda x: x.ndim,
+    "dot inner matmul": dot,
+    "embedding": embedding,
+    "lerp": lambda x, end, weight: x + weight * (end - x),
+    "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: where(
+        x <= min_val, min_val, where(x >= max_val, max_val, x)
+    ),
     "pow": power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,

@@ -18,6 +18,8 @@ from fmha._expressions.spellings import SPELLINGS
 
 Tensor = torch.Tensor
 Traced = tuple[Expression, tuple[Tensor, ...]]  # With the tensors that its loads number.
+# attention-gym's operator for the GPU's own tanh. It wraps it in a Function with tanh's derivative.
+_ROUGH_TANH = "approx::tanh"
 
 
 def trace_score_function(function: Callable[..., Any], device: torch.device) -> Traced:
@@ -32,7 +34,8 @@ def _trace(
     name: str, function: Any, inputs: Sequence[str], kind: str, device: torch.device
 ) -> Traced:
     graph = Graph()
-    token = recording.current.set(state := Recording(name, device, _Tracer(), graph, [], []))
+    state = Recording(name, device, _Tracer(), graph, [], [], _derivatives())
+    token = recording.current.set(state)
     try:
         symbols = [wrapped(graph.add(x, FLOAT if x == "score" else INT)) for x in inputs]
         try:
@@ -76,23 +79,19 @@ class _Tracer(fx.proxy.TracerBase):
     def create_proxy(  # type: ignore[override]
         self, kind: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **_: Any
     ) -> Any:
-        name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
-        name = name[2:-2] if name.startswith("__") else name.removeprefix("special_")
+        name = _name_of(target)
         if name == "getitem":
-            return _element(*args)
-        spelling = (kind == "call_method" and SPELLINGS.get(f"Tensor.{name}")) or SPELLINGS.get(
-            name
-        )
-        try:
-            if spelling:
-                return spelling(*args, **kwargs)
-            return recording.by_pytorch(name, *args, **kwargs)
-        except (TypeError, RuntimeError) as error:
-            named = "".join(f", {keyword}=" for keyword in kwargs)
-            raise fault(
-                f"calls {name} in a form that it cannot use ({len(args)} operands{named}); write "
-                "it with simpler operations."
-            ) from error
+            result = _element(*args)
+        elif name.endswith("_") and name not in SPELLINGS:
+            return _in_place(name, kind == "call_method", args, kwargs)
+        else:
+            result = _spelled(name, kind == "call_method", args, kwargs)
+        if type(result) is not Symbol:
+            return result
+        if _derivatives() != recording.current.get().derivatives:
+            result = _without_derivative(result, target)
+        # A copy must not change with its source.
+        return wrapped(result.node) if args and result is args[0] else result
 
     def to_bool(self, obj: fx.Proxy) -> NoReturn:
         raise fault(
@@ -100,8 +99,65 @@ class _Tracer(fx.proxy.TracerBase):
             "torch.maximum in place of min and max, and & | ~ in place of and, or and not."
         )
 
-    def iter(self, obj: fx.Proxy) -> NoReturn:
-        raise fault("loops over a value; index a tensor once for each element that it needs.")
+
+def _derivatives() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+
+def _operator_of(target: Any) -> str:
+    """``namespace::name`` for one of `torch.ops`, and otherwise empty."""
+    return getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "")
+
+
+def _name_of(target: Any) -> str:
+    if operator := _operator_of(target):
+        # What another library calls tanh may be anything.
+        name = "tanh" if operator == _ROUGH_TANH else operator.removeprefix("aten::")
+    else:
+        name = target if isinstance(target, str) else getattr(target, "__name__", str(target))
+    return name[2:-2] if name.startswith("__") else name.removeprefix("special_")
+
+
+def _spelled(name: str, is_method: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    spelling = (is_method and SPELLINGS.get(f"Tensor.{name}")) or SPELLINGS.get(name)
+    try:
+        if spelling:
+            return spelling(*args, **kwargs)
+        return recording.by_pytorch(name, *args, **kwargs)
+    except (TypeError, RuntimeError) as error:
+        named = "".join(f", {keyword}=" for keyword in kwargs)
+        raise fault(
+            f"calls {name} in a form that it cannot use ({len(args)} operands{named}); write it "
+            "with simpler operations."
+        ) from error
+
+
+def _in_place(name: str, is_method: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Symbol:
+    changed = args[0]
+    if type(changed) is not Symbol or changed.ndim:
+        raise fault(f"changes a tensor with {name}; it may only read what it captures.")
+    if recording.current.get().derivatives[0] and not torch.is_grad_enabled():
+        raise fault(f"calls {name} where gradients are off; write it out of place, with detach().")
+    result = _spelled(name[:-1], is_method, args, kwargs)
+    changed.node = recording.cast(result, recording.kind(changed)).node
+    return changed
+
+
+def _without_derivative(result: Symbol, target: Any) -> Symbol:
+    """For a result under `torch.no_grad`, or in the forward of a `torch.autograd.Function`."""
+    gradients, tangents = recording.current.get().derivatives
+    if not gradients or _operator_of(target) == _ROUGH_TANH:
+        return result
+    if not result.ndim and recording.kind(result) != FLOAT:
+        return result
+    if tangents and not torch._C._is_fwd_grad_enabled():
+        raise fault(
+            "calls a torch.autograd.Function, whose backward it cannot follow. Write it with "
+            "torch's operations, and detach() where the gradient differs."
+        )
+    if result.ndim:
+        return wrapped(result.node._replace(tensor=result.node.tensor.detach()))
+    return recording.apply("detach", result)
 
 
 def _element(source: Any, index: Any) -> Symbol:

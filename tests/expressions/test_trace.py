@@ -32,11 +32,27 @@ torch.where(i > j, s, 0); s.where(i >= j, -s); s.masked_fill(i == j, 2); (i < j)
 s.isfinite(); (1 / s.detach()).isinf(); s.new_ones(()) + torch.zeros_like(i); torch.full_like(s, 3)
 TABLE[i, j] * s; TABLE[-1, i - j]; TABLE[h, 3] * s; TABLE.T.exp()[i, j]; TABLE[0, :1] + s
 np.float32(2) * s + np.int64(3); torch.tensor(2.0) * s; s + b * math.inf ** -1
+torch.ops.aten.tanh.default(s); torch.ops.aten.mul(s, i)
+s.clone().clamp_(-1, 2).mul_(i) * s.view_as(s)
+F.hardtanh(s, -1, 2); torch.lerp(s, s * s, 0.25); unfollowed(s) * s
 torch.atan(s); torch.atan2(s, s * s + 1); torch.lgamma(s + 4); torch.expm1(s); torch.sinh(s) * i
 """.replace("\n", ";")
     .strip(";")
     .split(";")
 )
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def unfollowed(x):
+    with torch.no_grad():
+        return x.exp()
+
+
+NAMES.update(Reversed=Reversed, unfollowed=unfollowed)
 
 
 def traced(formula):
@@ -63,6 +79,22 @@ def test_a_tensor_may_be_indexed_one_axis_at_a_time():
 
 
 @pytest.mark.parametrize(
+    "formula",
+    [
+        "torch.dot(TABLE[i], TABLE[j])",
+        "TABLE[i] @ TABLE[3]",
+        "F.embedding(i, TABLE)[j]",
+        "(lambda x, y: x - y)(*TABLE[:, :2][j])",
+        "TABLE[:, :1, None][i].squeeze() * TABLE[j].size(0) * TABLE[j].shape[0] + s.dim()",
+    ],
+)
+def test_rows_of_tensors(formula):
+    function, found = traced(f"s + {formula}")
+    point = SCORES[0, 0, 0], *torch.tensor([1, 2, 4, 7])
+    torch.testing.assert_close(found(*point).squeeze(), function(*point))
+
+
+@pytest.mark.parametrize(
     ("formula", "words"),
     [
         ("s if i > j else 0", "branches on a score or an index. Use torch.where"),
@@ -74,7 +106,11 @@ def test_a_tensor_may_be_indexed_one_axis_at_a_time():
         ("s + TABLE[i, :]", "slices a tensor"),
         ("s + TABLE[s, j]", "indexes a tensor with a float"),
         ("s.sum()", "uses sum, which is no pointwise operation"),
-        ("s.add_(1)", "uses add_"),
+        ("TABLE[0].add_(s)", "changes a tensor with add_"),
+        ("s.view(torch.int32)", "calls view"),
+        ("sum(s)", "loops over a single number"),
+        ("torch.ops.fmha.cast_expanded(s, s.dtype)", "uses fmha::cast_expanded"),
+        ("Reversed.apply(s)", "calls a torch.autograd.Function"),
         ("s.max(0)", "calls max"),
         ("s.T", r"uses \.T"),
         ("s + (i > j & s)", "Comparisons need brackets"),
