@@ -6,6 +6,7 @@ When the graph is traced further or run, the body is run on proxies, and leaves 
 """
 
 from collections.abc import Callable, Sequence
+from operator import getitem
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
 
 Tensor = torch.Tensor
+_NAME = "fmha_with_score_function"
 # The operator is also given the function's inputs and its result, so that they can be found again.
 *_INPUTS, _RESULT = _MARKED = tuple(f"function_{x}" for x in ("score", *INDICES, "result"))
 
@@ -28,6 +30,9 @@ def call(
     operator: Callable[..., Any], leading: Sequence[str], request: Request, tensors: Tensors
 ) -> Any:
     """`request` still holds the user's function."""
+    from fmha._call.dynamo import allow_aliases
+
+    allow_aliases(_NAME)
     numbers, query = dict(request.numbers), tensors["q"]
     function = numbers.pop("score_mod")
     request = request._replace(numbers=tuple(numbers.items()))
@@ -56,7 +61,7 @@ class _IndexOnDevice(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.__getitem__:
+        if func is Tensor.__getitem__ or func is getitem:  # Export has the second.
             x, indices = args[0], args[1] if isinstance(args[1], tuple) else args[1:]
             if all(isinstance(i, (int, Tensor)) and getattr(i, "ndim", 0) == 0 for i in indices):
                 for i in indices:
@@ -66,7 +71,7 @@ class _IndexOnDevice(TorchFunctionMode):
 
 
 class _WithFunction(BaseHOP):
-    def __call__(self, subgraph: Any, *operands: Any, leading: str = "") -> Any:  # type: ignore[override]
+    def __call__(self, subgraph: Any, *operands: Any, leading: str = "") -> Any:
         body = _Body(subgraph, leading.split(",") if leading else [])
         return body.results(operands)
 
@@ -84,7 +89,7 @@ class _Body(fx.Interpreter):
         self.env = dict(zip(inputs, operands, strict=True))
         last = max(i for i, x in enumerate(nodes) if getattr(x.target, "namespace", "") == "fmha")
         operator: Any = nodes[last].target
-        marked = from_arguments(nodes[last].args, self._leading)[1]
+        marked: Any = from_arguments(nodes[last].args, self._leading)[1]
 
         def score_mod(*symbols: Any) -> Any:
             self.env.update(zip(map(marked.get, _INPUTS), symbols, strict=True))
@@ -96,7 +101,9 @@ class _Body(fx.Interpreter):
         request, tensors = from_arguments(arguments, self._leading)
         tensors = {n: x for n, x in tensors.items() if n not in _MARKED} | function.tensors()
         trained = captured_numbers([name for name, x in tensors.items() if x.requires_grad])
-        request = request._replace(numbers=(*request.numbers, ("score_mod", function.expression)))
+        if function.expression.nodes[-1].op != "score":  # Otherwise it changes nothing.
+            numbers = *request.numbers, ("score_mod", function.expression)
+            request = request._replace(numbers=numbers)
         if trained and torch.is_grad_enabled() and not self._leading:
             request = request._replace(needs_gradient=True, trained=trained)
         self.env[nodes[last]] = operator(*to_arguments(request, tensors, self._leading))
@@ -114,4 +121,4 @@ class _Body(fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
-_with_function = _WithFunction("fmha_with_score_function")
+_with_function = _WithFunction(_NAME)
