@@ -19,6 +19,7 @@ from fmha._ops.xformers.inputs import Inputs, bias_tensor, with_bias_tensor
 from fmha._spec import float8
 from fmha._spec.float8 import Precision, Scale
 from fmha._spec.formats import ScaleShift, is_quantized
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.geometry import is_expanded
 from fmha._spec.scores import Scores
 from fmha._spec.validation import check_types
@@ -109,7 +110,8 @@ def compare(
     """Runs every capable backend on these inputs, for its error, time and peak memory.
 
     The inputs, their ``.grad`` and torch's generators are left alone. On a GPU it resets torch's
-    peak-memory statistic.
+    peak-memory statistic. The gradients of a score function's tensors are ``dcaptured0`` and so on,
+    in the order in which it reads them.
 
     Args:
         needs_gradient: Whether to run the backward too. By default, if an input requires grad.
@@ -123,6 +125,9 @@ def compare(
     check_types(query, key, value)
     query, key, value, dtype, modifiers = scaled.unpacked(query, key, value, None, modifiers)
     modifiers["output_dtype"] = dtype
+    if modifiers.get("score_mod") is not None:  # So that its tensors can be replaced by leaves.
+        with torch.enable_grad():
+            modifiers["score_mod"] = ScoreFunction.traced(modifiers["score_mod"], query.device)
     decision = explain(
         query, key, value, attn_bias, p, scale, **modifiers, needs_gradient=needs_gradient
     )
@@ -147,7 +152,9 @@ class _Trial:
         for name in "dk", "dv":
             if is_expanded(leaves[name]):
                 leaves[name] = leaves[name].narrow(-2, 0, 1)
-        for name, x in {"bias": bias_tensor(inputs.attn_bias), **modifiers}.items():
+        self._function: ScoreFunction | None = modifiers.get("score_mod")
+        captured = {} if self._function is None else self._function.tensors()
+        for name, x in {"bias": bias_tensor(inputs.attn_bias), **modifiers, **captured}.items():
             if trains and isinstance(x, Tensor) and x.requires_grad:
                 leaves[f"d{name}"] = x
         self._leaves = {
@@ -232,7 +239,11 @@ class _Trial:
         bias = inputs.attn_bias
         if "dbias" in leaves:
             bias = with_bias_tensor(bias, leaves["dbias"])
-        return {name: leaves.get(f"d{name}", x) for name, x in self._modifiers.items()} | {
+        modifiers: Any = {name: leaves.get(f"d{name}", x) for name, x in self._modifiers.items()}
+        if (function := self._function) is not None:
+            own = [leaves.get(f"d{name}", x) for name, x in function.tensors().items()]
+            modifiers["score_mod"] = function._replace(captured=tuple(own))
+        return modifiers | {
             "query": leaves["dq"],
             "key": leaves["dk"].expand_as(inputs.key),
             "value": leaves["dv"].expand_as(inputs.value),
