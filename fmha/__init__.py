@@ -19,9 +19,12 @@ from fmha._api.backward import (
 from fmha._api.compare import compare
 from fmha._api.decompose import decompositions
 from fmha._api.explain import explain
+from fmha._api.flex import flex_attention
 from fmha._api.max_scores import attention_with_max_scores
+from fmha._api.pictures import plot_attention_weights
 from fmha._api.quantize import dequantize_fp8, dequantize_int4, quantize_fp8, quantize_int4
 from fmha._api.sdpa import scaled_dot_product_attention
+from fmha._api.weights import attention_weights
 from fmha._merge import merge_attentions
 from fmha._ops.base import AttentionBwOpBase, AttentionFwOpBase, AttentionOp, AttentionOpBase
 from fmha._ops.xformers.inputs import Context, Gradients, Inputs
@@ -99,6 +102,7 @@ __all__ = [
     "_memory_efficient_attention_forward_requires_grad",
     "_set_use_fa3",
     "append_to_cache",
+    "attention_weights",
     "attention_with_max_scores",
     "attn_bias",
     "ck",
@@ -122,6 +126,7 @@ __all__ = [
     "explain",
     "flash",
     "flash3",
+    "flex_attention",
     "force",
     "get_stack_strides",
     "integrations",
@@ -131,6 +136,7 @@ __all__ = [
     "memory_efficient_attention_forward_requires_grad",
     "memory_efficient_attention_partial",
     "merge_attentions",
+    "plot_attention_weights",
     "portable",
     "quantize_fp8",
     "quantize_int4",
