@@ -68,9 +68,12 @@ def _verdicts(result: Result, contender: str) -> Iterator[str]:
         yield speedups + f", bar {wanted}: {'met' if met else 'MISSED'}" * (bar.speedup > 0)
     elif bar.peers and bar.speedup:
         yield f"bar {bar.speedup:.2f}x {' or '.join(bar.peers)}: not measured"
-    forward = figures.time(FORWARD)
-    milliseconds = forward and forward * (_SECONDS[result.unit] / _SECONDS["ms"])
-    limits = (milliseconds, bar.most_ms, "ms"), (figures.peak_mib, bar.most_mib, "MiB")
+    in_ms = {x: t * (_SECONDS[result.unit] / _SECONDS["ms"]) for x, t in figures.times.items()}
+    limits = (
+        (in_ms.get(FORWARD), bar.most_ms, "ms"),
+        (in_ms.get(TRAINING), bar.most_training_ms, "ms with backward"),
+        (figures.peak_mib, bar.most_mib, "MiB"),
+    )
     for value, most, unit in limits:
         if value is not None and most is not None:
             yield f"bar {most:.4g} {unit}: {'met' if value <= most else 'MISSED'}"

@@ -33,8 +33,9 @@ class Bar:
     passes: Sequence[str] = (FORWARD, TRAINING)
     mean_speedup: float | None = None  # Wanted of the geometric mean over rows with this bar.
     training_speedup: float | None = None  # Replaces `speedup` for forward+backward.
-    most_ms: float | None = None  # Of the forward. These two are absolute limits, for an H100.
+    most_ms: float | None = None  # Of the forward. These are absolute limits, for an H100.
     most_mib: float | None = None
+    most_training_ms: float | None = None
 
     def wanted(self, name: str) -> float:
         return (name == TRAINING and self.training_speedup) or self.speedup
