@@ -222,10 +222,6 @@ class WarpScores : public Sums<Grid> {
     }
   }
 
-  FMHA_DEVICE ScoreTerms<Element, kWidth> terms(int f) const {
-    return {call_, site_, row_ + f * kFragmentRows, column_};
-  }
-
   FMHA_DEVICE FragmentFunction<kWidth, /*kTransposed=*/false, /*kMayBeEarly=*/false> function(
       int f) const {
     return {call_, site_, row_ + f * kFragmentRows, column_};
@@ -238,9 +234,12 @@ class WarpScores : public Sums<Grid> {
     } else if constexpr (has_function(C::kScores)) {
       kept_[f] = fragments[f];
       function(f).apply(fragments[f]);
-      if constexpr (has_terms(C::kScores)) terms(f).scale_and_add(fragments[f], 1.f);
+      if constexpr (has_terms(C::kScores)) {
+        const ScoreTerms<Element, kWidth> terms(call_, site_, row_ + f * kFragmentRows, column_);
+        terms.scale_and_add(fragments[f], 1.f);
+      }
     } else if constexpr (kNatural) {
-      const auto added = terms(f);
+      const ScoreTerms<Element, kWidth> terms(call_, site_, row_ + f * kFragmentRows, column_);
       if constexpr (C::kScores == kCapped) {
         squash<Element>(fragments[f], problem);
         FMHA_UNROLL
@@ -248,7 +247,7 @@ class WarpScores : public Sums<Grid> {
           kept_[f].values[i] = fmaf(-fragments[f].values[i], fragments[f].values[i], 1.f);
         }
       }
-      added.scale_and_add(fragments[f], C::kScores == kCapped ? problem.softcap : problem.scale);
+      terms.scale_and_add(fragments[f], C::kScores == kCapped ? problem.softcap : problem.scale);
     }
   }
 
