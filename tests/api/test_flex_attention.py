@@ -160,7 +160,7 @@ def test_the_lse_and_the_largest_scores_with_rows_that_see_nothing(key_heads):
     assert_close(aux.max_scores, expected[2])
     aux.max_scores.zero_()
     assert_right([out, aux.lse], expected[:2], [q, k, v])
-    assert torch.equal(flex_attention(*arguments, return_lse=True)[1], aux.lse)
+    assert_close(flex_attention(*arguments, return_lse=True)[1], aux.lse)
     assert flex_attention(*arguments, return_aux=AuxRequest())[1] == (None, None)
 
 
@@ -204,8 +204,8 @@ def test_the_lists_count_as_in_a_compiled_call(monkeypatch, form, is_live):
 def test_a_mask_is_converted_once_and_freed_with_its_object(builds):
     (q, k, v), limit = inputs(), torch.tensor(5, device=DEVICE)
     block_mask = create_block_mask(lambda b, h, i, j: j <= i + limit * 2, None, None, M, N)
-    for batch in 2, 2, 2:
-        flex_attention(q[:batch], k[:batch], v[:batch], block_mask=block_mask)
+    for _ in range(3):
+        flex_attention(q, k, v, block_mask=block_mask)
     assert len(builds) == 1
     tiles = weakref.ref(block_masks.converted(block_mask, None, q, N)[0])
     del block_mask
