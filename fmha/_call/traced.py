@@ -88,10 +88,12 @@ def _attend_by_shard(
 
 def checked(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
     """Checks what can be known while tracing, and gives the call as the operators take it."""
-    # The operator could not tell such a graph's dual tensors. Dynamo falls back to eager mode.
     has_tangents = forward_ad._current_level >= 0
-    if has_tangents and torch.compiler.is_compiling() and not rates.count_jvps():
-        validation.refuse_forward_mode("in a compiled dual_level")
+    if has_tangents and torch.compiler.is_compiling():  # After these, Dynamo runs the call eagerly.
+        if not rates.count_jvps():  # The operator could not tell that its tensors are dual.
+            validation.refuse_forward_mode("in a compiled dual_level", "Use torch.func.jvp.")
+        if "score_mod" in dict(request.numbers):
+            validation.refuse_forward_mode("with a compiled score_mod", "Allow a graph break.")
     query, key, value = tensors["q"], tensors["k"], tensors["v"]
     page_size = request.layout.page_size if request.layout else 0
     validation.check_tensors(query, key, value, page_size)

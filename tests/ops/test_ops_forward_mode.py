@@ -212,7 +212,7 @@ def test_sdpa_and_batched_tangents():
 
 
 def test_the_forward_runs_once_and_stays_unmapped():
-    q, k, v = (x.requires_grad_() for x in qkv(1, 3, 4, head=8))
+    q, k, v = (x.requires_grad_() for x in qkv(1, 3, 4, head=8, dtype=WIDE))
     with fmha.record() as calls:
         out = vmap(lambda x: jvp(lambda q: attention(q, k, v), (q,), (x,)), out_dims=(None, 0))(
             q[None]
@@ -275,8 +275,11 @@ def test_a_compiled_jvp_is_one_graph_and_trains():
     torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (found, expected)))
 
 
-def test_a_compiled_dual_level_keeps_its_tangent():
+@pytest.mark.parametrize("how", ["dual_level", "score_mod"])
+def test_what_no_graph_can_hold_keeps_its_tangent(how):
     def tangent(q):
+        if how == "score_mod":
+            return jvp(lambda q: attention(q, k, v, score_mod=lambda s, *_: s.sin()), (q,), (k,))
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(attention(forward_ad.make_dual(q, k), k, v)).tangent
 
