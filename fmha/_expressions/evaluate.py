@@ -1,5 +1,6 @@
 """Evaluates an expression and its derivatives with PyTorch, on whole tensors that broadcast."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from fmha._expressions.derive import ONE, Rate, derivative
+from fmha._expressions.faults import counted_faults
 from fmha._expressions.graph import (
     ATEN,
     BOOL,
@@ -54,7 +56,7 @@ class Evaluation:
         self._score = self._graph.add("score", FLOAT)
         self._values: dict[int, Tensor] = {}
         self._places: dict[int, list[Tensor]] = {}  # Of each load.
-        self._faults: list[Tensor] = []
+        self._faults: dict[int, list[Tensor]] = collections.defaultdict(list)
 
     def value(self) -> Tensor:
         """A score is NaN where `faults` says so."""
@@ -63,9 +65,10 @@ class Evaluation:
         return value if faults is None else torch.where(faults, torch.nan, value.to(self._dtype))
 
     def faults(self) -> Tensor | None:
-        """Where an index lies outside its tensor, or an integer is divided by 0."""
+        """Where an index lies outside its tensor, or an integer is divided by 0, to any effect."""
         self._of(self._result)
-        return functools.reduce(torch.logical_or, self._faults) if self._faults else None
+        found = counted_faults(self._graph.nodes, self._result, self._faults, self._of, _apply)
+        return functools.reduce(torch.logical_or, found) if found else None
 
     def rate(self, scores_rate: Tensor, rates: ByTensor, weights: Tensor) -> Tensor:
         """How fast the value changes, given how its inputs do. It is 0 where `weights` are."""
@@ -150,18 +153,22 @@ class Evaluation:
             operator = getattr(torch.ops.aten, node.op.removeprefix(ATEN))
             return _differentiated(operator, given, node.value or ()).to(dtype)
         if node.op in ("floor_divide", "remainder"):
-            self._faults.append(args[1] == 0)
-            args[1] = args[1].masked_fill(self._faults[-1], 1)
-        return getattr(torch, _RENAMED.get(node.op, node.op))(*args)
+            self._faults[number].append(is_zero := args[1] == 0)
+            args[1] = args[1].masked_fill(is_zero, 1)
+        return _apply(node.op, *args)
 
     def _load(self, number: int, tensor: Tensor, indices: list[Tensor]) -> Tensor:
         places = self._places[number] = []
         for index, size in zip(indices, tensor.shape, strict=True):
-            self._faults.append((index < -size) | (index >= size))
+            self._faults[number].append((index < -size) | (index >= size))
             place = torch.where(index < 0, index + size, index).clamp(0, size - 1)
             # An index of rank 0 would be read on the host.
             places.append(place if place.ndim else place[None])
         return tensor[tuple(places)]
+
+
+def _apply(op: str, *operands: Tensor) -> Tensor:
+    return getattr(torch, _RENAMED.get(op, op))(*operands)
 
 
 def _differentiated(operator: Any, operands: list[Any], places: Sequence[int]) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from fmha._expressions.assembly import ANY, Assembly, as_float32, is_normal
 from fmha._expressions.derive import ONE, derivative
+from fmha._expressions.faults import counted_faults
 from fmha._expressions.graph import (
     BOOL,
     FLOAT,
@@ -102,16 +103,16 @@ class _Lowering:
         self._graph, self._captured, self._counts, self._scale = graph, captured, counts, scale
         self._lowered: dict[int, int] = {}
         self._indices: dict[int, list[int]] = {}  # Of each load, inside its tensor.
-        self._faults: list[int] = []
+        self._faults: dict[int, list[int]] = {}  # Of each node.
+        self._new_faults: list[int] = []  # Of the one that is being lowered.
 
     def guarded(self, result: int) -> int:
         """The result, or NaN where an index is outside its tensor or a divisor is 0."""
         to, score = self.to, self._of(result)
-        if not self._faults:
-            return score
+        counted = counted_faults(self._graph.nodes, result, self._faults, self._of, to.apply)
         nan, zero = to.literal(math.nan, FLOAT), to.literal(0, FLOAT)
         for varies in Varies:  # Added apart, so that each kind is found only as often as it varies.
-            if faults := [x for x in self._faults if to.facts[x].varies == varies]:
+            if faults := [x for x in counted if to.facts[x].varies == varies]:
                 is_faulty = functools.reduce(functools.partial(to.apply, "or"), faults)
                 score = to.apply("add", score, to.apply("where", is_faulty, nan, zero))
         return score
@@ -131,6 +132,7 @@ class _Lowering:
     def _of(self, result: int) -> int:
         for number in needed(self._graph.nodes, [result]):
             if number not in self._lowered and self._graph.nodes[number].op != "constant":
+                self._faults[number] = self._new_faults = []
                 self._lowered[number] = self._lower(number, self._graph.nodes[number])
         return self._operand(result)
 
@@ -229,7 +231,7 @@ class _Lowering:
             index = to.apply("where", is_negative, from_end, index, within=within)
         inside = self._clamped(index, size - 1)
         if inside != index:
-            self._faults.append(to.apply("ne", inside, index))
+            self._new_faults.append(to.apply("ne", inside, index))
         return inside
 
     def _clamped(self, x: int, most: int) -> int:
@@ -285,7 +287,7 @@ class _Lowering:
         zero, one, (low, high) = to.literal(0, INT32), to.literal(1, INT32), to.range(y)
         is_zero = to.apply("eq", y, zero)
         if low <= 0 <= high:
-            self._faults.append(is_zero)
+            self._new_faults.append(is_zero)
         y = to.apply("where", is_zero, one, y)
         quotient = to.apply("quotient", x, y)
         rest = to.apply("sub", x, to.apply("mul", quotient, y))

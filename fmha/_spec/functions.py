@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fmha._expressions.evaluate import Evaluation
+from fmha._expressions.faults import always_used
 from fmha._expressions.graph import INDICES, Expression
 from fmha._expressions.trace import trace_score_function
 
@@ -89,7 +90,7 @@ def check_is_function(score_mod: object, *_: object) -> None:
 def check_indices(function: ScoreFunction, counts: Mapping[str, int]) -> None:
     """Refuses an axis that is too short for a constant index, or for one that `counts` bound."""
     nodes = function.expression.nodes
-    for load in (x for x in nodes if x.op == "load"):
+    for load in (x for x in always_used(nodes) if x.op == "load"):
         shape = function.captured[load.value].shape
         for axis, index in enumerate(nodes[i] for i in load.args):
             if index.op in INDICES and shape[axis] < counts.get(index.op, 0):

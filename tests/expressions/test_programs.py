@@ -123,6 +123,8 @@ def test_softcap_as_a_function_takes_the_built_in_three_operations():
         lambda s, i, j, table: s + table[-3 * j],
         lambda s, i, j, table: s + table[table[i].long() * 10**10],
         lambda s, i, j, table: s + i // (j - 5),
+        lambda s, i, j, table: torch.where(i < 9, s, table[i + j]),
+        lambda s, i, j, table: torch.where((table[i + j] > 0) & (table[2 * j] < 0), s, 0),
     ],
 )
 def test_a_fault_is_nan_as_in_the_evaluation(formula):
@@ -131,3 +133,20 @@ def test_a_fault_is_nan_as_in_the_evaluation(formula):
     found = interpret(bound, traced.captured, torch.zeros(SIZES))[bound.program.score]
     assert found.isnan().any() and not found.isnan().all()
     torch.testing.assert_close(found, traced(torch.zeros(SIZES), *indices()), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda s, j, table: torch.where(j < 9, s + table(j), s),
+        lambda s, j, table: s + torch.where(j >= 9, 0, table(j)),
+        lambda s, j, table: s + ((j < 9) & (table(j) > 4)),
+        lambda s, j, table: s + ((table(j) > 4) | (j >= 9)),
+    ],
+)
+def test_an_index_may_be_guarded(formula):
+    table, scores, key = torch.arange(9.0), torch.zeros(SIZES), indices()[3]
+    bound, traced = bound_program(lambda s, b, h, i, j: formula(s, j, table.__getitem__))
+    expected = formula(scores, key, lambda j: table[j.clamp(max=8)])
+    assert torch.equal(interpret(bound, traced.captured, scores)[bound.program.score], expected)
+    assert torch.equal(traced(scores, *indices()), expected)
