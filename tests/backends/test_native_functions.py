@@ -19,6 +19,7 @@ from gpu_on_cpu import Wave64
 import fmha
 from fmha import attn_bias as ab
 from fmha._cli import main
+from fmha._spec.cost import Card
 from fmha._spec.target import parse_target
 from fmha.backends import _native_functions
 from fmha.native import _cache
@@ -152,6 +153,18 @@ def units_of(score_mod, length=LONGEST, head=64):
     problem = fmha.Inputs(q, q, q, score_mod=score_mod).to_problem()
     ops, target = (fmha.cutlass.FwOp, fmha.cutlass.BwOp), parse_target("sm90")
     return [unit for op in ops for unit in op._units_for(problem, target) if "sm90" in unit.name]
+
+
+def test_a_function_is_estimated_by_how_often_its_parts_vary():
+    def microseconds(score_mod):
+        q = torch.empty(1, 4096, 8, 64, dtype=BF16)
+        problem = fmha.Inputs(q, q, q, score_mod=score_mod).to_problem()
+        card = Card.of(parse_target("sm90"))
+        return _native_functions.function_estimate(problem, "forward", card).microseconds
+
+    by_query = microseconds(lambda s, b, h, i, j: s + i.sin())
+    by_diagonal = microseconds(lambda s, b, h, i, j: s + (i - j).sin())
+    assert by_query < by_diagonal < microseconds(lambda s, b, h, i, j: s + (i + j).sin())
 
 
 def test_new_numbers_and_lengths_need_no_new_kernel():

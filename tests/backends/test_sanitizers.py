@@ -19,6 +19,7 @@ import pytest
 import torch
 from cases import LAYOUTS, MASKS, qkv, randn
 from families import held_to
+from functions import Function
 
 import fmha
 from fmha import attn_bias as ab
@@ -141,6 +142,32 @@ def in_fp8(op, head, dtype):
         fmha.memory_efficient_attention(q, k, v, bias, precision="fp8", op=op[0])
 
 
+def score_functions(op, head, dtype):
+    """The tensors end with the sequences, so a read for a padding row would leave them."""
+
+    def function(queries, keys):
+        shapes = (2, queries + keys - 1), (queries,), (keys,)
+        return Function(
+            lambda s, b, h, i, j, table, gate, term: (
+                s * gate[i] + table[h, j - i + queries - 1] + term[j]
+            ),
+            tuple(randn(*x, dtype=torch.float32).requires_grad_() for x in shapes),
+        )
+
+    sizes = {"heads": (1, 2), "head": head, "dtype": dtype}
+    for lengths in (391, 530), (3, 700), (37, 49):
+        q, k, v = qkv(2, *lengths, **sizes)
+        if len(op) > 1:
+            cases.run(op, q, k, v, score_mod=function(*lengths))
+            continue
+        with torch.no_grad():
+            fmha.attention_with_max_scores(q, k, v, score_mod=function(*lengths), op=op[0])
+    masked = cases.padded(ab.BlockDiagonalCausalLocalAttentionPaddedKeysMask, [1, 3], [330, 9], 21)
+    with torch.no_grad():
+        score_mod = function(masked.queries, masked.keys)
+        fmha.attention_with_max_scores(*masked.inputs(**sizes), score_mod=score_mod, op=op[0])
+
+
 FP8 = (fmha.cutlass_fp8.FwOp,)
 FAMILIES = {
     "cutlass": (layouts, CUTLASS, 56, torch.float16),
@@ -158,6 +185,9 @@ FAMILIES = {
     "cutlass-k512": (wide_on_hopper, CUTLASS, 504, torch.float16),
     "cutlass-latent": (wide_on_hopper, CUTLASS, 576, torch.float16),
     "decoder": (decoding_caches, (fmha.decoder.FwOp,), 64, torch.float16),
+    "cutlass-functions": (score_functions, CUTLASS, 56, torch.float16),
+    "sm80-functions": (score_functions, SM80, 56, torch.float16),
+    "decoder-functions": (score_functions, (fmha.decoder.FwOp,), 64, torch.float16),
     "fp8": (in_fp8, FP8, 112, torch.bfloat16),
     "fp8-k256": (in_fp8, FP8, 240, torch.bfloat16),
 }

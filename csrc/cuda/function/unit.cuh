@@ -11,13 +11,14 @@ namespace fmha {
 
 #ifdef FMHA_FUNCTION
 constexpr bool kUnitHasFunction = true;
+constexpr bool kFunctionIsBrief = function::ScoreFunction::kIsBrief;
 constexpr bool kReportsMaxScores = function::ScoreFunction::kReportsMaxScores;
 
 template <int kColumns, bool kTransposed, bool kMayBeEarly>
 using FragmentFunction = function::OnFragment<function::ScoreFunction, kColumns, kTransposed,
                                               kMayBeEarly && function::ScoreFunction::kIsEarly>;
 #else
-constexpr bool kUnitHasFunction = false, kReportsMaxScores = false;
+constexpr bool kUnitHasFunction = false, kFunctionIsBrief = false, kReportsMaxScores = false;
 
 template <int kColumns, bool kTransposed, bool kMayBeEarly>
 struct FragmentFunction {

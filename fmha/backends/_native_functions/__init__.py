@@ -8,6 +8,7 @@ import torch
 
 from fmha._expressions.program import INT32, INT64, Program
 from fmha._ops.draft import Draft
+from fmha._spec.cost import Card, Estimate
 from fmha._spec.extents import Extents
 from fmha._spec.formats import dtype_name
 from fmha._spec.functions import CAPTURED
@@ -24,7 +25,7 @@ _MOST_BYTES = 640  # Of pointers and numbers: what the launcher has left beside 
 # Adds to one line of the L2 cache take turns, so a large call spreads them over copies of a small
 # gradient. A call with fewer scores would lose more by clearing and summing those.
 _CONTENDED_SCORES, _MOST_COPIES, _COPIED_ELEMENTS, _LINE_ELEMENTS = 1 << 22, 128, 1 << 18, 32
-_COLUMNS_PER_INSTRUCTION = 10
+_SLOTS_RATE = 128 * 1750  # Of a multiprocessor, in a microsecond: its lanes times its clock.
 
 
 class Function(NamedTuple):
@@ -62,10 +63,14 @@ def function_reasons(problem: Problem, direction: str) -> list[str]:
     return []
 
 
-def extra_columns(function: Function | None) -> int:
-    """For estimates: the columns of a product that take as long as the function."""
-    instructions = 0 if function is None else costs_of(function.program).instructions
-    return round(_COLUMNS_PER_INSTRUCTION * max(instructions - 1, 0))
+def function_estimate(problem: Problem, direction: str, card: Card) -> Estimate:
+    """What a score function adds to any op's time. The scale that it replaces took one slot."""
+    if problem.score_mod is None or program_reasons(problem, direction):
+        return Estimate(0.0, "arithmetic")
+    call, slots = Extents.of(problem), costs_of(program_of(problem, direction).program).instructions
+    rows = call.batch * call.queries * call.groups * call.heads
+    scores = rows * min(call.mean_keys, call.visible_keys)
+    return Estimate(scores * max(slots - 1, 0) / (_SLOTS_RATE * card.multiprocessors), "arithmetic")
 
 
 def with_function(unit: Unit, function: Function | None, is_early: bool = False) -> Unit:

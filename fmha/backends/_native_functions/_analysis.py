@@ -12,6 +12,7 @@ LEAVES = frozenset(("number", "literal", "query", "key", "product"))
 _AFFINE = LEAVES | {"add", "sub", "neg", "mul", "cast"}
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 _LONGEST_STEP = 4
+_BRIEF_SLOTS = 12
 # About how many issue slots an operation takes, where that is not one.
 _SLOTS = {
     **dict.fromkeys((*LEAVES, "neg", "abs"), 0),
@@ -92,6 +93,15 @@ def runs_of(program: Program) -> dict[int, tuple[int, int]]:
         elif op == "load" and args[0] in rates and program.varies[number] < Varies.PAIR:
             runs[number] = rates[args[0]]
     return runs
+
+
+def is_brief(program: Program) -> bool:
+    """Whether what needs no score has loads, and takes about as long as to start those."""
+    nodes = [
+        x for x, level in zip(program.nodes, program.varies, strict=True) if level < Varies.PAIR
+    ]
+    slots = sum(_SLOTS.get(x.op, 1) for x in nodes)
+    return any(x.op == "load" for x in nodes) and slots <= _BRIEF_SLOTS
 
 
 def numbers_of(program: Program, kind: str) -> list[int]:

@@ -13,6 +13,7 @@ from fmha._expressions.program import INT32, INT64, Program, Varies
 from fmha.backends._native_functions._analysis import (
     LEAVES,
     inputs_of,
+    is_brief,
     is_scattered,
     numbers_of,
     own_nodes,
@@ -80,6 +81,7 @@ def struct_of(program: Program, is_backward: bool, reports_max_scores: bool, is_
     flags = {
         "IsBackward": is_backward,
         "IsEarly": is_early,
+        "IsBrief": is_early and is_brief(program),
         "ReportsMaxScores": reports_max_scores,
         "HasSlope": program.slope is not None,
         "HasShares": bool(program.shares),

@@ -20,6 +20,9 @@ class Consumer {
                                 /*kMayCoast=*/!kReportsMaxScores>;
   // A search runs under P V, where there are registers for that.
   static constexpr bool kSearchesEarly = !C::kDropout;
+  // A function's loads start between the products, unless the others would wait for that turn.
+  static constexpr bool kPreparesInTurn =
+      C::kScores == kFunction && !C::kSparse && kFunctionIsBrief;
 
   // What may hide some of the warp's scores in a tile.
   struct Edges {
@@ -82,11 +85,13 @@ class Consumer {
   FMHA_DEVICE void step() {
     Scores scores;
     start_scores(scores);
-    const SoftmaxWay way = softmax_.choose();
-    start_output();
-    turns_.pass();
-
-    weigh(scores, await_scores</*kPending=*/1>(scores), way);
+    SoftmaxWay way;
+    const Edges edges = await_scores</*kPending=*/1>(scores, [&] {
+      way = softmax_.choose();
+      start_output();
+      turns_.pass();
+    });
+    weigh(scores, edges, way);
     value_at_.advance();
     drop();
   }
@@ -132,7 +137,7 @@ class Consumer {
   // Probabilities are not written before `make_room()` has returned.
   template <int kPending, class MakeRoom>
   FMHA_DEVICE void weigh_first(Scores& scores, MakeRoom make_room) {
-    const Edges edges = await_scores<kPending, /*kFirst=*/true>(scores);
+    const Edges edges = await_scores<kPending, /*kFirst=*/true>(scores, [] {});
     softmax_.reset(own_rows());
     if (!mask(scores, edges)) {
       make_room();
@@ -176,14 +181,16 @@ class Consumer {
   }
 
   // Modifies the scores, but masks none. What they need from memory is fetched while they run.
-  template <int kPending, bool kFirst = false>
-  FMHA_DEVICE Edges await_scores(Scores& scores) {
+  template <int kPending, bool kFirst = false, class EndTurn>
+  FMHA_DEVICE Edges await_scores(Scores& scores, EndTurn end_turn) {
+    if constexpr (!kPreparesInTurn) end_turn();
     const int row = first_row(), key = step_.key();
     const bool partial = C::kSparse && step_.partial();
     if (kFirst || !C::kFetchesAhead) fetch(step_);
     const Site own_site = site();
     Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), own_site, row, key,
                                                            key_bias_);
+    if constexpr (kPreparesInTurn) end_turn();
     auto keep = KeepBits<C::kTileKeys>::all();
     if (partial) keep = sparse().template keep_bits<C::kTileKeys>(row, key, mask_words_);
     if (C::kFetchesAhead && !step_.last()) fetch(Step(shared_.steps[key_at_.stage()] + 1));

@@ -12,7 +12,7 @@ from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha.backends._division import Rates, estimate_of
-from fmha.backends._native_functions import arguments_of, extra_columns
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import bound_limits, params_of, prepare_inputs, sources
 from fmha.backends.cutlass import _bias_grad
@@ -118,7 +118,6 @@ def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
         Walk.of(call, queries, keys, owns_keys=True),
         Traffic.of(call, problem.q.itemsize),
     )
-    columns += extra_columns(variant.function)
     pace = _RATES.pace(card, (queries, keys), columns, cost.dtype_speed(problem))
     pace = pace._replace(step=pace.step * call.heads)
     streamed = (5 * traffic.q + 2 * traffic.out) * call.seeing_share + 2 * traffic.kv

@@ -18,7 +18,7 @@ from fmha.backends._division import (
     piece_rows,
     shares_sparse_mask,
 )
-from fmha.backends._native_functions import arguments_of, extra_columns
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import params_of, prepare_inputs, sources
 from fmha.backends.cutlass import _agenda
@@ -41,7 +41,6 @@ def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
         tiled = call._replace(groups=call.groups * slices, value_dim=call.value_dim // slices)
     else:
         tile, columns, warps, tiled = row[:2], variant.key_dim + variant.value_dim, row[2], call
-    columns += extra_columns(variant.function)
     pace = _RATES.pace(card, tile, columns, cost.dtype_speed(problem))
     packs = tuple(x for x in _PACKS if x <= (warps if shares_sparse_mask(problem) else 1))
     return by_queries(
@@ -83,7 +82,6 @@ def estimate(problem: Problem, variant: Variant, machine: Machine) -> Estimate:
 def _agenda_of(problem: Problem, variant: Variant, machine: Machine) -> Agenda:
     row, columns = variant.forward_tuning, variant.key_dim + variant.value_dim
     assert isinstance(row, ForwardTuning)
-    columns += extra_columns(variant.function)
     # Resident blocks share their multiprocessor's speed.
     speed = cost.dtype_speed(problem) / row.resident_blocks
     pace = _RATES._replace(alone=1.0).pace(machine.card, row[:2], columns, speed)

@@ -13,7 +13,7 @@ from fmha._spec.extents import Extents
 from fmha._spec.mask import MaskPart
 from fmha._spec.problem import Problem, Resources
 from fmha.backends._division import MOST_SPLITS, Division, Pace, Rates, by_keys
-from fmha.backends._native_functions import arguments_of, extra_columns
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import (
     MAX_LENGTH,
@@ -34,7 +34,7 @@ _RATES = Rates(speed=1.13, start=1.6, set_up=19.5, turn=0.86, lag=0.12)
 
 def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
     call, card, (queries, keys, *_) = Extents.of(problem), machine.card, variant.backward_tuning
-    columns = 3 * variant.key_dim + 2 * variant.value_dim + extra_columns(variant.function)
+    columns = 3 * variant.key_dim + 2 * variant.value_dim
     traffic = Traffic.of(call, 2)
     streamed = (3 * traffic.q + traffic.out) * call.seeing_share + 2 * traffic.kv
     pace = _RATES.pace(card, (queries, keys), columns, card.newest)

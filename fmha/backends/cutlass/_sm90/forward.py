@@ -20,7 +20,7 @@ from fmha.backends._division import (
     piece_rows,
     shares_sparse_mask,
 )
-from fmha.backends._native_functions import arguments_of, extra_columns
+from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import (
     ScoreKind,
@@ -107,8 +107,7 @@ def _moves_sign(problem: Problem, variant: Variant) -> bool:
 def _pace(problem: Problem, variant: Variant, row: ForwardTuning, machine: Machine) -> Pace:
     card, columns = machine.card, variant.key_dim + variant.value_dim
     rates = _LONG_CODE_RATES if row.tile_keys >= _LONG_CODE_KEYS else _RATES
-    work = columns + extra_columns(variant.function)
-    pace = rates.pace(card, (row.tile_queries, row.tile_keys), work, card.newest / row.cost)
+    pace = rates.pace(card, (row.tile_queries, row.tile_keys), columns, card.newest / row.cost)
     return pace._replace(step=max(pace.step, copy_time(problem, row.tile_keys, columns)))
 
 
