@@ -92,6 +92,7 @@ def _calls() -> dict[str, dict[str, Any]]:
         "Dropout": _call(p=0.25),
         "Softcap": _call(softcap=30.0),
         "ALiBi": _call(alibi_slopes=_meta(2, dtype=torch.float32)),
+        "Score function": _call(score_mod=lambda score, *indices: score.tanh()),
         "Partial": _call(is_partial=True),
     }
 

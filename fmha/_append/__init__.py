@@ -5,6 +5,7 @@ in the cache, and attention then finds that sequence broken. On a CPU it is a `V
 """
 
 import torch
+from torch.autograd import forward_ad
 
 from fmha._append import launch, pytorch
 from fmha._append.step import Options, describe, has_own_rows
@@ -12,6 +13,7 @@ from fmha._append.validation import Form, check_devices
 from fmha._spec.addressing import VECTOR_BYTES
 from fmha._spec.memory import are_addressable, resolved
 from fmha._spec.problem import Tensors
+from fmha._spec.validation import refuse_forward_mode
 from fmha.native import _triton_support
 
 Tensor = torch.Tensor
@@ -26,6 +28,8 @@ def append(tensors: Tensors, options: Options) -> Tensors:
     if are_addressable(tensors.values()):
         torch.autograd.graph.increment_version([tensors[name] for name in _written(tensors)])
         return _run(tensors, options)
+    if forward_ad._current_level >= 0:
+        refuse_forward_mode("through a write to a cache", "Join the keys with torch.cat.")
     written = _written(tensors)
     names = written + [name for name in tensors if name not in written]
     given = [x.detach() if x.requires_grad else x for x in map(tensors.__getitem__, names)]

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from fmha._call.repeats import SumOverHeads, expansion_of
 from fmha._spec.float8 import is_float8
 from fmha._spec.geometry import is_expanded
-from fmha._spec.validation import check_types, refuse_forward_mode
+from fmha._spec.validation import check_types
 
 
 def cast_inputs(
@@ -33,6 +34,8 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype, is_key: bool = False) -> tor
         return tensor.to(dtype)
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return _cast_one_head(tensor, dtype)
+    if forward_ad._current_level >= 0:
+        return tensor.to(dtype)
     if torch.compiler.is_compiling():
         return torch.ops.fmha.cast_expanded(tensor, dtype)
     return _CastExpanded.apply(tensor, dtype)
@@ -55,10 +58,6 @@ class _CastExpanded(torch.autograd.Function):
         if isinstance(grad, SumOverHeads):
             return SumOverHeads(grad.claimed().to(ctx.dtype), grad.shape[-2]), None
         return grad.to(ctx.dtype), None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        refuse_forward_mode()
 
 
 # Dynamo keeps this operator whole, so that the function inside it meets autograd's own graph.

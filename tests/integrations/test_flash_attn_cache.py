@@ -8,6 +8,7 @@ import pytest
 import torch
 from cases import DEVICE, DTYPE, HEAD, randn
 from flash import from_version_2, integers, judge, starts
+from torch.autograd import forward_ad
 
 from fmha._append import forms_of, launch, pytorch
 from fmha._append.step import Options, describe
@@ -343,3 +344,14 @@ def test_refusals_come_before_the_cache_is_written():
     with pytest.raises(ValueError, match=r"k must be \[3, 2, "):
         three.flash_attn_with_kvcache(**call, **server.options, cu_seqlens_k_new=starts([1] * 3))
     torch.testing.assert_close(server.caches, before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_tangents_pass_through_a_read_and_a_write_refuses_them():
+    q, k, v = (randn(2, rows, 2, HEAD).requires_grad_() for rows in (1, 9, 9))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(q, randn(*q.shape))
+        outs = two.flash_attn_with_kvcache(dual, k, v), two.flash_attn_func(dual, k, v)
+        found, expected = (forward_ad.unpack_dual(x).tangent for x in outs)
+        torch.testing.assert_close(found, expected)
+        with pytest.raises(NotImplementedError, match="a write to a cache"):
+            two.flash_attn_with_kvcache(q, k.detach(), v.detach(), dual, dual, cache_seqlens=3)

@@ -98,6 +98,7 @@ PROGRAMS = {
         f"model = torch.nn.MultiheadAttention(64, 1); {HEADS}[0]",
         "model(q, q, q, need_weights=False)",
     ),
+    "FlexAttention": (HEADS, "flex_attention(q, q, q)"),
     "transformers": (
         "import transformers as t; model = t.GPT2Model(t.GPT2Config(n_layer=1, vocab_size=9))",
         "model(torch.tensor([[1, 2, 3]]))",

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from fmha._append import append
 from fmha._append.step import Options as AppendOptions
@@ -64,7 +65,8 @@ def step(
             "each must be [batch or pages, length, heads, size], or q with cu_seqlens_q "
             "[tokens, heads, size]."
         )
-    if q.requires_grad or k.requires_grad or v.requires_grad:
+    # Detaching would lose a tangent too.
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and forward_ad._current_level < 0:
         q, k, v = q.detach(), k.detach(), v.detach()
     if ragged is None:
         count, max_q, _, _ = q.shape
