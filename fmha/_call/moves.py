@@ -85,7 +85,11 @@ class _Move(torch.autograd.Function):
             [x.shape[3] if x.ndim == 5 else 1 for x in tensors],
         )
         results = _moved(tensors, origins, counts, keeps)
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            # torch 2.11 loses the gradient of a result that an earlier step has returned too, as
+            # `contiguous` may.
+            results = [x.view_as(x) for x in results]
+        else:
             # A result is no view to autograd, so that the caller may write to it.
             results = [x.detach() for x in results]
             needs = ctx.needs_input_grad[4:]

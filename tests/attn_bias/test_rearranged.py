@@ -247,6 +247,7 @@ def test_a_changed_mask_is_noticed_under_checkpointing(moves):
 
 
 def test_compiled(moves, monkeypatch):
+    torch.compiler.reset()
     monkeypatch.setattr(rows, "take", TAKE)
     q, k, _ = (x.requires_grad_() for x in qkv(1, 144, 144, (2, 2)))
     graphs = []
