@@ -6,7 +6,7 @@ An operand is a `Symbol`, a number, or a tensor of one element.
 import contextvars
 import numbers
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx
@@ -86,7 +86,7 @@ class Symbol(fx.Proxy):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise fault("takes the length of a single number.")
+            raise fault("takes a single number for a sequence, as len and torch.tensor do.")
         return self.shape[0]
 
     def __repr__(self) -> str:
@@ -98,6 +98,15 @@ class Symbol(fx.Proxy):
             "math's, and index tensors in place of lists."
         )
 
+    @property
+    def __array_struct__(self) -> NoReturn:
+        """NumPy and `torch.tensor` ask for these first, and a proxy would claim to have them."""
+        raise fault(
+            "gives a score or an index to NumPy or to torch.tensor. Index tensors in place of "
+            "arrays, and convert with .to()."
+        )
+
+    __cuda_array_interface__ = __dlpack__ = __array_struct__
     __int__ = __float__
     __array_ufunc__ = None  # So that a NumPy scalar on the left leaves the operation to this.
 

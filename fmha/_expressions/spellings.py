@@ -118,7 +118,10 @@ def sigmoid(x: Any) -> Any:
 
 
 def log1p(x: Any) -> Any:
-    return apply("log", 1 + x, least=FLOAT)
+    """What the sum rounds away is added back, so a tiny `x` keeps its digits."""
+    x = cast(x, FLOAT)
+    total = 1 + x
+    return total.log() + where(abs(x) < 0.5, x - (total - 1), 0).detach()
 
 
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
@@ -177,13 +180,14 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "sign sgn": lambda x: cast(sub(x > 0, x < 0), kind(x)),
     "pos positive clone contiguous": lambda x: x,
     "detach": lambda x: apply("detach", x) if kind(x) == FLOAT else x,
-    "squeeze unsqueeze view reshape view_as": reshaped,
+    "squeeze unsqueeze view reshape view_as expand_as": reshaped,
     "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
     "dim": lambda x: x.ndim,
+    "is_floating_point": lambda x: x.dtype.is_floating_point,
     "dot inner matmul": dot,
     "embedding": embedding,
     "lerp": lambda x, end, weight: x + weight * (end - x),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: where(
+    "hardtanh": lambda x, min_val=-1.0, max_val=1.0: where(
         x <= min_val, min_val, where(x >= max_val, max_val, x)
     ),
     "pow": power,
@@ -200,10 +204,12 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "sigmoid": sigmoid,
     "logsigmoid log_sigmoid": lambda x: -softplus(-x),
     "softplus": softplus,
-    "silu": lambda x, inplace=False: x * sigmoid(x),
+    "silu": lambda x: x * sigmoid(x),
     "gelu": gelu,
-    "relu": lambda x, inplace=False: where(x <= 0, 0, x),
-    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: where(x > 0, x, x * negative_slope),
+    "relu": lambda x: where(x <= 0, 0, x),
+    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
+    "elu": lambda x, alpha=1.0: by_pytorch("elu", x, alpha),
+    "softsign": lambda x: x / (1 + abs(x)),
     "minimum": plain("minimum", INT),
     "maximum": plain("maximum", INT),
     "min": extreme("minimum"),

@@ -20,6 +20,10 @@ Tensor = torch.Tensor
 Traced = tuple[Expression, tuple[Tensor, ...]]  # With the tensors that its loads number.
 # attention-gym's operator for the GPU's own tanh. It wraps it in a Function with tanh's derivative.
 _ROUGH_TANH = "approx::tanh"
+BRANCHES = (
+    "branches on a score or an index. Use torch.where in place of if, torch.minimum and "
+    "torch.maximum in place of min and max, and & | ~ in place of and, or and not."
+)
 
 
 def trace_score_function(function: Callable[..., Any], device: torch.device) -> Traced:
@@ -41,7 +45,7 @@ def _trace(
         try:
             result = function(*symbols)
         except TypeError:
-            _check_signature(name, function, inputs)
+            check_signature(name, function, inputs)
             raise
         if result is None or isinstance(result, (tuple, list)):
             raise fault(f"returns a {type(result).__name__}; it must return one value.")
@@ -53,7 +57,7 @@ def _trace(
         recording.current.reset(token)
 
 
-def _check_signature(name: str, function: Any, inputs: Sequence[str]) -> None:
+def check_signature(name: str, function: Any, inputs: Sequence[str]) -> None:
     try:
         inspect.signature(function).bind(*inputs)
     except TypeError as error:
@@ -79,7 +83,10 @@ class _Tracer(fx.proxy.TracerBase):
     def create_proxy(  # type: ignore[override]
         self, kind: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **_: Any
     ) -> Any:
-        name = _name_of(target)
+        name, kwargs = _name_of(target), dict(kwargs)
+        name += "_" if kwargs.pop("inplace", False) else ""
+        if not args and "input" in kwargs:
+            args = [kwargs.pop("input")]
         if name == "getitem":
             result = _element(*args)
         elif name.endswith("_") and name not in SPELLINGS:
@@ -94,10 +101,7 @@ class _Tracer(fx.proxy.TracerBase):
         return wrapped(result.node) if args and result is args[0] else result
 
     def to_bool(self, obj: fx.Proxy) -> NoReturn:
-        raise fault(
-            "branches on a score or an index. Use torch.where in place of if, torch.minimum and "
-            "torch.maximum in place of min and max, and & | ~ in place of and, or and not."
-        )
+        raise fault(BRANCHES)
 
 
 def _derivatives() -> tuple[bool, bool]:

@@ -24,7 +24,10 @@ def of_function(
     device: Device | None,
 ) -> tuple[Rule, Shape]:
     shape = _shape(batch, heads, queries, keys)
-    return rule_of(mask_mod, shape, default_device(device), is_total=True), shape
+    device = default_device(device)
+    check_can_build(device)
+    # As its tensors name it: to torch, "cuda" is not "cuda:0".
+    return rule_of(mask_mod, shape, torch.empty(0, device=device).device, is_total=True), shape
 
 
 def of_blocks(

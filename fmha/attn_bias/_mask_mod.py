@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fmha._expressions.graph import INDICES
-from fmha._expressions.trace import Traced, trace_mask_function
+from fmha._expressions.trace import BRANCHES, Traced, check_signature, trace_mask_function
 from fmha._tiles.format import cells_in
 from fmha._tiles.intervals import settled_cells
 from fmha._tiles.pool import MIXED, Rule
@@ -35,7 +35,6 @@ def rule_of(mask_mod: MaskMod, shape: Shape, device: torch.device, is_total: boo
         raise TypeError(
             f"mask_mod must be a function (batch, head, query, key) -> bool, not {mask_mod!r:.80}."
         )
-    check_can_build(device)
 
     def checked(*indices: Tensor) -> Tensor:
         with _IndexOnDevice():
@@ -79,8 +78,16 @@ def rule_of(mask_mod: MaskMod, shape: Shape, device: torch.device, is_total: boo
 def _traced(mask_mod: MaskMod, visible: Any, device: torch.device) -> Traced | None:
     """None where its expression may not say the same. Every entry is then evaluated."""
     zero = torch.zeros((1, 1, 1), dtype=torch.int64, device=device)
-    with _Dtypes() as seen:
-        visible((), zero, zero)  # This also reports any fault in the function.
+    try:
+        with _Dtypes() as seen:
+            visible((), zero, zero)  # This also reports any fault in the function.
+    except TypeError:
+        check_signature("mask_mod", mask_mod, INDICES)
+        raise
+    except RuntimeError as error:
+        if "data-dependent control flow" in str(error):  # In vmap's words.
+            raise ValueError(f"mask_mod {BRANCHES}") from error
+        raise
     if seen.dtypes & _NARROW_INTEGERS:
         return None
     try:

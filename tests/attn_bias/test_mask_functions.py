@@ -237,6 +237,10 @@ ONES = torch.ones(3, dtype=torch.int32)
         (lambda: built(None), "mask_mod must be a function"),
         (lambda: built(lambda b, h, q, k: q - k), "returned torch.int64"),
         (lambda: built(lambda b, h, q, k: SHORT[q] == SHORT[k]), "indexes outside a tensor"),
+        # Either this name or the one above differs from that of the table's device.
+        (lambda: built(lambda b, h, q, k: SHORT[q] > k, device=f"{DEVICE}:0"), "outside a tensor"),
+        (lambda: built(lambda b, h, q, k: q > k and k > 3), r"& \| ~ in place of and"),
+        (lambda: built(lambda s, b, h, q, k: q > k), r"a function of \(batch, head, query, key"),
         (lambda: built(sizes=(None, 2.0, 9, 9)), "heads is 2.0"),
         (lambda: built(sizes=(None, None, -1, 9)), "queries is -1"),
         (lambda: built(device="meta"), "meta device"),

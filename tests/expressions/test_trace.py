@@ -35,6 +35,8 @@ np.float32(2) * s + np.int64(3); torch.tensor(2.0) * s; s + b * math.inf ** -1
 torch.ops.aten.tanh.default(s); torch.ops.aten.mul(s, i)
 s.clone().clamp_(-1, 2).mul_(i) * s.view_as(s)
 F.hardtanh(s, -1, 2); torch.lerp(s, s * s, 0.25); unfollowed(s) * s
+1e18 * (s * 1e-18).log1p(); F.softplus(s - 50).log(); i.log1p(); torch.clamp(input=s, min=0)
+(F.relu(x := s * 2, inplace=True), x)[1]; F.elu(s, 0.5); F.mish(s); F.relu6(s); F.softsign(s)
 torch.atan(s); torch.atan2(s, s * s + 1); torch.lgamma(s + 4); torch.expm1(s); torch.sinh(s) * i
 """.replace("\n", ";")
     .strip(";")
@@ -111,6 +113,8 @@ def test_rows_of_tensors(formula):
         ("sum(s)", "loops over a single number"),
         ("torch.ops.fmha.cast_expanded(s, s.dtype)", "uses fmha::cast_expanded"),
         ("Reversed.apply(s)", "calls a torch.autograd.Function"),
+        ("s + np.arange(9)[j]", "to NumPy"),
+        ("s + torch.as_tensor(j)", "torch.tensor"),
         ("s.max(0)", "calls max"),
         ("s.T", r"uses \.T"),
         ("s + (i > j & s)", "Comparisons need brackets"),
