@@ -60,7 +60,7 @@ _known: weakref.WeakKeyDictionary[Any, tuple[Any, list[_Stamp], Any]] = weakref.
 
 def converted(block_mask: Any, score_mod: Any, query: Tensor, keys: int) -> tuple[TileMask, Any]:
     """The mask, and the score function that goes with it. `query` has its heads first."""
-    sizes = (*query.shape[:3], keys)
+    sizes: Sequence[int] = (*query.shape[:3], keys)
     lists = _checked_lists(block_mask, sizes, query.device)
     if not are_addressable(lists) or is_capturing(query.device):
         return _with_function(_live(block_mask, sizes), block_mask, score_mod)
@@ -70,6 +70,7 @@ def converted(block_mask: Any, score_mod: Any, query: Tensor, keys: int) -> tupl
         return _evaluated(block_mask, sizes, None), score_mod
     # In decoding, such a tensor is an offset or a table of pages, and changes with each token.
     is_live = (sizes[2] <= CELL and bool(captured)) or not are_addressable(captured)
+    sizes = _sizes_that_count(sizes, lists, None if is_live else expression)
     form = sizes, _sides(block_mask), None if is_live else expression
     tensors = lists if is_live else [*lists, *captured]
 
@@ -86,6 +87,17 @@ def converted(block_mask: Any, score_mod: Any, query: Tensor, keys: int) -> tupl
     return _with_function(result, block_mask, score_mod) if is_live else (result, score_mod)
 
 
+def _sizes_that_count(
+    sizes: Sequence[int], lists: Sequence[Tensor], expression: Expression | None
+) -> tuple[int, ...]:
+    """With 1 along an axis where the mask repeats, so that layers of any width can share it."""
+    used = set() if expression is None else {x.op for x in expression.nodes}
+    for counts in lists[::2]:
+        leading = zip(("head", "batch"), reversed(counts.shape[:-1]), strict=False)
+        used.update(name for name, size in leading if size != 1)
+    return sizes[0] if "batch" in used else 1, sizes[1] if "head" in used else 1, *sizes[2:]
+
+
 def _checked_lists(block_mask: Any, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
     if not hasattr(block_mask, "kv_indices"):
         raise TypeError(
@@ -96,7 +108,8 @@ def _checked_lists(block_mask: Any, sizes: Sequence[int], device: torch.device) 
     if (lengths[0] != sizes[2] or lengths[1] != sizes[3]) and min(sides) != _ENDLESS:
         raise ValueError(
             f"block_mask was created for {lengths[0]} queries and {lengths[1]} keys, but the call "
-            f"has {sizes[2]} and {sizes[3]}. Create one for these, or crop it with _adjust()."
+            f"has {sizes[2]} and {sizes[3]}. Create one for these, or crop it with _adjust() and "
+            "set its seq_lengths."
         )
     lists = [getattr(block_mask, name) for name in _LISTS if getattr(block_mask, name) is not None]
     rows = _count(sizes[2], sides[0])

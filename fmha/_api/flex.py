@@ -9,7 +9,7 @@ from fmha._api.max_scores import unraised_max_scores
 from fmha._call.attend import attend
 from fmha._call.describe import MAX_SCORES
 from fmha._spec import flat_heads
-from fmha._spec.functions import ScoreFunction, ScoreMod, check_is_function
+from fmha._spec.functions import ScoreMod, check_is_function
 from fmha._spec.request import HEADS_FIRST, HEADS_FIRST_CONTIGUOUS
 from fmha._spec.validation import check_types
 
@@ -81,13 +81,7 @@ def _attend(
     if block_mask is not None:
         mask, score_mod = block_masks.converted(block_mask, score_mod, query, key.shape[2])
 
-    keywords: dict[str, Any] = {}
-    if score_mod is not None and not torch.compiler.is_dynamo_compiling():
-        score_mod = ScoreFunction.traced(score_mod, query.device)
-        # A model's one function often changes nothing under its own settings.
-        score_mod = None if score_mod.expression.nodes[-1].op == "score" else score_mod
-    if score_mod is not None:
-        keywords["score_mod"] = score_mod
+    keywords: dict[str, Any] = {} if score_mod is None else {"score_mod": score_mod}
     if wants_max:
         grouped = flat_heads.to_rank_five("q", query, HEADS_FIRST, key.shape[1])
         keywords[MAX_SCORES] = unraised_max_scores(grouped)
@@ -103,7 +97,7 @@ def _attend(
     from torch.nn.attention.flex_attention import AuxOutput
 
     # Autograd has saved the largest scores, and the caller may change this.
-    return out, AuxOutput(lse, keywords[MAX_SCORES].flatten(1, 2).clone() if wants_max else None)
+    return out, AuxOutput(lse, keywords[MAX_SCORES][0].flatten(1, 2).clone() if wants_max else None)
 
 
 _attend_outside_graphs = torch._disable_dynamo(_attend)

@@ -38,17 +38,17 @@ def attention_with_max_scores(
         by_query: Gives each query's largest score, ``[B, (G,) H, M]``, in place of ``[(G,) H]``.
     """
     check_types(query, key, value)
-    found = unraised_max_scores(query)
-    keywords: Any = {**scores, MAX_SCORES: found}
+    keywords: Any = {**scores, MAX_SCORES: unraised_max_scores(query)}
     out = attend(query, key, value, attn_bias, p, scale, op, output_dtype, keywords)[0]
+    (found,) = keywords[MAX_SCORES]
     if by_query:
         return out, found.clone()  # Autograd has saved it, and the caller may change this.
-    return out, found.amax((0, -1)) if found.numel() else found.new_full(
-        found.shape[1:-1], -torch.inf
-    )
+    if not found.numel():
+        return out, found.new_full(found.shape[1:-1], -torch.inf)
+    return out, found.amax((0, -1))
 
 
-def unraised_max_scores(query: Tensor) -> Tensor:
+def unraised_max_scores(query: Tensor) -> list[Tensor]:
     """What `attend` takes under `MAX_SCORES`, for a query in fmha's own order of axes."""
     shape = *query.shape[:1], *(query.shape[2:-1] or (1,)), *query.shape[1:2]
-    return query.new_full(shape, -torch.inf, dtype=lse_dtype(query.dtype))
+    return [query.new_full(shape, -torch.inf, dtype=lse_dtype(query.dtype))]

@@ -25,6 +25,7 @@ Tensor = torch.Tensor
 Queries = int | slice | Sequence[int] | Tensor
 
 
+@torch._disable_dynamo
 @torch.no_grad()
 def attention_weights(
     query: Tensor,
@@ -61,7 +62,9 @@ def attention_weights(
     inputs = autocast.cast_inputs(query, key, key)
     request, given = describe(*inputs, attn_bias, 0.0, scale, None, None, keywords, lowers=True)
     examine(request, given, attn_bias)  # For its checks.
-    request, given = operators.runnable(*traced.checked(request, given))
+    is_transformed = torch._C._are_functorch_transforms_active()  # It uses only torch's operations.
+    prepare = operators.settled if is_transformed else operators.runnable
+    request, given = prepare(*traced.checked(request, given))
     geometry = Geometry.of_call(given)
     shape = *geometry.lse_shape[:-1], len(chosen), geometry.key_rows
     if 0 in shape:
@@ -76,7 +79,7 @@ def _weights(request: Request, tensors: Tensors, chosen: Tensor) -> Tensor:
     k, own = dense.real("k", tensors, wide, request.scale_block), q[:, chosen].to(wide)
     if (q_scale := tensors.get("q_scale")) is not None:
         q_scale = by_row(q_scale, q.shape[1], request.scale_block).expand(q.shape[:-1])
-        own *= q_scale[:, chosen].unsqueeze(-1)
+        own = own * q_scale[:, chosen].unsqueeze(-1)
     mask, keys = MaskSpec.of(request.band, request.layout, tensors), k.shape[1]
     # Of this query only the shape, the device and a dtype for the bias count.
     like = own.new_empty(()).expand(q.shape)
@@ -85,7 +88,7 @@ def _weights(request: Request, tensors: Tensors, chosen: Tensor) -> Tensor:
     if form.rows is not None:
         scores = dense.in_columns(scores, form.rows).expand(-1, -1, -1, *form.rows.shape)
     scores = dense.modified(scores, request, tensors, form) + form.added
-    scores = scores.masked_fill_(~form.visible, -torch.inf)
+    scores = scores.masked_fill(~form.visible, -torch.inf)
 
     sinks = tensors["sinks"][..., None, None] if "sinks" in tensors else -torch.inf
     scores = torch.cat([scores, scores.new_zeros((*scores.shape[:-1], 1)) + sinks], -1)

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from fmha._call import autocast, changes, eager, traced
 from fmha._call.chunks import KeysAfter
-from fmha._call.describe import describe, request_of, sort
+from fmha._call.describe import MAX_SCORES, describe, request_of, sort
 from fmha._call.lowering import in_rank_five
 from fmha._call.planning import Plan
 from fmha._call.plans import add_plan, known_plan, run
@@ -16,6 +16,7 @@ from fmha._call.rearranged import MAY_REARRANGE, rearranged
 from fmha._ops.xformers import scaled
 from fmha._spec import flat_heads
 from fmha._spec.formats import output_dtype_of
+from fmha._spec.functions import is_captured
 from fmha._spec.memory import PLAIN_TYPES, are_plain, is_intercepted
 from fmha._spec.problem import Tensors
 from fmha._spec.request import AS_IN_SDPA, HEADS_FIRST, HEADS_FIRST_CONTIGUOUS, LENGTH_FIRST
@@ -90,6 +91,8 @@ def attend(
         request, tensors = describe(*arguments, keywords, is_partial, True, _may_pad(keywords))
         request = request._replace(wants_lse=wants_lse)
         query, (out, lse) = arguments[0], traced.attend(request, tensors, keys_after)
+        if keywords and MAX_SCORES in keywords:
+            keywords[MAX_SCORES][0] = tensors["max_scores"]
     elif plan.request.needs_gradient:
         out, lse = eager.attend(plan.request, tensors, attn_bias, plan)
     else:
@@ -99,7 +102,8 @@ def attend(
         out = out.to(output_dtype_of(query.dtype, output_dtype, is_partial))
     may_change = (keywords or attn_bias is not None) and out.requires_grad
     if may_change and not torch.compiler.is_compiling() and changes.saved_tensor_hooks(True):
-        changes.watch((out, lse), attn_bias=attn_bias, keys_after=keys_after, **keywords or {})
+        read = {**(keywords or {}), "score_mod": [x for n, x in tensors.items() if is_captured(n)]}
+        changes.watch((out, lse), attn_bias=attn_bias, keys_after=keys_after, **read)
     return out, lse
 
 

@@ -1,4 +1,4 @@
-"""Notices that a mask, slopes or sinks were changed in place between a forward and its backward.
+"""Notices that a mask or a modifier was changed in place between a forward and its backward.
 
 Autograd does that for the tensors that a function saves, but not under hooks on saved tensors:
 checkpointing would run the forward again on the new mask. Nor does it see inside the bias object

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fmha._call.schema import from_arguments, to_arguments
 from fmha._expressions.graph import INDICES
-from fmha._spec.functions import ScoreFunction, captured_numbers
+from fmha._spec.functions import ScoreFunction
 from fmha._spec.problem import Tensors
 from fmha._spec.request import Request
 
@@ -38,10 +38,13 @@ def call(
     request = request._replace(numbers=tuple(numbers.items()))
 
     def apply(*inputs: Tensor) -> Any:
-        with _IndexOnDevice():
+        with _IndexAxisByAxis():
             return function(*inputs)
 
     def body(*inputs: Tensor) -> Any:
+        if not torch.compiler.is_dynamo_compiling():  # It gave up on the function.
+            traced = ScoreFunction.traced(function, query.device)
+            return operator(*_arguments(request, tensors, traced, leading))
         # To Dynamo, entering a mode is a side effect.
         result = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
             apply, *inputs
@@ -55,8 +58,21 @@ def call(
     return _with_function(body, *inputs, leading=",".join(leading))
 
 
-class _IndexOnDevice(TorchFunctionMode):
-    """PyTorch would read an index of rank 0 on the host."""
+def _arguments(
+    request: Request, tensors: Tensors, function: ScoreFunction, leading: Sequence[str]
+) -> Sequence[Any]:
+    """The operator's, for a call that does not have its function yet."""
+    if function.changes_nothing:
+        return to_arguments(request, tensors, leading)
+    request = request._replace(numbers=(*request.numbers, ("score_mod", function.expression)))
+    trained = tuple(number for number, x in enumerate(function.captured) if x.requires_grad)
+    if trained and torch.is_grad_enabled() and not leading:
+        request = request._replace(needs_gradient=True, trained=trained)
+    return to_arguments(request, tensors | function.tensors(), leading)
+
+
+class _IndexAxisByAxis(TorchFunctionMode):
+    """PyTorch would read an index of rank 0 on the host. `_Body` turns these back into indexing."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -72,6 +88,8 @@ class _IndexOnDevice(TorchFunctionMode):
 
 class _WithFunction(BaseHOP):
     def __call__(self, subgraph: Any, *operands: Any, leading: str = "") -> Any:
+        if not isinstance(subgraph, fx.GraphModule):
+            return torch._disable_dynamo(subgraph)(*operands)
         body = _Body(subgraph, leading.split(",") if leading else [])
         return body.results(operands)
 
@@ -99,14 +117,8 @@ class _Body(fx.Interpreter):
         function = ScoreFunction.traced(score_mod, self.env[marked[_INPUTS[0]]].device)
         arguments = self.fetch_args_kwargs_from_env(nodes[last])[0]
         request, tensors = from_arguments(arguments, self._leading)
-        tensors = {n: x for n, x in tensors.items() if n not in _MARKED} | function.tensors()
-        trained = captured_numbers([name for name, x in tensors.items() if x.requires_grad])
-        if function.expression.nodes[-1].op != "score":  # Otherwise it changes nothing.
-            numbers = *request.numbers, ("score_mod", function.expression)
-            request = request._replace(numbers=numbers)
-        if trained and torch.is_grad_enabled() and not self._leading:
-            request = request._replace(needs_gradient=True, trained=trained)
-        self.env[nodes[last]] = operator(*to_arguments(request, tensors, self._leading))
+        tensors = {n: x for n, x in tensors.items() if n not in _MARKED}
+        self.env[nodes[last]] = operator(*_arguments(request, tensors, function, self._leading))
         self._run_all(nodes[last + 1 :])
         return self.env[nodes[-1]]
 

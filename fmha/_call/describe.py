@@ -25,7 +25,9 @@ from fmha.dispatch._registry import split_ops
 
 Tensor = torch.Tensor
 _NO_MASK = None, None
-MAX_SCORES = "_max_scores"  # The keyword by which fmha's own functions pass `Problem.max_scores`.
+# The keyword by which fmha's own functions pass `Problem.max_scores`, as a list of one tensor. An
+# operator changes none of its arguments, so its result takes that one's place.
+MAX_SCORES = "_max_scores"
 _OTHER_KEYWORDS = ("fp8_scale_shift", *ALL_SCALES, *float8.OPTIONS, MAX_SCORES)
 # The forward and the backward op, or else a rule; then a `Request` from `numbers` to `bias_type`.
 Sorted = tuple[Any, Any, str | Settings | None, Any, Any, Any, bool, type]
@@ -127,9 +129,10 @@ def _sort_keywords(
                 check_scale_shift(given, tensors["q"], tensors["k"], tensors["v"])
             tensors[SCALE_SHIFT_TENSORS[0]], tensors[SCALE_SHIFT_TENSORS[1]] = given
         elif name == "score_mod":
-            numbers.append((name, _expression_of(given, tensors)))
+            if (expression := _expression_of(given, tensors)) is not None:
+                numbers.append((name, expression))
         elif name == MAX_SCORES:
-            tensors["max_scores"] = given
+            tensors["max_scores"] = given[0]
         elif name in float8.OPTIONS:
             numbers.append((name, float8.checked_option(name, given)))
         elif name in ALL_SCALES:
@@ -147,7 +150,7 @@ def _expression_of(score_mod: Any, tensors: Tensors) -> Any:
         return score_mod
     function = ScoreFunction.traced(score_mod, tensors["q"].device)
     tensors.update(function.tensors())
-    return function.expression
+    return None if function.changes_nothing else function.expression
 
 
 def _scale_tensor(name: str, scale: Any, query: Tensor, key: Tensor) -> Tensor:

@@ -66,11 +66,13 @@ def _define(operator: Operator, results: int, body: _Body, shapes: _Body) -> Ope
 
 
 def runnable(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
-    """Settles what a graph could not, since it had no values. A GPU's are left to the kernels."""
     if not are_plain(tensors.values()):
         tensors = {name: resolved(_PUBLIC_NAMES.get(name, name), x) for name, x in tensors.items()}
-    if len(tensors) == 3:
-        return request, tensors
+    return (request, tensors) if len(tensors) == 3 else settled(request, tensors)
+
+
+def settled(request: Request, tensors: Tensors) -> tuple[Request, Tensors]:
+    """Settles what a graph could not, since it had no values. A GPU's are left to the kernels."""
     for name in tensors.keys() & _NUMBERS:
         number = float(tensors.pop(name))
         changed: Any = {"numbers": tuple((dict(request.numbers) | {name: number}).items())}

@@ -33,7 +33,7 @@ Tensor = torch.Tensor
 def attend(
     request: Request, tensors: Tensors, keys_after: chunks.KeysAfter | None = None
 ) -> tuple[Tensor, Tensor]:
-    """For a call whose mask is lowered."""
+    """For a call whose mask is lowered. Any "max_scores" among `tensors` are replaced."""
     if any(sharded.is_sharded(x) for x in tensors.values()):
         return _attend_by_shard(request, tensors, keys_after)
     request, tensors = checked(request, tensors)
@@ -60,11 +60,10 @@ def attend(
                 tensors[name] = tensors[name].narrow(3, 0, 1)
     if request.p > 0 and "seed" not in tensors:
         tensors["seed"] = draw_seed(query.device)
-    if (max_scores := tensors.pop("max_scores", None)) is None:
+    if tensors.pop("max_scores", None) is None:
         out, lse = derivatives.attention(request, tensors)
-    else:  # An operator changes none of its arguments.
-        out, lse, found = derivatives.attention_and_max(request, tensors)
-        max_scores.copy_(found)
+    else:
+        out, lse, tensors["max_scores"] = derivatives.attention_and_max(request, tensors)
     if chunk is not None:
         out, lse = chunk.results(out, lse)
     return (out, lse) if sinks is None else add_sinks(out, lse, sinks, dtype)

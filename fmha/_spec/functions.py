@@ -55,6 +55,11 @@ class ScoreFunction(NamedTuple):
         return Evaluation(self.expression, self.captured, indices, scores, dtype or scores.dtype)
 
     @property
+    def changes_nothing(self) -> bool:
+        """A model's one function often does not, under its own settings."""
+        return self.expression.nodes[-1].op == "score"
+
+    @property
     def starts(self) -> list[int]:
         """Where each gradient starts in `dcaptured`, and then that vector's length."""
         return [*itertools.accumulate((self.captured[i].numel() for i in self.trained), initial=0)]

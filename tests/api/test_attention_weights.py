@@ -77,11 +77,25 @@ def test_the_ways_to_choose_queries():
             fmha.attention_weights(q, k, queries=queries)
 
 
+def test_under_transforms_and_in_a_compiled_function():
+    (q, k, _), options = qkv(1, 9, 12), {"score_mod": lambda s, b, h, i, j: s + j % 3}
+
+    def weights(k):
+        return fmha.attention_weights(q, k, CAUSAL, **options)
+
+    expected = definition(q, k, CAUSAL, **options)
+    assert_close(torch.func.jvp(weights, (k,), (k,))[0], expected)
+    assert_close(torch.func.grad(lambda k: (k.sum(), weights(k)), has_aux=True)(k)[1], expected)
+    assert_close(torch.vmap(weights)(torch.stack([-k, k]))[1], expected)
+    assert_close(torch.compile(weights, backend="eager")(k), expected)
+
+
 def test_memory_follows_the_chosen_rows():
     length = 4096
     q, k, _ = qkv(1, length, length, (1,), 8)
     blocks = torch.rand(length // 128, length // 128, device=DEVICE) < 0.5
     bias = ab.MaskedBias(ab.TileMask.from_blocks(blocks, 128, length, length), base=CAUSAL)
+    fmha.attention_weights(q, k, bias, queries=[5, -1])  # The first product allocates for cuBLAS.
     peak = measure.peak_bytes(lambda: fmha.attention_weights(q, k, bias, queries=[5, -1]), DEVICE)
     assert 0 < peak < length**2 // 16
 

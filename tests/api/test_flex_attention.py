@@ -204,8 +204,8 @@ def test_the_lists_count_as_in_a_compiled_call(monkeypatch, form, is_live):
 def test_a_mask_is_converted_once_and_freed_with_its_object(builds):
     (q, k, v), limit = inputs(), torch.tensor(5, device=DEVICE)
     block_mask = create_block_mask(lambda b, h, i, j: j <= i + limit * 2, None, None, M, N)
-    for _ in range(3):
-        flex_attention(q, k, v, block_mask=block_mask)
+    for batch, heads in (2, 4), (2, 4), (1, 2):
+        flex_attention(*(x[:batch, :heads] for x in (q, k, v)), block_mask=block_mask)
     assert len(builds) == 1
     tiles = weakref.ref(block_masks.converted(block_mask, None, q, N)[0])
     del block_mask
@@ -260,6 +260,7 @@ def test_decoding_with_a_sliced_mask_and_an_offset(builds):
 def test_an_adjusted_mask_and_keys_that_the_batch_shares():
     q, (_, k, v) = inputs()[0], inputs(batch=1)
     block_mask = create_block_mask(causal, 2, None, 512, 512)._adjust(M, N)
+    block_mask.seq_lengths = M, N  # torch 2.11 rounds them up to whole blocks.
     out = flex_attention(q, k, v, block_mask=block_mask)
     assert_right(out, definition(q, k, v, None, causal)[0], [q, k, v])
 

@@ -5,7 +5,7 @@ import io
 import oracle
 import pytest
 import torch
-from cases import CAUSAL, DEVICE, LAYOUTS, qkv, randn
+from cases import CAUSAL, DEVICE, HEAD, LAYOUTS, qkv, randn
 from functions import Function
 
 import fmha
@@ -79,6 +79,28 @@ def test_it_compiles_as_one_graph(backend):
 def test_it_is_recomputed_by_checkpointing():
     layer = Layer()
     layer.judge(lambda *x: torch.utils.checkpoint.checkpoint(layer, *x, use_reentrant=False))
+
+
+def test_checkpointing_notices_a_change_to_what_it_reads():
+    layer, (q, k, v) = Layer(), qkv(2, 20, 27)
+    out = torch.utils.checkpoint.checkpoint(layer, q.requires_grad_(), k, v, use_reentrant=False)
+    layer.table.detach().add_(1)
+    with pytest.raises(RuntimeError, match="score_mod of fmha's attention changed"):
+        out.sum().backward()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot break a graph beside a Request")
+def test_a_function_that_dynamo_cannot_follow_runs_outside_the_graph():
+    torch.compiler.reset()
+    (q, k, v), grad = qkv(2, 9, 11), randn(2, 9, 2, HEAD)
+    table = randn(11, dtype=torch.float32).requires_grad_()
+    function = Function(torch.compiler.disable(lambda s, b, h, i, j, x: s + x[j]), (table,))
+    attend = torch.compile(fmha.memory_efficient_attention, backend="aot_eager")
+    out = attend(q, k, v, score_mod=function)
+    results = {"out": out, "dcaptured0": torch.autograd.grad(out, table, grad)[0]}
+    oracle.assert_accurate(results, q, k, v, None, grad, score_mod=function)
+    with pytest.raises(ValueError, match="score_mod branches"):
+        attend(q, k, v, score_mod=lambda s, b, h, i, j: s if i > j else -s)
 
 
 def test_an_exported_program_stores_it():
@@ -165,3 +187,13 @@ def test_the_largest_scores_in_training(backend):
     largest.zero_()
     out.backward(grad := randn(*q.shape))
     oracle.assert_accurate({"out": out, "dq": q.grad}, q, k, v, CAUSAL, grad)
+
+
+def test_the_largest_scores_of_mapped_keys():
+    q, k, v = qkv(2, 9, 11)
+    found = torch.vmap(lambda k: fmha.attention_with_max_scores(q, k, v)[1])(torch.stack([k, -k]))
+    torch.testing.assert_close(found[1], fmha.attention_with_max_scores(q, -k, v)[1])
+
+
+def test_a_function_that_changes_nothing_is_dropped():
+    assert "score function" not in str(fmha.explain(*qkv(2, 9, 11), score_mod=lambda s, *_: s))
