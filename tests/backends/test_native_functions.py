@@ -91,6 +91,16 @@ def test_a_table_that_is_read_under_the_product(layout):
     check(held_to("hopper"), *masked.inputs(heads=HEADS, head=64, dtype=BF16), score_mod=relative())
 
 
+@pytest.mark.parametrize("head", [64, 256])
+def test_a_long_function_runs_in_a_loop(head):
+    def formula(s, b, h, i, j, table, term):
+        return (s + table[h, j - i + LONGEST]).sin() + term[j]
+
+    tensors = *relative().tensors, randn(LONGEST, dtype=F32).requires_grad_()
+    inputs = qkv(1, 100, 150, HEADS, head, dtype=BF16)
+    check(held_to("hopper"), *inputs, CAUSAL, score_mod=Function(formula, tensors))
+
+
 def test_gradients_are_spread_over_copies(monkeypatch):
     monkeypatch.setattr(_native_functions, "_CONTENDED_SCORES", 0)
     check(held_to("hopper"), *qkv(1, 130, 270, HEADS, 64, dtype=BF16), score_mod=relative())

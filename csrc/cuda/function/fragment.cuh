@@ -167,6 +167,56 @@ class OnFragment {
   }
 };
 
+// The same for a long function, in a loop over a few columns at a time. Unrolled, it would take
+// minutes to compile. The loop indexes copies of the fragments, which thus lie in local memory.
+template <class F, int kColumns, bool kTransposed>
+class InPieces {
+  using Scores = Fragment<kColumns>;
+  static constexpr int kWidth = kColumns % 16 == 0 ? 16 : 8;
+  using Piece = Fragment<kWidth>;
+
+  Sequences call_;
+  const Site& site_;
+  int row_, column_;
+
+ public:
+  FMHA_DEVICE InPieces(Sequences call, const Site& site, int row, int column)
+      : call_(call), site_(site), row_(row), column_(column) {}
+
+  FMHA_DEVICE void apply(Scores& scores) const {
+    change(scores, scores, [](auto function, Piece& own, Piece&) { function.apply(own); });
+  }
+
+  FMHA_DEVICE void undo(Scores& products, Scores& gradients, bool adds_shares) const {
+    if constexpr (F::kHasSlope || F::kHasShares) {
+      change(gradients, products, [&](auto function, Piece& own, Piece& own_products) {
+        function.undo(own_products, own, adds_shares);
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  FMHA_DEVICE void change(Scores& changed, const Scores& read, Visit visit) const {
+    constexpr int kPieces = kColumns / kWidth;
+    Piece results[kPieces], inputs[kPieces];
+    FMHA_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) {
+      results[i / Piece::kSize].values[i % Piece::kSize] = changed.values[i];
+      inputs[i / Piece::kSize].values[i % Piece::kSize] = read.values[i];
+    }
+    FMHA_NO_UNROLL
+    for (int n = 0; n < kPieces; ++n) {
+      using Function = OnFragment<F, kWidth, kTransposed, /*kEarly=*/false>;
+      visit(Function(call_, site_, row_, column_ + n * kWidth), results[n], inputs[n]);
+    }
+    FMHA_UNROLL
+    for (int i = 0; i < Scores::kSize; ++i) {
+      changed.values[i] = results[i / Piece::kSize].values[i % Piece::kSize];
+    }
+  }
+};
+
 // `total` is the peak and the sum of the weights of some of a query's keys.
 template <class Call>
 FMHA_DEVICE void raise_max_score(Call call, const Site& site, int query, float2 total) {

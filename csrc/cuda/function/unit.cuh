@@ -15,8 +15,11 @@ constexpr bool kFunctionIsBrief = function::ScoreFunction::kIsBrief;
 constexpr bool kReportsMaxScores = function::ScoreFunction::kReportsMaxScores;
 
 template <int kColumns, bool kTransposed, bool kMayBeEarly>
-using FragmentFunction = function::OnFragment<function::ScoreFunction, kColumns, kTransposed,
-                                              kMayBeEarly && function::ScoreFunction::kIsEarly>;
+using FragmentFunction =
+    std::conditional_t<function::ScoreFunction::kIsLong,
+                       function::InPieces<function::ScoreFunction, kColumns, kTransposed>,
+                       function::OnFragment<function::ScoreFunction, kColumns, kTransposed,
+                                            kMayBeEarly && function::ScoreFunction::kIsEarly>>;
 #else
 constexpr bool kUnitHasFunction = false, kFunctionIsBrief = false, kReportsMaxScores = false;
 

@@ -12,6 +12,7 @@ from fmha._expressions.graph import BOOL, FLOAT
 from fmha._expressions.program import INT32, INT64, Program, Varies
 from fmha.backends._native_functions._analysis import (
     LEAVES,
+    costs_of,
     inputs_of,
     is_brief,
     is_scattered,
@@ -20,6 +21,7 @@ from fmha.backends._native_functions._analysis import (
     runs_of,
 )
 
+_MOST_UNROLLED = 56  # Instructions for each score. A longer function runs in a loop.
 ITEMS = {
     **{torch.float16: "Half", torch.bfloat16: "BFloat16"},
     **{torch.float32: "float", torch.float64: "double"},
@@ -77,15 +79,16 @@ _POINT = "const auto& [once, of_query, of_key, of_diagonal, query, key, product]
 
 @functools.lru_cache(256)
 def struct_of(program: Program, is_backward: bool, reports_max_scores: bool, is_early: bool) -> str:
-    writer = _Writer(program)
+    writer, is_long = _Writer(program), costs_of(program).instructions > _MOST_UNROLLED
     flags = {
         "IsBackward": is_backward,
         "IsEarly": is_early,
         "IsBrief": is_early and is_brief(program),
+        "IsLong": is_long,
         "ReportsMaxScores": reports_max_scores,
         "HasSlope": program.slope is not None,
         "HasShares": bool(program.shares),
-        "ReadsRuns": bool(runs_of(program)),
+        "ReadsRuns": bool(runs_of(program)) and not is_long,
     }
     lines = [f"static constexpr bool k{name} = {str(x).lower()};" for name, x in flags.items()]
     lines += [*writer.fields(reports_max_scores), *writer.parts(), *writer.results()]

@@ -11,6 +11,7 @@ from fmha.backends.cutlass._sm90.tuning import BackwardTuning, ForwardTuning
 # The loop is unrolled over a tile. With more instructions for each score, a wide tile would
 # outgrow the instruction cache, and take long to compile.
 _LONG = 24
+_LIGHT = 10  # With more, a backward would spill in its tall tile.
 _SMALL_HEAD = 64
 # What a consumer's registers leave for fragments: of two warpgroups, and of three.
 _ROOM = {2: 204, 3: 132}
@@ -35,7 +36,7 @@ def backward(costs: Costs, sizes: tuple[int, int], is_crowded: bool) -> tuple[Ba
     row = tuning.BACKWARD_WITH_SOFTCAP[sizes]
     if not row.is_narrow:
         return row, False
-    is_light = not (is_crowded or costs.keeps_products or costs.instructions > _LONG)
+    is_light = not (is_crowded or costs.keeps_products or costs.instructions > _LIGHT)
     if is_light and costs.words_by_query <= 1:
         row = tuning.BACKWARD_WITH_SPARE_REGISTERS[sizes]
     held = row.tile_queries + sum(sizes) // 2 + costs.words_by_query * _columns(row.tile_queries)
