@@ -7,9 +7,10 @@ from typing import Any
 from fmha._ops.base import AttentionOpBase, BwOpType, FwOpType
 from fmha._ops.capability import Question, hardware_reasons
 from fmha._spec import float8, widening
-from fmha._spec.cost import Estimate
+from fmha._spec.cost import Card, Estimate
 from fmha._spec.extents import is_decoding
 from fmha._spec.request import Request
+from fmha.backends._native_functions import function_estimate
 from fmha.dispatch import _failures, _float8, _overrides, _registry
 from fmha.dispatch._decision import Candidate, Decision
 from fmha.dispatch._summary import CallSummary
@@ -30,7 +31,10 @@ def _estimate(op: _Op, question: Question) -> Estimate | None:
     problem, target = question.problem, question.target
     is_known = target.vendor == "nvidia" and problem.q.dtype in op.SUPPORTED_DTYPES
     has_work = problem.q.numel() and problem.v.numel()
-    return op._estimate(problem, target) if is_known and has_work else None
+    own = op._estimate(problem, target) if is_known and has_work else None
+    if own is None or problem.score_mod is None:
+        return own
+    return own.then(function_estimate(problem, op._DIRECTION, Card.of(target)))
 
 
 def _pairing_reasons(forward: _Op, backward: _Op, question: Question) -> list[str]:

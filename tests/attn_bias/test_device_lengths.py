@@ -407,7 +407,7 @@ def test_split_leaves_spare_rows_out():
 @every_kind
 def test_it_is_rebuilt_for_an_op_that_reads_its_inputs(kind):
     inputs = qkv(1, QUERIES, KEYS)
-    rebuilt = rebuild_bias(lower(build(kind), *inputs[:2]), 4, KEYS)
+    rebuilt = rebuild_bias(lower(build(kind), *inputs[:2]), 4, KEYS, inputs[0].shape[1])
     assert type(rebuilt) is CLASSES[kind] and layout_of(rebuilt).max_q == BOUND
     judge(attention(*inputs, rebuilt), inputs, kind)
 

@@ -71,7 +71,7 @@ def test_a_window_narrows_the_rule(name):
         assert type(mask) is type(case.bias) and mask.k_seqinfo is case.bias.k_seqinfo
         assert torch.equal(visible(mask, case), expected)
         assert torch.equal(visible(mask.with_window(3, 2), case), expected & within(case, 3, 2))
-        rebuilt = rebuild_bias(lower(mask, *inputs[:2]), 4, case.keys)
+        rebuilt = rebuild_bias(lower(mask, *inputs[:2]), 4, case.keys, case.queries)
         assert torch.equal(visible(rebuilt, case), expected)
     assert torch.equal(visible(case.bias, case), whole)
 

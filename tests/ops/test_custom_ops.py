@@ -100,7 +100,7 @@ def test_bias_types_derive_from_mask_parts():
     class Banded(fmha.portable.FwOp):
         SUPPORTED_MASK_PARTS = frozenset({fmha.common.MaskPart.BAND})
 
-    assert len(fmha.portable.FwOp.SUPPORTED_ATTN_BIAS_TYPES) == 25
+    assert len(fmha.portable.FwOp.SUPPORTED_ATTN_BIAS_TYPES) == 26
     assert set(Banded.SUPPORTED_ATTN_BIAS_TYPES) == {
         type(None),
         attn_bias.LowerTriangularMask,

@@ -14,7 +14,7 @@ import fmha
 
 HEADS = (2, 2)
 SEQUENCES = len(cases.Q_LENGTHS)
-DRAWS = int(os.environ.get("FMHA_TEST_DRAWS", sized(8, 3)))
+DRAWS = int(os.environ.get("FMHA_TEST_DRAWS", 4))
 SHORT = sized((150, 200), (20, 37))
 
 

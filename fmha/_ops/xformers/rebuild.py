@@ -24,7 +24,7 @@ from fmha.attn_bias._base import CAUSAL, Bias
 from fmha.attn_bias._seqinfo import _PagedSpanInfo
 
 
-def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int, queries: int = 0) -> Bias:
+def rebuild_bias(mask: MaskSpec, rank: int, key_rows: int, queries: int) -> Bias:
     """`queries` is needed for pooled tiles, which do not tell their size."""
 
     def in_rank(x: torch.Tensor) -> torch.Tensor:
