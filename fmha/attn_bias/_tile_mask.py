@@ -138,7 +138,7 @@ class TileMask(AttentionBias):
             mask = TileMask.from_dense(rule.cells.new_empty(shape, dtype=torch.bool))
         else:
             held = (1,) * (len(shape) - rule.cells.ndim) + rule.cells.shape[:-2]
-            with torch.no_grad(), with_version_counters():
+            with with_version_counters(), torch.no_grad():  # The first may turn gradients on.
                 tiles = pool.build(rules.in_shape(rule, held, queries, keys), queries, keys)
                 mask = TileMask(tiles, shape)
                 if 1 in (queries, keys):  # Such a mask broadcasts, which a pool cannot.
