@@ -210,7 +210,17 @@ def _merged_now(join: Any, a: Sequence[Any], b: Sequence[Any]) -> TileMask:
         return TileMask.from_dense(torch.empty(shape, dtype=torch.bool, device=device))
     sides = ([_rule(x, shape, device) for x in side] for side in (a, b))
     rule = join(*(functools.reduce(rules.both, side) for side in sides))
-    return TileMask._built(rule, shape, has_flat_heads)
+    mask = TileMask._built(rule, shape, has_flat_heads)
+    if has_flat_heads and any(map(_depends_on_rank, parts)):
+        mask._needs_rank_four = True
+    return mask
+
+
+def _depends_on_rank(x: Any) -> bool:
+    """Whether its leading axes are a batch and heads in rank 4 alone."""
+    if not isinstance(x, TileMask):
+        return False
+    return x._needs_rank_four if x._has_flat_heads else any(size != 1 for size in x.shape[:-2])
 
 
 def _leading(parts: Sequence[Any]) -> tuple[Sequence[int], bool]:

@@ -21,8 +21,9 @@ from fmha.attn_bias._neighborhood import NeighborhoodMask
 from fmha.attn_bias._positions import fix_sizes
 from fmha.attn_bias._tile_mask import TileMask
 
+_AXES = ("_has_flat_heads", "_needs_rank_four")
 # Without the enclosing band, which follows from the values.
-_TILES = ("_cells", "_by_query", "_by_key", "_shape", "_slots", "_has_flat_heads")
+_TILES = ("_cells", "_by_query", "_by_key", "_shape", "_slots", *_AXES)
 _GRID = ("grid", "window", "dilation", "causal", "_saved_keys")
 _ORDERS = ("_query_origins", "_query_places", "_key_origins", "_key_places")
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -33,7 +34,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     KeyRangeMask: ("start", "end", "_most_ranges"),
 }
 # These are part of a tree's structure only where they differ from the class's default.
-_OPTIONAL = ("_window", "_shared_prefix", "_is_stated", "_bound", "_has_flat_heads", "_most_ranges")
+_OPTIONAL = ("_window", "_shared_prefix", "_is_stated", "_bound", *_AXES, "_most_ranges")
 _NUMBERS = (
     "padding",
     "page_size",

@@ -43,6 +43,8 @@ class TileMask(AttentionBias):
 
     _slots: Tensor | None = None  # With these, the bits are a pool; see `PooledTiles`.
     _has_flat_heads = False  # The leading axes are the batch and all heads, in a call of any rank.
+    # It was joined with a mask of four axes, which by itself would mean [G, H] in rank 5.
+    _needs_rank_four = False
     # The fields of a `Band` that holds the mask, and whether that is all there is to say.
     _enclosure: tuple[Any, ...] | None = None
     _is_band = False
@@ -202,7 +204,7 @@ class TileMask(AttentionBias):
 
     def _unpooled(self) -> "TileMask":
         mask = TileMask(_tiles.unpool(self._tiles(), *self.shape[-2:]), self.shape)
-        mask._has_flat_heads = self._has_flat_heads
+        mask._has_flat_heads, mask._needs_rank_four = self._has_flat_heads, self._needs_rank_four
         return mask
 
     def _with_head_axis(self) -> "TileMask":
@@ -220,6 +222,12 @@ class TileMask(AttentionBias):
             if shape[1] != 1:
                 return tiles, shape
             return tiles_of(*[x.squeeze(1) for x in tiles]), (shape[0], *shape[2:])
+        if self._needs_rank_four:
+            raise ValueError(
+                f"the TileMask {list(shape)} joins a mask for a batch and heads with one of four "
+                "axes, which grouped heads would read as [G, H]. Keep them apart, as "
+                "MaskedBias(mask, base=other), with that one as [B, G, H, queries, keys]."
+            )
         groups, heads = scores[-4:-2]
         if shape[1] != 1 and shape[1] != groups * heads:
             raise ValueError(

@@ -377,6 +377,14 @@ def test_joined_masks_in_a_call():
     check(PORTABLE, *qkv(1, 130, 141), packed & masks["tiles"])
 
 
+def test_four_axes_are_not_taken_for_a_batch_in_rank_five():
+    by_batch = TileMask.from_function(lambda b, h, q, k: k <= q + b, 2, None, 9, 9, DEVICE)
+    mask = by_batch & (torch.arange(18, device=DEVICE).view(2, 1, 1, 9) % 4 != 1) & CAUSAL
+    check((None, None), *qkv(2, 9, 9), mask)
+    with pytest.raises(ValueError, match=r"grouped heads would read as \[G, H\]"):
+        fmha.memory_efficient_attention(*qkv(2, 9, 9, (2, 2)), mask)
+
+
 def test_what_cannot_be_joined():
     masks, packed = operands(), ab.BlockDiagonalMask.from_seqlens([100, 30])
     for join, words in [
