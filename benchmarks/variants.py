@@ -36,7 +36,7 @@ def causal(heads: int, length: int, device: str) -> Variant:
 
 def relative_table(heads: int, length: int, device: str) -> Variant:
     """Each head has a bias for each distance, which may be trained."""
-    table = torch.randn(heads, 2 * length, device=device, requires_grad=True)
+    table = torch.randn(heads, 2 * length, device=device, dtype=torch.bfloat16).requires_grad_()
     return Variant(lambda score, b, h, i, j: score + table[h, j - i + length], table=table)
 
 

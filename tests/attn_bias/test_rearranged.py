@@ -3,6 +3,7 @@
 import io
 import math
 
+import oracle
 import pytest
 import torch
 from cases import CAUSAL, DEVICE, check, qkv, randn
@@ -123,8 +124,8 @@ def test_a_neighborhood_is_stored_and_must_fit(moves):
     file.seek(0)
     for copy in torch.load(file), _pytree.tree_map(torch.clone, mask), mask.to("cpu").to(DEVICE):
         assert repr(copy) == "NeighborhoodMask(grid=(9, 16), window=(3, 3))"
-        assert torch.equal(attend(*inputs, copy), attend(*inputs, mask))
-    assert len(moves) == 18
+        oracle.assert_accurate({"out": attend(*inputs, copy)}, *inputs, mask)
+    assert len(moves) == 9
     with pytest.raises(ValueError, match="does not broadcast"):
         attend(*qkv(1, 140, 140), mask)
 

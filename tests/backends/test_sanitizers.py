@@ -85,7 +85,9 @@ def few_tiles(_, head, dtype):
 
 
 def shared_bias(op, head, dtype):
-    cases.run(op, *qkv(70, 370, 330, (2,), head, dtype=dtype), randn(370, 330).requires_grad_())
+    inputs, bias = qkv(70, 370, 330, (2,), head, dtype=dtype), randn(370, 330).requires_grad_()
+    cases.run(op, *inputs, bias)
+    cases.run(op, *inputs, ab.MaskedBias(randn(70, 1, 1, 330) > -1, bias))
 
 
 def decoding_caches(op, head, dtype):
@@ -216,6 +218,7 @@ def test_the_sanitizer_finds_nothing(family, tool):
         environment["NVCC_APPEND_FLAGS"] = "-DFMHA_FOR_RACECHECK"
         environment["FMHA_CACHE_DIR"] = f"{cache_root()}-racecheck"
     options = f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=fmha"
+    options += ("--target-processes=application-only",)  # nvcc may crash under it.
     options += ("--kernel-name", "kns=quantize") * (tool == "memcheck")  # Triton's, for FP8.
     result = subprocess.run(
         [sanitizer, *options, sys.executable, __file__, family],

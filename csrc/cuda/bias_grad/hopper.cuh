@@ -7,6 +7,7 @@
 
 #include "cuda/bias_grad/output.cuh"
 #include "cuda/bias_grad/shares.cuh"
+#include "cuda/sm90/key_mask.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -44,11 +45,14 @@ struct Params {
   FMHA_DEVICE Sequences call() const { return {problem, buffers}; }
 };
 
+enum StepFlags { kLast = 1, kPartial = 2, kMasked = 4, kByKeyMask = 8 };
+
 // A work without a visible score posts one step that has no rows.
+template <class C>
 struct PostedStep : Step {
-  enum Flags { kLast = 1, kPartial = 2, kMasked = 4 };
   int rows;
   int flags;
+  KeyMask<C::kPartKeys> key_masks[C::kParts];  // With kByKeyMask.
 };
 
 template <class C>
@@ -57,7 +61,7 @@ struct Shared {
   typename C::KeyTile k[C::kStages], v[C::kStages];
   typename C::BiasTile bias[C::kParts];
   RowTerms terms[C::kStages][C::kTileQueries];
-  PostedStep steps[C::kSlots];
+  PostedStep<C> steps[C::kSlots];
   Pipeline<C::kStages> inputs;
   Pipeline<1> biases;
 };
@@ -87,7 +91,7 @@ class Producer {
       do {
         const LiveTiles::Tile own = tile;
         tile = live.next(kind_at);
-        const PostedStep& step = load_inputs(step_at(max(own.index, 0)), own, tile.index < 0);
+        const PostedStep<C>& step = load_inputs(step_at(max(own.index, 0)), own, tile.index < 0);
         // After the first inputs, since its buffer is free only when the previous work has ended.
         if (first) load_bias(step);
         first = false;
@@ -102,24 +106,33 @@ class Producer {
     return TilePosition::of_bias(step.site, step.query, step.key + part * C::kPartKeys);
   }
 
-  FMHA_DEVICE const PostedStep& load_inputs(const Step& step, LiveTiles::Tile tile, bool last) {
+  FMHA_DEVICE const PostedStep<C>& load_inputs(const Step& step, LiveTiles::Tile tile, bool last) {
     const Site& site = step.site;
     const BandMask band = BandMask::of(params_.problem, site.sequence);
     const int last_row = step.query + C::kTileQueries - kFragmentRows;
     const Range clear =
         intersect(band.unmasked<C::kTileKeys>(step.query), band.unmasked<C::kTileKeys>(last_row));
-    const int flags = last * PostedStep::kLast + tile.partial * PostedStep::kPartial +
-                      (tile.partial || !clear.contains(step.key)) * PostedStep::kMasked;
+    const bool by_key_mask = tile.partial && KeyMask<C::kPartKeys>::present(call());
+    const bool partial = tile.partial && !by_key_mask;
+    const int flags = last * kLast + partial * kPartial + by_key_mask * kByKeyMask +
+                      (partial || !clear.contains(step.key)) * kMasked;
     const int rows =
         tile.index < 0 ? 0 : min(params_.problem.queries - step.query, C::kTileQueries);
     const int term_bytes = rows * sizeof(RowTerms);
     constexpr int kTileBytes = 2 * (C::QueryTile::kBytes + C::KeyTile::kBytes);
 
-    PostedStep& slot = shared_.steps[slot_at_.stage()];
+    PostedStep<C> posted{step, rows, flags};
+    FMHA_UNROLL
+    for (int part = 0; part < C::kParts; ++part) {
+      if (!by_key_mask) continue;
+      posted.key_masks[part] =
+          KeyMask<C::kPartKeys>::of(call(), site, step.key + part * C::kPartKeys);
+    }
+
+    PostedStep<C>& slot = shared_.steps[slot_at_.stage()];
     slot_at_.advance();
     shared_.inputs.produce(
-        input_at_, rows == 0 ? 0 : kTileBytes + term_bytes,
-        [&](int) { slot = {step, rows, flags}; },
+        input_at_, rows == 0 ? 0 : kTileBytes + term_bytes, [&](int) { slot = posted; },
         [&](int stage, uint64_t* barrier) {
           if (rows == 0) return;
           const TilePosition queries{step.query, site.head, site.group, site.sequence.batch};
@@ -135,7 +148,7 @@ class Producer {
     return slot;
   }
 
-  FMHA_DEVICE void load_bias(const PostedStep& step) {
+  FMHA_DEVICE void load_bias(const PostedStep<C>& step) {
     const int parts = step.rows == 0 ? 0 : C::kParts;
     if (cute::elect_one_sync()) {
       for (int part = 0; part < parts; ++part) params_.bias.prefetch(bias_position(step, part));
@@ -193,7 +206,7 @@ class Consumer {
   // Returns whether the work has more.
   FMHA_DEVICE bool add_step(sm80::Sums<Grid> (&sums)[C::kParts]) {
     shared_.inputs.wait(input_at_);
-    const PostedStep& step = shared_.steps[slot_at_.stage()];
+    const PostedStep<C>& step = shared_.steps[slot_at_.stage()];
     const int flags = warp_uniform(step.flags);
     if (warpgroup_row() < warp_uniform(step.rows)) {
       FMHA_UNROLL
@@ -203,10 +216,11 @@ class Consumer {
     }
     input_at_.advance();
     slot_at_.advance();
-    return !(flags & PostedStep::kLast);
+    return !(flags & kLast);
   }
 
-  FMHA_DEVICE void add_part(Fragment<C::kPartKeys>& sums, const Step& step, int flags, int part) {
+  FMHA_DEVICE void add_part(Fragment<C::kPartKeys>& sums, const PostedStep<C>& step, int flags,
+                            int part) {
     const int stage = input_at_.stage(), key = part * C::kPartKeys;
     sm80::WarpScores<C, Grid> scores(params_.call(), step.site, step.query, step.key + key, warp_,
                                      sm80::Start::kUndefined);
@@ -218,9 +232,10 @@ class Consumer {
     const bool is_large = scores.has_large_offsets();
     await<0>(scores[0]);
     scores.modify();
-    if (FMHA_RARELY(is_large || (flags & PostedStep::kMasked))) {
+    if (flags & kByKeyMask) step.key_masks[part].hide(scores[0]);
+    if (FMHA_RARELY(is_large || (flags & kMasked))) {
       if (is_large) scores.subtract_offsets();
-      scores.mask(flags & PostedStep::kPartial);
+      scores.mask(flags & kPartial);
     }
 
     pin(scores[0]);  // The bias must have left its registers before the next product takes them.

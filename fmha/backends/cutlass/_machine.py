@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from fmha._spec.addressing import steps
 from fmha._spec.cost import Card
-from fmha._spec.mask import MaskSpec
+from fmha._spec.mask import MaskSpec, Tiles
 from fmha._spec.problem import Problem
 from fmha._spec.target import Target
 from fmha.backends._native_functions import Function
@@ -18,6 +19,8 @@ SMALL, MEDIUM, LARGE = SHARED_LIMITS = (99 * 1024, 163 * 1024, 227 * 1024)
 # The C++ types of elements: CUDA's own, and those of CUTLASS that Hopper's instructions take.
 ELEMENTS = {torch.float16: "__half", torch.bfloat16: "__nv_bfloat16", torch.float32: "float"}
 WGMMA_ELEMENTS = {torch.float16: "cutlass::half_t", torch.bfloat16: "cutlass::bfloat16_t"}
+# With so few keys, looking for empty tiles under a key mask costs more than skipping them saves.
+_SHORT_KEY_MASK = 1024
 
 
 class Machine(NamedTuple):
@@ -44,6 +47,13 @@ class Machine(NamedTuple):
         return Machine(arch, limit, major >= 9, major == 9, card, has_clusters=major >= 9)
 
 
+def has_key_mask(problem: Problem) -> bool:
+    """Whether the only sparse mask is one row for all the queries of a group."""
+    _, _, dense, _, tiles, ranges = problem.mask
+    rows = tiles.by_query if isinstance(tiles, Tiles) else dense
+    return rows is not None and ranges is None and not any(steps(rows)[2:4])
+
+
 class Needs(NamedTuple):
     """What selects a compiled kernel. Lengths and bands do not."""
 
@@ -59,6 +69,7 @@ class Needs(NamedTuple):
     has_countable_places: bool = True
     has_mask_tensors: bool = False
     function: Function | None = None
+    has_short_key_mask: bool = False
 
     @staticmethod
     def of(problem: Problem, direction: str = "forward") -> "Needs":
@@ -68,8 +79,8 @@ class Needs(NamedTuple):
         flags = sparse, problem.scale > 0, hides_leading_keys(mask)
         page_size = 0 if mask.layout is None else mask.layout.page_size
         cache = _caches.has_agenda(problem), page_size, _caches.has_countable_places(problem)
-        function = Function.of(problem, direction)
-        rest = *flags, *cache, not mask.is_positional, function
+        function, is_short = Function.of(problem, direction), problem.k.shape[1] <= _SHORT_KEY_MASK
+        rest = *flags, *cache, not mask.is_positional, function, is_short and has_key_mask(problem)
         return Needs(q.dtype, sizes, problem.p > 0, score_kind(problem, bool(function)), *rest)
 
 

@@ -24,7 +24,7 @@ from fmha.backends.cutlass._families import (
     Choice,
     Family,
 )
-from fmha.backends.cutlass._machine import ELEMENTS, Machine, Needs
+from fmha.backends.cutlass._machine import ELEMENTS, Machine, Needs, has_key_mask
 from fmha.native import _load
 from fmha.native._compile import BuildScope, Unit
 from fmha.native._nvidia import OLDEST_NVCC, compiler_reasons
@@ -102,7 +102,9 @@ class _NativeOp(GeneralOp):
         """A program that is built for from a record may meet other lengths later."""
         options = problem.deterministic, problem.mask.needs_gradient
         needs = Needs.of(problem, cls._DIRECTION)
-        return cls._units_at_any_length(needs, cls._machine(target), *options)
+        every = {needs._replace(has_short_key_mask=x): None for x in (has_key_mask(problem), False)}
+        units = (cls._units_at_any_length(x, cls._machine(target), *options) for x in every)
+        return list(dict.fromkeys(itertools.chain(*units)))
 
     @classmethod
     def _native_units(cls, target: Target, selection: BuildScope) -> list[Unit]:
@@ -125,7 +127,10 @@ class _NativeOp(GeneralOp):
             unit
             for dtype, sizes, dropout, (scores, sparse, cache), is_ordered in every
             if not (cache and (dropout or cls._DIRECTION == "backward"))
-            for needs in [Needs(dtype, sizes, dropout, scores, sparse, cache=cache)]
+            for by_key in (False, True)[: 1 + (sparse and scores is ScoreKind.STAGED_BIAS)]
+            for needs in [
+                Needs(dtype, sizes, dropout, scores, sparse, cache=cache, has_short_key_mask=by_key)
+            ]
             for unit in cls._units_at_any_length(
                 needs, cls._machine(target), is_ordered, bool(needs.scores)
             )

@@ -412,6 +412,15 @@ struct SM90_TMA_STORE_5D {
   }
 };
 
+struct SM90_BULK_COPY_G2S {
+  static void copy(const void* from, uint64_t* barrier, void* to, int bytes) {
+    warps_on_cpu::require(bytes > 0 && (uintptr_t(to) | uintptr_t(from) | bytes) % 16 == 0,
+                          "a bulk copy is misaligned");
+    std::memcpy(to, from, bytes);
+    complete(barrier, bytes);
+  }
+};
+
 struct SM90_BULK_COPY_S2G {
   static void copy(const void* from, void* to, int bytes) {
     warps_on_cpu::require(bytes > 0 && (uintptr_t(to) | uintptr_t(from) | bytes) % 16 == 0,

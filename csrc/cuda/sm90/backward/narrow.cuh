@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cuda/sm90/backward/consumer.cuh"
+#include "cuda/sm90/key_mask.cuh"
 
 namespace fmha::sm90::backward {
 
@@ -58,8 +59,9 @@ class NarrowConsumer {
   Fragment<C::kKeyDim> dk_;
   Fragment<C::kValueDim> dv_;
   Range unmasked_;
-  bool has_queries_;  // Those of the next step are known to have arrived.
-  int dq_rows_;       // The queries from the start of the tile whose dQ is still to come.
+  KeyRowMask key_mask_;  // The heads of a group share it.
+  bool has_queries_;     // Those of the next step are known to have arrived.
+  int dq_rows_;          // The queries from the start of the tile whose dQ is still to come.
   // Shared memory is the limit, so some columns of the warp's keys and values stay in registers.
   PartlyHeld<typename C::KeyTile, C::kHeldKeyColumns> keys_;
   PartlyHeld<typename C::ValueTile, C::kHeldValueColumns> values_;
@@ -76,6 +78,7 @@ class NarrowConsumer {
       unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(missing_keys() ? 0 : unmasked.end)};
       const bool has_steps = warp_uniform(at_.work().has_steps);
       if (has_steps) {
+        if constexpr (C::kKeyMask) key_mask_ = {at_.params.call(), at_.work().site, first_key()};
         keys_.load(at_.k(), tile_key());
         values_.load(at_.v(), tile_key());
         bool last = step</*kFirst=*/true>();
@@ -174,6 +177,7 @@ class NarrowConsumer {
     modifiers.apply(p);
     if (FMHA_RARELY(flags & kHasOffsets)) subtract_offsets(p);
     at_.normalize(p, flags, shift);
+    if constexpr (C::kKeyMask) key_mask_.hide(p);
     if constexpr (kHasSpareRegisters) exponentiate(p);
     if (FMHA_RARELY(on_edge || partial)) {
       if (on_edge) keep &= keep_bits(query);

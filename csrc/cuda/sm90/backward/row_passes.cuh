@@ -86,6 +86,12 @@ struct QueryTileOfBlock {
   }
 };
 
+// To the recount, a key mask is a sparse mask like any other.
+template <class C>
+struct ForRecount : C {
+  static constexpr bool kSparse = C::kSparse || C::kKeyMask;
+};
+
 template <class C>
 struct RecountTiles {
   static constexpr int kDim = round_up(C::kKeyDim, 32);
@@ -101,7 +107,7 @@ struct RecountTiles {
 template <class C>
 FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile) {
   constexpr int kKeys = RecountTiles<C>::kKeys;
-  using Recount = sm80::Recount<C, RecountTiles<C>::kKeysAtOnce>;
+  using Recount = sm80::Recount<ForRecount<C>, RecountTiles<C>::kKeysAtOnce>;
   const Sequences call{params.problem, params.buffers};
   RecountTiles<C>& shared = shared_storage<RecountTiles<C>>();
   const int first = warp_uniform(threadIdx.x / kWarpSize) * kFragmentRows;

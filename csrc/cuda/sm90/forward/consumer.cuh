@@ -8,6 +8,7 @@
 #include "cuda/common/dropout.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
+#include "cuda/sm90/key_mask.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace fmha::sm90::forward {
@@ -180,7 +181,8 @@ class Consumer {
     step_ = Step(shared_.steps[key_at_.stage()]);
   }
 
-  // Modifies the scores, but masks none. What they need from memory is fetched while they run.
+  // Modifies the scores, and applies a key mask but no other. What they need from memory is fetched
+  // while they run.
   template <int kPending, bool kFirst = false, class EndTurn>
   FMHA_DEVICE Edges await_scores(Scores& scores, EndTurn end_turn) {
     if constexpr (!kPreparesInTurn) end_turn();
@@ -194,6 +196,8 @@ class Consumer {
     auto keep = KeepBits<C::kTileKeys>::all();
     if (partial) keep = sparse().template keep_bits<C::kTileKeys>(row, key, mask_words_);
     if (C::kFetchesAhead && !step_.last()) fetch(Step(shared_.steps[key_at_.stage()] + 1));
+    KeyMask<C::kKeyMask ? C::kTileKeys : 32> key_mask;
+    if constexpr (C::kKeyMask) key_mask = key_mask.of(params_.call(), own_site, key);
     if constexpr (C::kStagesBias) shared_.biases.wait(bias_at_);
 
     await<kPending>(scores);
@@ -206,6 +210,7 @@ class Consumer {
       bias_at_.advance();
     }
     modifiers.apply(scores);
+    if constexpr (C::kKeyMask) key_mask.hide(scores);
     return {!unmasked_.contains(key), partial, keep};
   }
 

@@ -17,6 +17,7 @@ from fmha.native._source import Entry, unit_of
 
 UNIT_PREFIX = "cutlass-sm90"
 MAX_HEAD = 256
+_PAIR_HEAD = 64  # Up to this size, the work on the scores takes longer than the products.
 _T = TypeVar("_T")
 
 
@@ -31,6 +32,7 @@ class Variant(NamedTuple):
     sparse: bool  # Can skip tiles under a dense mask or key ranges.
     cache: bool = False  # The forward follows an agenda.
     function: Function | None = None
+    key_mask: bool = False  # In place of `sparse`: it masks every tile by one row of bits.
 
     @staticmethod
     @functools.cache
@@ -108,6 +110,9 @@ def variant_for(needs: Needs, machine: Machine) -> Variant | None:
     has_narrow_rows = any((size + 31) // 32 % 2 for size in (variant.key_dim, variant.value_dim))
     if not needs.has_countable_places or (needs.page_size % 2 and has_narrow_rows):
         return None
+    is_pair_bias = variant.scores is ScoreKind.STAGED_BIAS and variant.key_dim <= _PAIR_HEAD
+    if is_pair_bias and needs.has_short_key_mask and not needs.dropout:
+        variant = variant._replace(sparse=False, key_mask=True)
     return variant._replace(cache=needs.cache, function=needs.function)
 
 
@@ -130,6 +135,7 @@ def _unit(
     name = f"{UNIT_PREFIX}-{direction}-{dtype}-k{variant.key_dim}-v{variant.value_dim}"
     name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
     name += "-sparse" * variant.sparse + "-dropout" * variant.dropout + "-cache" * variant.cache
+    name += "-key-mask" * variant.key_mask
     unit = with_function(unit_of(name, "90a", entries), variant.function, is_early)
     # This loop would spill the addresses of a bias; see csrc/cuda/common/base.cuh.
     is_tall = direction == "backward" and tunings[0].tile_queries > tuning.WARPGROUP_ROWS

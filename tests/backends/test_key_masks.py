@@ -1,0 +1,37 @@
+"""A pair bias with a mask for each batch entry's keys, as triangle attention has, on Hopper."""
+
+import pytest
+import torch
+from cases import CAUSAL, DEVICE, check, qkv, randn
+from families import held_to
+
+import fmha
+from fmha import attn_bias as ab
+
+BF16 = torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("head", "base", "shift"), [(32, None, 0), (32, CAUSAL, 0), (32, None, 2**20), (64, None, 0)]
+)
+def test_a_key_mask_beside_a_pair_bias(head, base, shift):
+    """One entry sees nothing, and one nothing in its last tile. A shift has rows recounted."""
+    q, k, v = qkv(4, 200, 264, (1, 2), head, dtype=BF16)
+    kept = torch.rand(4, 1, 1, 1, 264, device=DEVICE) < 0.8
+    kept[1], kept[2, ..., 100:] = False, False
+    bias = (randn(1, 1, 2, 200, 264, dtype=BF16) + shift).requires_grad_()
+    if shift:  # So that the bias decides nothing that the mask should.
+        q = q * 0
+    check(held_to("hopper"), q, k, v, ab.MaskedBias(kept, bias, base=base))
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [((64, 1, 1, 1, 384), True), ((64, 1, 2, 1, 384), False), ((1, 1, 1, 384, 384), False)],
+)
+def test_only_one_row_for_a_whole_group_is_a_key_mask(mask, expected):
+    q, k = (torch.empty(64, 384, 1, heads, 32, dtype=BF16, device="meta") for heads in (2, 1))
+    bias = ab.MaskedBias(q.new_empty(mask, dtype=torch.bool), q.new_empty(384, 384))
+    units = fmha.explain(q, k, k, bias, target="h100", op="cutlass")._kernels
+    assert any(name.endswith("-key-mask") for name in units) == expected
+    assert any(name.endswith("-staged_bias-sparse") for name in units)
