@@ -51,6 +51,7 @@ def attend(
     may_move = attn_bias is not None and type(attn_bias) in MAY_REARRANGE and not axes
     if may_move and (call := rearranged(query, key, value, attn_bias, p, op, keywords)):
         (q, k, v, bias), wanted = call.inputs, (axes, wants_lse, is_partial, keys_after)
+        op = call.settings if op is None else op
         out, lse = attend(q, k, v, bias, p, scale, op, output_dtype, keywords, *wanted)
         is_recorded = out.requires_grad and not torch.compiler.is_compiling()
         if is_recorded and changes.saved_tensor_hooks(True):

@@ -160,6 +160,8 @@ def examine(request: Request, tensors: Tensors, origin: Origin) -> tuple[Lowerin
     target, settings = target_of(inputs.device), _overrides.parse(request.overrides).settings
     if settings.deterministic:
         problem = problem._replace(deterministic=True)
+    if settings.has_compacted_keys:
+        problem = problem._replace(has_compacted_keys=True)
     if spare := settings.spare_multiprocessors:
         target = dataclasses.replace(target, multiprocessors=max(target.multiprocessors - spare, 1))
     return lowering, Question(inputs, problem, target, request.needs_bias_grad, request.is_traced)

@@ -12,7 +12,6 @@ import torch
 from fmha._call import autocast
 from fmha._call.describe import MAX_SCORES
 from fmha._call.moves import Order, moved
-from fmha._call.repeats import may_train
 from fmha._call.sharded import is_sharded
 from fmha._ops.base import GeneralOp
 from fmha._spec.geometry import is_expanded
@@ -38,14 +37,12 @@ _LEAST_WORK_TO_COMPACT, _LEAST_WORK_SAVED_BY_BRICKS = 2**37, 2**34
 # many, a mask that keeps every key loses 5%. One that is the same for all heads is likely to be
 # padding, which gains nothing, and needs four times as many.
 _LEAST_QUERIES_A_KEY = 8000
-# A backward gives each block one tile of keys. With fewer keys than this before compaction, too few
-# may be left to balance the multiprocessors, and each query head gets keys of its own.
-_LEAST_KEYS_TO_SHARE = 2**18
 
 
 class Rearranged(NamedTuple):
     inputs: tuple[Tensor, Tensor, Tensor, AttentionBias]
     queries: Order | None = None
+    settings: _overrides.Settings | None = None  # For a call that names no op.
 
     def results(self, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """In the caller's order."""
@@ -195,12 +192,7 @@ def _compacted(query: Tensor, key: Tensor, value: Tensor, spec: MaskSpec) -> Rea
     queries, keys, rank = query.shape[1], key.shape[1], query.ndim
     diagonals = (spec.band or _NO_BAND).diagonals(queries, keys)
     found = rows.compact(spec.dense[:, :, :, 0], queries, *diagonals)
-    is_unbalanced = (
-        may_train(key, value)
-        and not _at_least(key.shape[:3].numel(), _LEAST_KEYS_TO_SHARE)
-        and _at_least(_queries_a_key(query, key, spec.band), _LEAST_QUERIES_A_KEY)
-    )
-    heads = query.shape[3] if rank == 5 and (is_unbalanced or spec.dense.shape[2] > 1) else 0
+    heads = query.shape[3] if rank == 5 and spec.dense.shape[2] > 1 else 0
     by_key = [key, value]
     if spec.bias is not None:
         leading = [
@@ -214,7 +206,8 @@ def _compacted(query: Tensor, key: Tensor, value: Tensor, spec: MaskSpec) -> Rea
 
     bias = in_rank(biases[0].permute(0, 2, 3, 4, 1)) if biases else None
     ranges = Ranges(in_rank(found.starts[..., None]), in_rank(found.ends[..., None]))
-    return Rearranged((query, k, v, MaskedBias(KeyRangeMask._of(ranges), bias)))
+    inputs = query, k, v, MaskedBias(KeyRangeMask._of(ranges), bias)
+    return Rearranged(inputs, settings=_overrides.Settings(has_compacted_keys=True))
 
 
 def _rows_first(lse: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Problem(NamedTuple):
     # [B, G, H, M], contiguous, in the LSE's dtype and full of -inf. A forward raises each entry to
     # the largest score that its query sees, after all modifiers but sinks.
     max_scores: torch.Tensor | None = None
+    # A hint that key ranges probably show only a few first keys. It changes no result.
+    has_compacted_keys: bool = False
     # In forward mode, the tangents that are not zero. Each is shaped as its tensor, and the last
     # as the "dcaptured" of `score_mod`. There are then no sinks.
     along_q: torch.Tensor | None = None

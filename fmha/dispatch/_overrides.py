@@ -15,6 +15,7 @@ class Settings(NamedTuple):
 
     deterministic: bool = False  # Even if torch does not ask for that.
     spare_multiprocessors: int = 0  # Persistent kernels leave these to other streams.
+    has_compacted_keys: bool = False  # See `Problem`.
 
 
 class Overrides(NamedTuple):
@@ -61,7 +62,7 @@ state = _State(f"{__name__}.state")
 def with_rule(text: str, rule: str | Settings) -> str:
     """`text` and a call's own ``op="name"``, which Dynamo could not resolve while it traces."""
     if isinstance(rule, Settings):
-        return f"{text};{_SETTINGS},{int(rule.deterministic)},{rule.spare_multiprocessors}"
+        return f"{text};{_SETTINGS}," + ",".join([str(int(x)) for x in rule])
     if not rule or "," in rule or ";" in rule:
         raise ValueError(f"op is {rule!r}; it must be the name of one backend or op.")
     return f"{text};{OP_ARGUMENT},{rule}"
@@ -74,7 +75,7 @@ def parse(text: str) -> Overrides:
     settings = Settings()
     for source, *names in (rule.split(",") for rule in text.split(";") if rule):
         if source == _SETTINGS:
-            settings = Settings(names[0] == "1", int(names[1]))
+            settings = Settings(names[0] == "1", int(names[1]), names[2:] == ["1"])
             continue
         try:
             pairs = [_registry.resolve(name) for name in names]

@@ -12,10 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 import fmha
 from fmha import attn_bias as ab
-from fmha._call import rearranged
+from fmha._call import planning, rearranged
 from fmha._spec.mask import MaskSpec
+from fmha._spec.target import parse_target
 from fmha._tiles import rows
 from fmha.attn_bias import NeighborhoodMask, _bricks
+from fmha.backends.cutlass._machine import Machine
+from fmha.backends.cutlass._sm90.backward import divide
+from fmha.backends.cutlass._sm90.variants import Variant
 from fmha.native import _triton_support
 
 attend = fmha.memory_efficient_attention
@@ -165,9 +169,7 @@ def test_scattered_keys_under_each_band(moves, base, queries):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("least_keys", [0, 2**18])
-def test_scattered_keys_broadcast(moves, monkeypatch, heads, leading, bias_leading, least_keys):
-    monkeypatch.setattr(rearranged, "_LEAST_KEYS_TO_SHARE", least_keys)
+def test_scattered_keys_broadcast(moves, heads, leading, bias_leading):
     check(DEFAULT, *qkv(2, 70, 150, heads), chosen(*leading, bias_leading=bias_leading))
     assert moves
 
@@ -177,6 +179,26 @@ def test_nothing_under_a_hidden_key_reaches_the_products(moves):
     expected, hidden = attend(q, k, v, bias), ~bias.mask[:, :, 0].mT
     k[hidden], v[hidden], bias.bias.data[~bias.mask] = torch.nan, torch.inf, torch.nan
     assert torch.equal(attend(q, k, v, bias), expected)
+
+
+def test_a_backward_over_compacted_keys_is_split(moves, monkeypatch):
+    problems, examine = [], planning.examine
+    monkeypatch.setattr(
+        planning, "examine", lambda *x: problems.append(examine(*x)) or problems[-1]
+    )
+    inputs, bias = [x.requires_grad_() for x in qkv(1, 600, 600, (2, 2))], chosen(1, 2, 1, keys=600)
+    out = attend(*inputs, bias)
+    found = torch.autograd.grad(out, [*inputs, bias.bias], grad := randn(*out.shape))
+    results = dict(zip(("out", "dq", "dk", "dv", "dbias"), (out, *found), strict=True))
+    oracle.assert_accurate(results, *inputs, bias, grad)
+    assert len(problems) == 2 and all(
+        question.problem.has_compacted_keys for _, question in problems
+    )
+
+    q = torch.empty(1, 16384, 8, 128, dtype=torch.bfloat16, device="meta")
+    problem = fmha.Inputs(q, q, q).to_problem()
+    variant, machine = Variant.serving(q.dtype, 128, 128, False), Machine.of(parse_target("h100"))
+    assert divide(problem._replace(has_compacted_keys=True), variant, machine).splits > 3
 
 
 def test_the_shapes_decide():
@@ -205,8 +227,7 @@ def plain(bias):
 
 
 @pytest.mark.parametrize("is_observed", [False, True])
-def test_an_expanded_key_is_moved_once(moves, monkeypatch, is_observed):
-    monkeypatch.setattr(rearranged, "_LEAST_KEYS_TO_SHARE", 0)
+def test_an_expanded_key_is_moved_once(moves, is_observed):
     q, k, v = (x.requires_grad_() for x in qkv(1, 144, 144, (2, 3)))
 
     def gradients(bias):

@@ -88,7 +88,8 @@ def test_a_table_that_is_read_under_the_product(layout):
             ab.BlockDiagonalCausalLocalAttentionPaddedKeysMask, [200, 3], [220, 150], 9
         ),
     }[layout]()
-    check(held_to("hopper"), *masked.inputs(heads=HEADS, head=64, dtype=BF16), score_mod=relative())
+    function = relative(BF16 if layout == "packed" else F32)
+    check(held_to("hopper"), *masked.inputs(heads=HEADS, head=64, dtype=BF16), score_mod=function)
 
 
 @pytest.mark.parametrize("head", [64, 256])

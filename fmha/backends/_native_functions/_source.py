@@ -130,7 +130,7 @@ class _Writer:
             if level is Varies.NOTHING:
                 held, levels = own_nodes(program, range(len(program.nodes)), [level]), [level]
                 head = "FMHA_DEVICE Once once(int batch, int head)"
-            fields = "".join(f" {_TYPES[program.nodes[x].kind]} v{x};" for x in held)
+            fields = "".join(f" {self._held_type(x)} v{x};" for x in held)
             yield f"struct {struct} {{{fields} }};"
             yield from self._function(head, held, levels, _POSITION if level else "")
         parts = "".join(f" {struct} {name};" for struct, name in _PARTS.values())
@@ -168,15 +168,24 @@ class _Writer:
         for number in at_first:
             yield f"  const int32_t first_v{number} = {self._value(number, own, 'first_')};"
         for number in own:
-            _, kind, args, tensor = program.nodes[number]
-            value = self._value(number, own)
+            _, _, args, tensor = program.nodes[number]
+            value, held = self._value(number, own), self._held_type(number)
             if number in runs:
                 start = f"(captured{tensor:d} + {self._name(args[0], own, 'first_')})"
                 step = "{} * at.query_step + {} * at.key_step".format(*runs[number])
-                value = f"kInside ? {_TYPES[kind]}({start}[{step}]) : {value}"
-            yield f"  const {_TYPES[kind]} v{number} = {value};"
-        yield f"  return {{{', '.join(self._name(x, own) for x in results)}}};"
+                value = f"kInside ? {held}({start}[{step}]) : {value}"
+            yield f"  const {held} v{number} = {value};"
+        is_part = "kInside" in head
+        names = (f"v{x}" if is_part else self._name(x, own) for x in results)
+        yield f"  return {{{', '.join(names)}}};"
         yield "}"
+
+    def _held_type(self, number: int) -> str:
+        """A 16-bit float stays as it was loaded until it is used. Widening would wait for it."""
+        op, kind, _, tensor = self._program.nodes[number]
+        is_moving = op == "load" and self._program.varies[number] is not Varies.NOTHING
+        dtype = self._program.dtypes[tensor] if is_moving else None
+        return ITEMS[dtype] if dtype in (torch.float16, torch.bfloat16) else _TYPES[kind]
 
     def _name(self, number: int, own: Sequence[int], prefix: str = "") -> str:
         """With a `prefix`, for the lane's first position."""
@@ -187,9 +196,9 @@ class _Writer:
             return '__builtin_nanf("")' if value != value else f"{_TYPES[kind]}({int(value)})"
         if op in LEAVES:
             return prefix + _INPUTS[op]
-        if number in own:
-            return f"{prefix}v{number}"
-        return f"{_PARTS[self._program.varies[number]][1]}.v{number}"
+        where = prefix if number in own else f"{_PARTS[self._program.varies[number]][1]}."
+        name = f"{where}v{number}"
+        return name if self._held_type(number) == _TYPES[kind] else f"float({name})"
 
     def _value(self, number: int, own: Sequence[int], prefix: str = "") -> str:
         nodes = self._program.nodes
@@ -198,7 +207,7 @@ class _Writer:
         if op in _INPUTS:
             return _INPUTS[op]
         if op == "load":
-            return f"{_TYPES[kind]}(load(captured{value:d}, {names[0]}, {names[1]}))"
+            return f"{self._held_type(number)}(load(captured{value:d}, {names[0]}, {names[1]}))"
         if op == "cast" and nodes[args[0]].kind == FLOAT:
             return f"truncated({names[0]})"
         return _SPELLINGS[kind][op].format(*names, type=_TYPES[kind])

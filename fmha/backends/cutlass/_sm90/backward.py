@@ -29,6 +29,7 @@ from fmha.backends.cutlass._sm90.variants import Variant
 from fmha.native._source import symbol
 
 _MOST_LATE_SPLITS = 8
+_KEPT_SHARE, _WORKS_EACH = 0.1, 6  # Of compacted keys; and for each multiprocessor.
 _RATES = Rates(speed=1.13, start=1.6, set_up=19.5, turn=0.86, lag=0.12)
 
 
@@ -39,9 +40,23 @@ def divide(problem: Problem, variant: Variant, machine: Machine) -> Division:
     streamed = (3 * traffic.q + traffic.out) * call.seeing_share + 2 * traffic.kv
     pace = _RATES.pace(card, (queries, keys), columns, card.newest)
     division = by_keys(call, card, pace, streamed, 1 if problem.deterministic else MOST_SPLITS)
+    if problem.has_compacted_keys and not problem.deterministic:
+        return division._replace(
+            splits=max(division.splits, _splits_when_compacted(call, pace, card.multiprocessors))
+        )
     if division.splits > 1 or problem.deterministic or problem.mask.parts:
         return division
     return division._replace(**_filled_last_round(call, pace, card.multiprocessors))
+
+
+def _splits_when_compacted(call: Extents, pace: Pace, processors: int) -> int:
+    """Only the device knows how many tiles of keys are left, so there are works enough for few."""
+    tiles = call.batch * call.groups * math.ceil(call.keys * _KEPT_SHARE / pace.keys)
+    return min(
+        math.ceil(_WORKS_EACH * processors / tiles),
+        _MOST_LATE_SPLITS,
+        math.ceil(call.queries / pace.queries),
+    )
 
 
 def _filled_last_round(call: Extents, pace: Pace, processors: int) -> dict[str, Any]:

@@ -24,7 +24,9 @@ def forward(costs: Costs, sizes: tuple[int, int], is_crowded: bool) -> tuple[For
     if costs.instructions > _LONG:
         del rows[0]
     elif max(sizes) <= _SMALL_HEAD and not is_crowded:
-        rows[:0] = (ForwardTuning(3, keys, key_stages=4) for keys in (128, 96))
+        rows.insert(
+            0, ForwardTuning(3, 128, key_stages=4)
+        )  # With fewer keys, two groups do better.
     for row in rows:
         held = 3 * row.tile_keys // 4 + sizes[1] // 2 + costs.words_by_key * _columns(row.tile_keys)
         if held + _CROWD * is_crowded <= _ROOM[row.warpgroups]:
