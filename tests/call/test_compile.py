@@ -107,7 +107,10 @@ def test_an_op_in_xformers_style():
 def test_every_bias_can_be_rebuilt_for_such_an_op(name):
     q, k, v, bias = cases.MASKS[name]().inputs()
     rebuilt = rebuild_bias(lower(bias, q, k), q.ndim, k.shape[1], q.shape[1])
-    assert type(rebuilt) is (fmha.attn_bias.TileMask if name == "NeighborhoodMask" else type(bias))
+    if name == "NeighborhoodMask":  # Tiles, and on a large grid the band that holds them.
+        assert type(rebuilt) in (fmha.attn_bias.TileMask, fmha.attn_bias.MaskedBias)
+    else:
+        assert type(rebuilt) is type(bias)
     assert torch.equal(*(attention(q, k, v, x, op="reference") for x in (bias, rebuilt)))
 
 

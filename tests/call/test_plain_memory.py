@@ -271,26 +271,34 @@ def test_a_tangent_is_never_dropped(how):
         def forward(self, q):
             return attention(q, k, v)
 
-    q, k, v = tensors(batch=1, rows=2, grad=False)
+    dtype = torch.float64 if how == "hessian" else DTYPE  # As in all tests of second derivatives.
+    q, k, v = tensors(batch=1, rows=2, grad=False, dtype=dtype)
     out, lse = fmha.memory_efficient_attention_forward_requires_grad(q, k, v)
     block = torch.export.export(Block(), (q,)).module() if how == "exported" else Block()
 
     def manual(grad):
         return fmha.memory_efficient_attention_backward(grad, out, lse, q, k, v)
 
-    def function(q):
+    def derivative(block, q):
         if how == "hessian":
             return torch.func.hessian(lambda q: block(q).sum())(q)
-        return torch.func.jvp(manual if how == "manual" else block, (q,), (k,))[1]
+        return torch.func.jvp(block, (q,), (k.to(q.dtype),))[1]
 
-    if how == "hessian":
-        expected = torch.func.jacrev(torch.func.jacrev(lambda q: block(q).sum()))(q)
-    else:
-        expected = torch.autograd.functional.jvp(block, q, k)[1] if how != "manual" else manual(k)
+    def function(q):
+        return derivative(manual if how == "manual" else block, q)
+
+    def formula(dtype):
+        return derivative(lambda q: oracle.attention(q, k.to(dtype), v.to(dtype))[0], q.to(dtype))
+
     torch.compiler.reset()
     if how in ("compiled", "one-graph", "hessian"):
         function = torch.compile(function, backend="aot_eager", fullgraph=how == "one-graph")
-    torch.testing.assert_close(function(q), expected)
+    if how == "manual":  # The backward is linear in the output's gradient.
+        torch.testing.assert_close(function(q), manual(k))
+    elif how == "hessian":
+        torch.testing.assert_close(function(q), formula(dtype), rtol=0, atol=1e-12)
+    else:
+        oracle.assert_as_near(function(q), formula(dtype), formula(torch.float64), dtype)
 
 
 def test_a_tangent_of_the_output_gradient_is_kept():

@@ -52,9 +52,7 @@ def check(op, q, k, v, bias=None, *, moving="qkv", p=0.0, mask=None, **options):
             formula(q.dtype),
         )
     for found, exact, plain in zip(*([*x, *y] for x, y in results), strict=True):
-        assert torch.equal(found.isfinite(), exact.isfinite())
-        floor = oracle.FLOOR[q.dtype] * torch.finfo(q.dtype).eps * oracle.largest(exact)
-        assert oracle.largest(found - exact) <= 2 * oracle.largest(plain - exact) + floor
+        oracle.assert_as_near(found, plain, exact, q.dtype)
 
 
 def test_these_have_them():

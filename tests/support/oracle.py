@@ -198,6 +198,13 @@ def rounding_of_saved_results(q, k, v, bias, grad_out, **options):
     }
 
 
+def assert_as_near(found, plain, exact, dtype):
+    """The rule of `assert_accurate` for any result, given plain PyTorch's and float64's."""
+    assert found.shape == exact.shape and torch.equal(found.isfinite(), exact.isfinite())
+    floor = FLOOR[dtype] * torch.finfo(dtype).eps * largest(exact)
+    assert largest(found - exact) <= 2 * largest(plain - exact) + floor
+
+
 def assert_accurate(
     results, q, k, v, bias=None, grad_out=None, grad_lse=None, *, inherited=None, **options
 ):
