@@ -95,6 +95,8 @@ def test_known_variants(make):
     length = variants.small_length(make)
     q, k, v = inputs(1, 4, 2, length, length)
     score_mod, mask_mod, _, table = make(4, length, DEVICE)
+    if table is not None:  # Else the definition would sum its gradient in bfloat16.
+        table.data = table.data.float()
     block_mask = mask_mod and create_block_mask(mask_mod, None, 4, length, length)
     options = {"score_mod": score_mod, "block_mask": block_mask, "enable_gqa": True}
     out = flex_attention(q, k, v, **options)

@@ -5,6 +5,7 @@ import runpy
 import shlex
 
 import pytest
+import torch
 from paths import ROOT
 
 from fmha import _cli
@@ -26,6 +27,7 @@ def test_examples_run_in_order(page, without_alias):
     """An example that needs a GPU or several processes is fenced as ``py``."""
     if "import transformers" in page.read_text():
         pytest.importorskip("transformers")
+    torch.compiler.reset()  # An earlier test may have made Dynamo skip our functions for good.
     names = {"__name__": "example"}
     for index, example in enumerate(blocks(page, "python")):
         exec(compile(example, f"{page.name}, example {index + 1}", "exec"), names)
