@@ -7,15 +7,17 @@ whose size depends on the values. Where that cannot be, or would be in every cal
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from fmha._api.contents import Contents
+from fmha._call import changes
 from fmha._expressions.graph import Expression
 from fmha._expressions.trace import trace_mask_function
 from fmha._spec.mask import CELL, SOME_HIDDEN, SOME_VISIBLE, VISIBLE_SLOT, PooledTiles
-from fmha._spec.memory import are_addressable, snapshot
+from fmha._spec.memory import are_addressable
 from fmha._tiles import rules
 from fmha.attn_bias import TileMask
 from fmha.attn_bias._positions import is_capturing, with_version_counters
@@ -23,7 +25,6 @@ from fmha.attn_bias._positions import is_capturing, with_version_counters
 Tensor = torch.Tensor
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _ENDLESS = 2**30  # A mask with blocks of this size fits any lengths.
-_MOST_COPIED = 2**20  # Elements of a tensor whose values are kept for comparison in any case.
 _PARTIAL, _FULL = 1, 2  # The level of a block. That of a hidden one is 0.
 
 
@@ -32,59 +33,71 @@ class _Live(NamedTuple):
     levels: Tensor | None  # uint8 [B|1, H|1, rows, columns], if the tiles do not say as much.
 
 
-class _Stamp:
-    """Tells whether a tensor has the values that one had."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._tensor, self._state = weakref.ref(x), _state_of(x)
-        self._copy = snapshot(x) if x.is_inference() or x.numel() <= _MOST_COPIED else None
-
-    def fits(self, x: Tensor) -> bool:
-        is_same = self._tensor() is x and self._state is not None and self._state == _state_of(x)
-        # A write through .data or NumPy is not counted. On the host, looking for one is cheap.
-        if self._copy is None or (is_same and not x.is_cpu):
-            return is_same
-        if (x.dtype, x.device) != (self._copy.dtype, self._copy.device) or not x.equal(self._copy):
-            return False
-        self._tensor, self._state = weakref.ref(x), _state_of(x)
-        return True
-
-
-def _state_of(x: Tensor) -> tuple[int, int] | None:
-    return None if x.is_inference() else (x._version, x.data_ptr())
+class Converted(NamedTuple):
+    tiles: TileMask
+    score_mod: Any  # The score function that goes with them.
+    # If given, call it once the attention is queued. False means that the tensors behind a
+    # remembered mask have changed unannounced: convert it again, and repeat the attention.
+    confirm: Callable[[], bool] | None = None
 
 
 # By block mask: all that its conversion depended on but tensors, those tensors, and the result.
-_known: weakref.WeakKeyDictionary[Any, tuple[Any, list[_Stamp], Any]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, tuple[Any, Contents, Any]] = weakref.WeakKeyDictionary()
 
 
-def converted(block_mask: Any, score_mod: Any, query: Tensor, keys: int) -> tuple[TileMask, Any]:
-    """The mask, and the score function that goes with it. `query` has its heads first."""
+def converted(block_mask: Any, score_mod: Any, query: Tensor, keys: int) -> Converted:
+    """`query` has its heads first."""
     sizes: Sequence[int] = (*query.shape[:3], keys)
     lists = _checked_lists(block_mask, sizes, query.device)
     if not are_addressable(lists) or is_capturing(query.device):
-        return _with_function(_live(block_mask, sizes), block_mask, score_mod)
+        return Converted(*_with_function(_live(block_mask, sizes), block_mask, score_mod))
     try:
         expression, captured = trace_mask_function(block_mask.mask_mod, query.device)
     except Exception:  # It may still run under vmap, but nothing tells what it reads.
-        return _evaluated(block_mask, sizes, None), score_mod
+        return Converted(_evaluated(block_mask, sizes, None), score_mod)
     # In decoding, such a tensor is an offset or a table of pages, and changes with each token.
     is_live = (sizes[2] <= CELL and bool(captured)) or not are_addressable(captured)
     sizes = _sizes_that_count(sizes, lists, None if is_live else expression)
     form = sizes, _sides(block_mask), None if is_live else expression
     tensors = lists if is_live else [*lists, *captured]
 
-    known_form, stamps, result = _known.get(block_mask, (None, [], None))
-    is_fresh = known_form == form and len(stamps) == len(tensors)
-    if not (is_fresh and all(map(_Stamp.fits, stamps, tensors))):
+    result, confirm = _remembered(block_mask, form, tensors)
+    if result is None:
         with with_version_counters(), torch.no_grad():
-            stamps = [_Stamp(x) for x in tensors]
+            contents = Contents(tensors)
             if is_live:
                 result = _live(block_mask, sizes)
             else:
                 result = _evaluated(block_mask, sizes, expression)
-        _known[block_mask] = form, stamps, result
-    return _with_function(result, block_mask, score_mod) if is_live else (result, score_mod)
+        _known[block_mask] = form, contents, result
+    if is_live:
+        return Converted(*_with_function(result, block_mask, score_mod), confirm)
+    return Converted(result, score_mod, confirm)
+
+
+def _remembered(
+    block_mask: Any, form: Any, tensors: Sequence[Tensor]
+) -> tuple[Any, Callable[[], bool] | None]:
+    """An earlier result or None, and its `confirm`, which keeps a GPU busy while the host waits."""
+    known_form, contents, result = _known.get(block_mask, (None, None, None))
+    if contents is None or known_form != form:
+        return None, None
+    # A checkpoint must save the same tensors when it runs again, so it can have no second try.
+    may_try = contents.seem_unchanged(tensors) and not changes.saved_tensor_hooks(True)
+    are_equal = contents.compare(tensors)
+
+    def confirm() -> bool:
+        if not (is_right := are_equal()):
+            _known.pop(block_mask, None)
+        return is_right
+
+    if may_try and _runs_behind(tensors[0]):
+        return result, confirm
+    return result if confirm() else None, None
+
+
+def _runs_behind(x: Tensor) -> bool:
+    return x.is_cuda
 
 
 def _sizes_that_count(

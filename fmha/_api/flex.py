@@ -77,11 +77,11 @@ def _attend(
         key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
     if score_mod is not None:
         check_is_function(score_mod)
-    mask = None
+    mask, function, confirm = None, score_mod, None
     if block_mask is not None:
-        mask, score_mod = block_masks.converted(block_mask, score_mod, query, key.shape[2])
+        mask, function, confirm = block_masks.converted(block_mask, score_mod, query, key.shape[2])
 
-    keywords: dict[str, Any] = {} if score_mod is None else {"score_mod": score_mod}
+    keywords: dict[str, Any] = {} if function is None else {"score_mod": function}
     if wants_max:
         grouped = flat_heads.to_rank_five("q", query, HEADS_FIRST, key.shape[1])
         keywords[MAX_SCORES] = unraised_max_scores(grouped)
@@ -89,6 +89,9 @@ def _attend(
     order = _order_in_memory(query)
     axes = HEADS_FIRST_CONTIGUOUS if order == [0, 1, 2, 3] else HEADS_FIRST
     out, lse = attend(query, key, value, mask, 0.0, scale, None, None, keywords, axes, wants_lse)
+    if confirm is not None and not confirm():
+        options = scale, enable_gqa, return_lse, return_aux
+        return _attend(query, key, value, score_mod, block_mask, *options)
     if axes == HEADS_FIRST and not out.permute(order).is_contiguous():
         out = out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
     lse = lse.flatten(1, 2) if wants_lse else None

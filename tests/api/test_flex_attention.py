@@ -10,10 +10,11 @@ import pytest
 import torch
 from cases import DEVICE, DTYPE, HEAD, ON_GPU, randn
 from torch.nn.attention import flex_attention as theirs
+from torch.utils.checkpoint import checkpoint
 
 import fmha
 from benchmarks import variants
-from fmha._api import block_masks
+from fmha._api import block_masks, contents
 from fmha.attn_bias import TileMask
 from fmha.integrations.flex_attention import (
     AuxOutput,
@@ -215,6 +216,12 @@ def test_a_mask_is_converted_once_and_freed_with_its_object(builds):
     assert tiles() is None
 
 
+@pytest.fixture(params=[False, True], ids=["compared-first", "confirmed-later"])
+def either_order(request, monkeypatch):
+    monkeypatch.setattr(block_masks, "_runs_behind", lambda x: request.param)
+
+
+@pytest.mark.usefixtures("either_order")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_change_to_a_mask_is_missed(mode, builds):
     with mode():
@@ -233,7 +240,8 @@ def test_no_change_to_a_mask_is_missed(mode, builds):
             lambda: held.update(offset=torch.tensor(30, device=DEVICE)),
             lambda: held.update(step=3),
             lambda: (lists[0].fill_(1), limit.fill_(128)),
-            *[lambda: held["offset"].data.fill_(2)] * (not ON_GPU),
+            lambda: held["offset"].data.fill_(2),
+            lambda: (lists[0].data.fill_(2), limit.fill_(N)),
         ]
         for change in changes:
             change()
@@ -242,6 +250,29 @@ def test_no_change_to_a_mask_is_missed(mode, builds):
                 out = flex_attention(q, k, v, block_mask=block_mask)
                 assert_close(out, definition(q, k, v, None, visible)[0])
     assert len(builds) == len(changes)
+
+
+@pytest.mark.usefixtures("either_order")
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_training_follows_a_large_tensor_that_changes_unannounced(
+    is_checkpointed, builds, monkeypatch
+):
+    monkeypatch.setattr(contents, "_MOST_JOINED_BYTES", 64)
+    (q, k, v), levels = inputs(), randn(M, 2 * N).float()[:, ::2].expand(2, M, N)
+    levels[0, 0, 0] = torch.nan
+    lists = listed(torch.ones(1, 1, 2, 2, dtype=torch.bool, device=DEVICE))
+    block_mask = BlockMask.from_kv_blocks(
+        *lists, mask_mod=lambda b, h, i, j: levels[b, i, j] > 0, seq_lengths=(M, N)
+    )
+    attend = functools.partial(flex_attention, block_mask=block_mask)
+    for _ in range(2):
+        levels.data[0].neg_()
+        out = (
+            checkpoint(attend, q, k, v, use_reentrant=False) if is_checkpointed else attend(q, k, v)
+        )
+        assert_right(out, definition(q, k, v, None, block_mask.mask_mod)[0], [q, k, v])
+    attend(q, k, v)
+    assert len(builds) == 2
 
 
 def test_decoding_with_a_sliced_mask_and_an_offset(builds):
