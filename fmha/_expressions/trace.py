@@ -1,18 +1,21 @@
 """Turns a score or mask function into an expression, by calling it with torch.fx's proxies.
 
-That takes microseconds, so it is done in every call. No cache could tell what a function has read:
-an attribute, a global, or a tensor that it computes from parameters.
+A function is traced once for all calls in which it reads the same numbers, and tensors of the same
+form. Where that cannot be told, or it computes with whole tensors, it is traced in every call.
 """
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
+from torch.overrides import TorchFunctionMode
 
 from fmha._expressions import recording
 from fmha._expressions.graph import BOOL, FLOAT, INDICES, INT, Expression, Graph
+from fmha._expressions.reads import reads_of
 from fmha._expressions.recording import Part, Recording, Symbol, fault, node_of, wrapped
 from fmha._expressions.spellings import SPELLINGS
 
@@ -20,6 +23,11 @@ Tensor = torch.Tensor
 Traced = tuple[Expression, tuple[Tensor, ...]]  # With the tensors that its loads number.
 # attention-gym's operator for the GPU's own tanh. It wraps it in a Function with tanh's derivative.
 _ROUGH_TANH = "approx::tanh"
+# What a function, or the tracer, may ask of a tensor: all of it follows from the form in `Reads`.
+_OF_FORM = frozenset({
+    *("shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "requires_grad"),
+    *("layout", "is_nested", "is_cpu", "is_complex", "is_floating_point"),
+})  # fmt: skip
 BRANCHES = (
     "branches on a score or an index. Use torch.where in place of if, torch.minimum and "
     "torch.maximum in place of min and max, and & | ~ in place of and, or and not."
@@ -27,11 +35,63 @@ BRANCHES = (
 
 
 def trace_score_function(function: Callable[..., Any], device: torch.device) -> Traced:
-    return _trace("score_mod", function, ("score", *INDICES), FLOAT, device)
+    return _trace_once("score_mod", function, ("score", *INDICES), FLOAT, device)
 
 
 def trace_mask_function(function: Callable[..., Any], device: torch.device) -> Traced:
-    return _trace("mask_mod", function, INDICES, BOOL, device)
+    return _trace_once("mask_mod", function, INDICES, BOOL, device)
+
+
+def _trace_once(
+    name: str, function: Any, inputs: Sequence[str], kind: str, device: torch.device
+) -> Traced:
+    has_symbolic_sizes = torch.compiler.is_compiling() or torch._C._is_tracing()
+    reads = None if has_symbolic_sizes else reads_of(function, device)
+    if reads is None:
+        return _trace(name, function, inputs, kind, device)
+    memory = _memory_for((kind, device, _derivatives(), reads.form))
+    if memory.expression is not None:
+        return memory.expression, tuple([reads.tensors[i] for i in memory.places])
+    if memory.was_traced:
+        return _trace(name, function, inputs, kind, device)
+
+    with _Watch() as watch:
+        expression, captured = _trace(name, function, inputs, kind, device)
+    places = {id(x): i for i, x in enumerate(reads.tensors)}
+    if not watch.saw_values and all(id(x) in places for x in captured):
+        memory.places = tuple(places[id(x)] for x in captured)
+        memory.expression = expression
+    memory.was_traced = True
+    return expression, captured
+
+
+class _Memory:
+    """Of the first trace of one form."""
+
+    was_traced = False
+    expression: Expression | None = None  # If it serves all later calls.
+    places: tuple[int, ...] = ()  # Of its tensors, among those that the function reads.
+
+
+@functools.lru_cache(256)
+def _memory_for(form: Hashable) -> _Memory:
+    return _Memory()
+
+
+class _Watch(TorchFunctionMode):
+    """Notices what PyTorch runs during a trace, whose results may differ in the next call."""
+
+    saw_values = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if Symbol in types:
+            with self:  # A spelling may look at a tensor that stands for one of its numbers.
+                return Symbol.__torch_function__(func, types, args, kwargs)
+        named = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
+        self.saw_values |= getattr(named, "__name__", "") not in _OF_FORM
+        return func(*args, **kwargs or {})
 
 
 def _trace(
