@@ -79,7 +79,7 @@ def test_every_part_in_every_loop(loop):
 
 @pytest.mark.parametrize("layout", ["batched", "packed", "window"])
 def test_a_table_that_is_read_under_the_product(layout):
-    """Whole tiles read it unclamped. Under the window, Hopper drops each sequence's first keys."""
+    """The lanes share its diagonals. Under the window, Hopper drops each sequence's first keys."""
     lengths = [200, 3, 70], [330, 150, 70]
     masked = {
         "batched": lambda: cases.Masked(None, 1, 300, 400),

@@ -50,6 +50,18 @@ def test_peaks_of_either_sign(op, undivided, first, last, flipped):
     check(op, q, k, v)
 
 
+@pytest.mark.parametrize("share", [0.02, 0.5])
+@pytest.mark.parametrize("rise", [0, 30])
+def test_flat_rows_under_a_mask_that_leaves_few_keys(undivided, share, rise):
+    """They coast by the keys that they see, while one row's weights outgrow float16."""
+    q, k, v = qkv(1, 32, 3 * KEYS, (1,), 64, dtype=torch.float16)
+    q *= 0.5
+    q[..., 0], k[..., 0] = 0, torch.linspace(rise, 0, 3 * KEYS).to(k)[:, None]
+    q[:, 5, :, 0] = 8
+    kept = torch.rand(32, 3 * KEYS, device=q.device) < share
+    check(held_to("hopper"), q, k, v, ab.MaskedBias(kept))
+
+
 @pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf])
 def test_one_bad_score_spoils_only_its_row(op, undivided, bad):
     q, k, v = with_scores(torch.full((KEYS,), 20.0))

@@ -43,6 +43,13 @@ struct KeepBits {
     return __any_sync(kAllLanes, bits != 0);
   }
 
+  // In all lanes together.
+  FMHA_DEVICE int count_hidden() const {
+    static_assert(kWords == 1);
+    constexpr uint32_t kUsed = ~0u >> (32 - Fragment<kColumns>::kPerRow);
+    return __reduce_add_sync(kAllLanes, __popc(~rows[0][0] & kUsed) + __popc(~rows[1][0] & kUsed));
+  }
+
   FMHA_DEVICE void operator&=(const KeepBits& other) {
     FMHA_UNROLL
     for (int i = 0; i < 2 * kWords; ++i) rows[i % 2][i / 2] &= other.rows[i % 2][i / 2];

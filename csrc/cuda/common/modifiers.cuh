@@ -68,17 +68,27 @@ class KeyBias {
     return call.buffers.bias != nullptr && call.problem.bias.row == 0;
   }
 
+  // Where a site's values lie.
+  struct Source {
+    int64_t offset;
+    int first_key;
+
+    FMHA_DEVICE static Source of(Sequences call, const Site& site) {
+      return {site.offset(call.problem.bias), site.sequence.keys.start};
+    }
+  };
+
   KeyBias() = default;
 
-  // Starts the loads, if the call has such a bias.
-  FMHA_DEVICE KeyBias(Sequences call, const Site& site, int row, int column) {
+  // Starts the loads, if the call has such a bias. `key` is the fragment's first.
+  FMHA_DEVICE KeyBias(Sequences call, Source source, int key) {
     if (!present(call)) return;
     if (call.problem.bias_is_float32) {
-      fetch<uint32_t>(call, site, row, column);
+      fetch<uint32_t>(call, source, key);
     } else if (call.problem.bias_is_mask) {
-      fetch<uint8_t>(call, site, row, column);
+      fetch<uint8_t>(call, source, key);
     } else {
-      fetch<uint16_t>(call, site, row, column);
+      fetch<uint16_t>(call, source, key);
     }
   }
 
@@ -105,15 +115,13 @@ class KeyBias {
  private:
   // Keys past the sequence's end are hidden, so any value serves for them.
   template <class Bits>
-  FMHA_DEVICE void fetch(Sequences call, const Site& site, int row, int column) {
+  FMHA_DEVICE void fetch(Sequences call, Source source, int key) {
     const fmha_problem& problem = call.problem;
-    const Bits* const bias =
-        static_cast<const Bits*>(call.buffers.bias) + site.offset(problem.bias);
+    const Bits* const bias = static_cast<const Bits*>(call.buffers.bias) + source.offset;
     FMHA_UNROLL
     for (int i = 0; i < kValues; ++i) {
-      const int key =
-          kTransposed ? row + lane_row() + 8 * i : column + i / 2 * 64 + 2 * lane_index() + i % 2;
-      const int index = min(site.sequence.keys.start + key, problem.keys - 1);
+      const int own = kTransposed ? lane_row() + 8 * i : i / 2 * 64 + 2 * lane_index() + i % 2;
+      const int index = min(source.first_key + key + own, problem.keys - 1);
       bits_[i] = *indexed(bias, index, problem.bias.column);
     }
   }
@@ -142,7 +150,8 @@ class ScoreTerms {
 
  public:
   FMHA_DEVICE ScoreTerms(Sequences call, const Site& site, int row, int column)
-      : ScoreTerms(call, site, row, column, Fetched(call, site, row, column)) {}
+      : ScoreTerms(call, site, row, column,
+                   Fetched(call, Fetched::Source::of(call, site), kTransposed ? row : column)) {}
 
   FMHA_DEVICE ScoreTerms(Sequences call, const Site& site, int row, int column, Fetched key_bias)
       : call_(call), site_(site), row_(row), column_(column), key_bias_(key_bias) {}
@@ -213,7 +222,7 @@ class Modifiers {
   const fmha_problem& problem_;
   std::conditional_t<has_terms(kKind), ScoreTerms<Element, kColumns, kTransposed>, NoTerms> terms_;
   PackedFragment<kColumns> cap_slopes_;
-  FragmentFunction<kColumns, kTransposed, /*kMayBeEarly=*/true> function_;
+  FragmentFunction<kColumns, kTransposed> function_;
   Fragment<kColumns> products_;  // For the function's derivatives.
 
  public:

@@ -45,7 +45,7 @@ class OnlineSoftmax {
   // Of a lane's sum for one tile. Peaked rows fall short of their peaks too, and then rise again;
   // only a slope or a mask takes all 16 rows this far down.
   static constexpr float kNegligible = 0x1p-40f;
-  static constexpr float kLargestFloatSum = 1 << 14;
+  static constexpr float kLargestSum = 1 << 14;  // Likewise. Its weights then fit in float16.
   // Deciding whether to coast costs as much as a search. Rows that are not flat after a few tiles
   // seldom become so, and are asked only now and then.
   static constexpr uint32_t kFirstTiles = 4, kPatience = 8;
@@ -56,7 +56,8 @@ class OnlineSoftmax {
   // Of this lane's sum for a tile that it coasts through. Until that is decided, the last tile's.
   float limit_[2];
   // The same in all lanes:
-  uint32_t tiles_;  // So far.
+  uint32_t tiles_;   // So far.
+  uint32_t hidden_;  // Scores of those, in all rows together.
   Way way_;
 
  public:
@@ -73,12 +74,19 @@ class OnlineSoftmax {
     sum_[0] = sum_[1] = 0.f;
     if constexpr (kMayCoast)
       tiles_ = warp_uniform(0 < rows && rows < kFragmentRows ? kTooManyTiles : 0);
+    hidden_ = 0;
     way_ = Way::kSearch;
   }
 
+  // So many of the warp's scores in the tile that it is about to add do not count as keys.
+  FMHA_DEVICE void discount(int hidden_scores) { hidden_ += hidden_scores; }
+
   // The way for the next tile. This needs none of its scores, and can fill the wait for them.
-  FMHA_DEVICE Way choose() {
-    if (FMHA_RARELY(way_ == Way::kUndecided)) way_ = may_coast() ? Way::kCoast : way_to_search();
+  // For a row's last tile alone, the question is not worth asking.
+  FMHA_DEVICE Way choose(bool is_last = false) {
+    if (FMHA_RARELY(way_ == Way::kUndecided)) {
+      way_ = !is_last && may_coast() ? Way::kCoast : way_to_search();
+    }
     return way_;
   }
 
@@ -195,15 +203,16 @@ class OnlineSoftmax {
   // Sets the limits. A lane's sums stand for those of its quad, since most of the warp decides.
   FMHA_DEVICE bool may_coast() {
     if constexpr (!kPacks) {  // No weight is rounded.
-      limit_[0] = limit_[1] = kLargestFloatSum;
+      limit_[0] = limit_[1] = kLargestSum;
       return true;
     }
     const bool is_negligible = __all_sync(kAllLanes, limit_[0] + limit_[1] <= kNegligible);
-    const float keys = float(tiles_) * kColumns, root = fast_rsqrt(keys),
-                to_lane_mean = 4.f * root * root;
+    const float keys = float(tiles_) * kColumns - float(hidden_) / kFragmentRows;
+    const float root = fast_rsqrt(keys), to_lane_mean = 4.f * root * root;
     FMHA_UNROLL
     for (int row = 0; row < 2; ++row) {
-      limit_[row] = fmaxf(sum_[row] * to_lane_mean * (Scores::kPerRow + kOutlier), 1.f);
+      const float limit = sum_[row] * to_lane_mean * (Scores::kPerRow + kOutlier);
+      limit_[row] = fminf(fmaxf(limit, 1.f), kLargestSum);
     }
     const float sum = 2.f * (sum_[0] + sum_[1]);
     const bool flat = ((sum - kFlatMargin) * root >= kFlatness) & (sum <= kUniform * keys);

@@ -4,12 +4,10 @@
 // these answers are always combined with those of the BandMask.
 #pragma once
 
+#include "cuda/common/live_tiles.cuh"
 #include "cuda/common/mask.cuh"
 
 namespace fmha {
-
-// The flags of a tile. One that is not aligned to the mask's cells may have a flag too many.
-enum TileKind : uint32_t { kSomeVisible = 1, kSomeHidden = 2 };
 
 struct SparseMask {
   static constexpr int kCell = 64;
@@ -68,25 +66,59 @@ struct SparseMask {
     uint32_t next[2] = {~0u, ~0u};
   };
 
+  // A lane's two rows of the dense mask, for a warp that fetches tile after tile of them.
+  struct Strip {
+    const uint32_t* words[2];
+    const int32_t* slots[2];  // Of a pool.
+    int first_query, first_key;
+  };
+
+  FMHA_DEVICE Strip strip(int query) const {
+    Strip strip{{}, {}, site.sequence.queries.start + query, site.sequence.keys.start};
+    if (call.buffers.cells == nullptr) return strip;
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int row = strip.first_query + lane_row() + 8 * r;
+      if (call.buffers.slots == nullptr) {
+        strip.words[r] = bit_matrix</*kTransposed=*/false>().word(row, 0);
+      } else {
+        const Pool cells = pool</*kTransposed=*/false>();
+        strip.words[r] = cells.in_first_slot(row), strip.slots[r] = cells.slots_of(row);
+      }
+    }
+    return strip;
+  }
+
+  // Those of a mask without cells serve all of the strip's tiles.
+  FMHA_DEVICE Words fetch_first(const Strip& strip) const {
+    return call.buffers.cells ? Words{} : fetch_ranges</*kTransposed=*/false>(strip.first_query);
+  }
+
+  // Renews the words for the tile at `key`. It has few branches, since a main loop waits for it.
+  template <int kColumns>
+  FMHA_DEVICE void fetch_next(Words& words, const Strip& strip, int key, bool is_partial) const {
+    if (!(is_partial & (call.buffers.cells != nullptr))) return;
+    const bool is_pool = call.buffers.slots != nullptr;
+    const auto load = [&](uint32_t (&loaded)[2], uint32_t index) {
+      const uint32_t cell = min(index / 2, (call.problem.keys - 1u) / kCell);
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const uint32_t place = is_pool ? __ldg(indexed(strip.slots[r], cell)) : cell;
+        loaded[r] = __ldg(indexed(strip.words[r] + index % 2, place, is_pool ? 2 * kCell : 2));
+      }
+    };
+    const int column = strip.first_key + key;
+    load(words.own, own_index<kColumns>(column));
+    if (FMHA_RARELY(column % 32 != 0)) load(words.next, own_index<kColumns>(column) + 1);
+  }
+
   // Starts the loads for `keep_bits`. Rows are queries or, if kTransposed, keys.
   template <int kColumns, bool kTransposed = false>
   FMHA_DEVICE Words fetch(int row, int column) const {
-    static_assert(kColumns <= 128, "each lane of a quad fetches one word of its rows");
-    Words words;
     to_tensor_rows<kTransposed>(row, column);
-    if (call.buffers.cells == nullptr) {
-      if (call.buffers.range_start != nullptr) {
-        FMHA_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          const int64_t first =
-              first_range(kTransposed ? column + lane_index() + 32 * r : row + lane_row() + 8 * r);
-          words.own[r] = __ldg(call.buffers.range_start + first);
-          words.next[r] = __ldg(call.buffers.range_end + first);
-        }
-      }
-      return words;
-    }
-    const int index = (column >> 5) + min(own_word(), (kColumns - 1) / 32);
+    if (call.buffers.cells == nullptr) return fetch_ranges<kTransposed>(kTransposed ? column : row);
+    Words words;
+    const int index = own_index<kColumns>(column);
     const auto load = [&](const auto& bits) {
       FMHA_UNROLL
       for (int r = 0; r < 2; ++r) {
@@ -108,22 +140,14 @@ struct SparseMask {
   template <int kColumns, bool kTransposed = false>
   FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column, const Words& fetched) const {
     to_tensor_rows<kTransposed>(row, column);
-    uint32_t words[2];
-    FMHA_UNROLL
-    for (int r = 0; r < 2; ++r) words[r] = __funnelshift_r(fetched.own[r], fetched.next[r], column);
-    if (call.buffers.range_start != nullptr) {
-      const bool is_alone = call.buffers.cells == nullptr;
-      if (is_alone) words[0] = words[1] = ~0u;
-      if constexpr (kTransposed) {
-        transposed_range_words<kColumns>(words, row, column, fetched, is_alone);
-      } else {
-        const uint2 seen = range_words</*kApart=*/8>(row + lane_row(), column + own_word() * 32,
-                                                     fetched, is_alone);
-        words[0] &= seen.x;
-        words[1] &= seen.y;
-      }
-    }
-    return own_bits<kColumns>(words);
+    return bits_at<kColumns, kTransposed>(row, column, fetched);
+  }
+
+  template <int kColumns>
+  FMHA_DEVICE KeepBits<kColumns> keep_bits(const Strip& strip, int key,
+                                           const Words& fetched) const {
+    return bits_at<kColumns, /*kTransposed=*/false>(strip.first_query, strip.first_key + key,
+                                                    fetched);
   }
 
   // For a whole warp: starts the bits of kRows rows on their way into the L2 cache.
@@ -161,16 +185,62 @@ struct SparseMask {
     const int32_t* slots;
     int row_stride, column_stride, rows, columns;
 
-    FMHA_DEVICE const uint32_t* word(uint32_t row, uint32_t index) const {
-      const uint32_t cell_row = min(int(row), rows - 1) / uint32_t{kCell};
+    FMHA_DEVICE const uint32_t* in_first_slot(uint32_t row) const {
+      return words + row % kCell * 2;
+    }
+
+    FMHA_DEVICE const int32_t* slots_of(int row) const {
+      return indexed(slots, min(row, rows - 1) / uint32_t{kCell}, row_stride);
+    }
+
+    FMHA_DEVICE const uint32_t* word(int row, uint32_t index) const {
       const uint32_t cell_column = min(int(index) * 32, columns - 1) / uint32_t{kCell};
-      const int slot =
-          __ldg(indexed(indexed(slots, cell_column, column_stride), cell_row, row_stride));
-      return indexed(words + (row % kCell * 2 + index % 2), slot, 2 * kCell);
+      const int slot = __ldg(indexed(slots_of(row), cell_column, column_stride));
+      return indexed(in_first_slot(row) + index % 2, slot, 2 * kCell);
     }
   };
 
   FMHA_DEVICE static int own_word() { return lane_index() % 4; }
+
+  template <int kColumns>
+  FMHA_DEVICE static int own_index(int column) {
+    static_assert(kColumns <= 128, "each lane of a quad fetches one word of its rows");
+    return (column >> 5) + min(own_word(), (kColumns - 1) / 32);
+  }
+
+  template <int kColumns, bool kTransposed>
+  FMHA_DEVICE KeepBits<kColumns> bits_at(int row, int column, const Words& fetched) const {
+    uint32_t words[2];
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) words[r] = __funnelshift_r(fetched.own[r], fetched.next[r], column);
+    if (call.buffers.range_start != nullptr) {
+      const bool is_alone = call.buffers.cells == nullptr;
+      if (is_alone) words[0] = words[1] = ~0u;
+      if constexpr (kTransposed) {
+        transposed_range_words<kColumns>(words, row, column, fetched, is_alone);
+      } else {
+        const uint2 seen = range_words</*kApart=*/8>(row + lane_row(), column + own_word() * 32,
+                                                     fetched, is_alone);
+        words[0] &= seen.x;
+        words[1] &= seen.y;
+      }
+    }
+    return own_bits<kColumns>(words);
+  }
+
+  template <bool kTransposed>
+  FMHA_DEVICE Words fetch_ranges(int query) const {
+    Words words;
+    if (call.buffers.range_start == nullptr) return words;
+    FMHA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int64_t first =
+          first_range(query + (kTransposed ? lane_index() + 32 * r : lane_row() + 8 * r));
+      words.own[r] = __ldg(call.buffers.range_start + first);
+      words.next[r] = __ldg(call.buffers.range_end + first);
+    }
+    return words;
+  }
 
   template <bool kTransposed>
   FMHA_DEVICE void to_tensor_rows(int& row, int& column) const {
@@ -313,42 +383,11 @@ struct SparseMask {
       FMHA_UNROLL
       for (int index = 0; index < ceil_div(kColumns, 32); ++index) {
         const uint32_t word = __shfl_sync(kAllLanes, words[r], index, 4);
-        keep.rows[r][0] |= (word >> lane_column() & 0x03030303) * 0x01041040 >> 24 << 8 * index;
+        const uint32_t gathered = (word >> lane_column() & 0x03030303) * 0x01041040;
+        keep.rows[r][0] = __byte_perm(keep.rows[r][0], gathered, 0x3210 | 7 << 4 * index);
       }
     }
     return keep;
-  }
-};
-
-// Finds, in order, which of `count` tiles have anything visible. A warp classifies 32 at a time.
-class LiveTiles {
-  int remaining_;  // Not yet classified.
-  int first_ = -kWarpSize;
-  uint32_t live_ = 0;
-  uint32_t partial_ = 0;
-
- public:
-  struct Tile {
-    int index;  // Negative after the last.
-    bool partial;
-  };
-
-  FMHA_DEVICE explicit LiveTiles(int count) : remaining_(count) {}
-
-  // `kind_of(index)` gives a tile's TileKind flags.
-  template <class KindOf>
-  FMHA_DEVICE Tile next(KindOf kind_of) {
-    while (live_ == 0) {
-      if (remaining_ <= 0) return {-1, false};
-      first_ += kWarpSize;
-      const uint32_t kind = lane_index() < remaining_ ? kind_of(first_ + lane_index()) : 0;
-      remaining_ -= kWarpSize;
-      live_ = __ballot_sync(kAllLanes, kind & kSomeVisible);
-      partial_ = __ballot_sync(kAllLanes, kind & kSomeHidden);
-    }
-    const int lane = __ffs(live_) - 1;
-    live_ &= live_ - 1;
-    return {first_ + lane, (partial_ >> lane & 1) != 0};
   }
 };
 

@@ -1,7 +1,9 @@
 // The unit's score function on one fragment. Rows are queries or, if kTransposed, keys.
 //
 // A lane holds 2 rows, kPerRow columns and kPerRow + 2 diagonals. Each part of the function is
-// evaluated once for each of those that it depends on.
+// evaluated once for each of those that it depends on. But eight lanes have the same column, and
+// about as many the same diagonal. So the lanes divide a costly part among them, and then fetch
+// what they need from each other.
 #pragma once
 
 #include "cuda/common/sequence.cuh"
@@ -9,22 +11,39 @@
 
 namespace fmha::function {
 
-// With kEarly, construct it while the product runs: it then does all that needs no score.
-template <class F, int kColumns, bool kTransposed, bool kEarly>
+template <class Part>
+FMHA_DEVICE Part from_lane(Part part, int lane) {
+  uint32_t words[ceil_div(sizeof(Part), 4)] = {};
+  memcpy(words, &part, sizeof(Part));
+  FMHA_UNROLL
+  for (uint32_t& word : words) word = __shfl_sync(kAllLanes, word, lane);
+  memcpy(&part, words, sizeof(Part));
+  return part;
+}
+
+// Construct it while the product runs: it then starts its loads.
+template <class F, int kColumns, bool kTransposed>
 class OnFragment {
   using Scores = Fragment<kColumns>;
+  using OfRow = std::conditional_t<kTransposed, typename F::OfKey, typename F::OfQuery>;
+  using OfColumn = std::conditional_t<kTransposed, typename F::OfQuery, typename F::OfKey>;
+  using OfDiagonal = typename F::OfDiagonal;
   static constexpr int kPerRow = Scores::kPerRow;
   static constexpr int kQueries = kTransposed ? kColumns : kFragmentRows;
-  static constexpr int kKeys = kTransposed ? kFragmentRows : kColumns;
+  // An 8 x 8 block has 15 diagonals, so the warp has a lane for each of three neighbouring blocks'.
+  static constexpr int kBlocksAtOnce = 3;
 
   const F& function_;
   const Site& site_;
   const int head_;
   int query_, key_;  // The fragment's first, as the function counts them.
   typename F::Once once_;
-  typename F::OfQuery of_query_[kTransposed ? kPerRow : 2];
-  typename F::OfKey of_key_[kTransposed ? 2 : kPerRow];
-  typename F::OfDiagonal of_diagonal_[kPerRow + 2];
+  typename OfRow::Loaded of_row_[2];
+  // What this lane evaluates for the warp.
+  typename OfColumn::Loaded dealt_columns_[ceil_div(kColumns, kWarpSize)];
+  typename OfDiagonal::Loaded dealt_diagonals_[ceil_div(kColumns / 8 + 1, kBlocksAtOnce)];
+  OfColumn of_column_[kPerRow];
+  OfDiagonal of_diagonal_[kPerRow + 2];
 
  public:
   FMHA_DEVICE OnFragment(Sequences call, const Site& site, int row, int column)
@@ -33,20 +52,20 @@ class OnFragment {
         head_(site.flat_head(call.problem)),
         query_(kTransposed ? column : row),
         key_((kTransposed ? row : column) + site.sequence.dropped_keys) {
-    if constexpr (kEarly) prepare_by_place([] {});
+    start();
   }
 
   // From products to scores.
   FMHA_DEVICE void apply(Scores& scores) {
-    const auto evaluate = [&] {
-      for_each([&](int r, int i) { scores.at(r, i) = function_.score(point(r, i, scores)); });
-    };
-    kEarly ? evaluate() : prepare_by_place(evaluate);
+    for_each([&](int r, int i) {
+      if (r == 0) gather(i);
+      scores.at(r, i) = function_.score(point(r, i, scores));
+    });
     // A backward does not mask the queries that pad a tile, and the function may be NaN there.
     const int queries = site_.sequence.queries.length;
     if (F::kIsBackward && FMHA_RARELY(query_ + kQueries > queries)) {
       for_each([&](int r, int i) {
-        if (position(r, i).query() >= queries) scores.at(r, i) = -kInfinity;
+        if (position(r, i).query >= queries) scores.at(r, i) = -kInfinity;
       });
     }
   }
@@ -57,7 +76,9 @@ class OnFragment {
     if constexpr (F::kHasSlope || F::kHasShares) {
       // Hidden from the compiler, which would else keep all that `apply` found in registers.
       query_ = warp_uniform(query_), key_ = warp_uniform(key_);
-      prepare</*kInside=*/false>();
+      start();
+      FMHA_UNROLL
+      for (int i = 0; i < F::kRatesReadParts * kPerRow; ++i) gather(i);
     }
     if (F::kHasShares && adds_shares) {
       F::for_each_share([&](auto share) { add_share(share, products, gradients); });
@@ -83,59 +104,66 @@ class OnFragment {
     return gradient == 0.f ? gradient : gradient * factor;
   }
 
-  FMHA_DEVICE Position position(Cell first, Cell step = {}) const {
-    if constexpr (kTransposed)
-      return {query_ + first.column, key_ + first.row, step.column, step.row};
-    return {query_ + first.row, key_ + first.column, step.row, step.column};
+  FMHA_DEVICE Position position(Cell cell) const {
+    if constexpr (kTransposed) return {query_ + cell.column, key_ + cell.row};
+    return {query_ + cell.row, key_ + cell.column};
   }
 
   FMHA_DEVICE Position position(int r, int i) const {
-    return position({lane_row(), lane_column()}, {8 * r, i / 2 * 8 + i % 2});
+    return position({lane_row() + 8 * r, lane_column() + i / 2 * 8 + i % 2});
   }
 
   FMHA_DEVICE typename F::Point point(int r, int i, Scores& products) const {
-    return {once_,
-            of_query_[kTransposed ? i : r],
-            of_key_[kTransposed ? r : i],
-            of_diagonal_[diagonal_of(r, i)],
-            position(r, i).query(),
-            position(r, i).key(),
-            products.at(r, i)};
-  }
-
-  // Inside its sequence, a fragment reads a run of a tensor with one address and no limit.
-  template <class Then>
-  FMHA_DEVICE void prepare_by_place(Then then) {
-    const Sequence& sequence = site_.sequence;
-    const bool is_inside = (query_ + kQueries <= sequence.queries.length) & (key_ >= 0) &
-                           (key_ + kKeys <= sequence.dropped_keys + sequence.keys.length);
-    if (F::kReadsRuns && !FMHA_RARELY(!__all_sync(kAllLanes, is_inside))) {
-      prepare</*kInside=*/true>();
-      then();
+    const OfRow of_row = OfRow::of(of_row_[r]);
+    const OfDiagonal& of_diagonal = of_diagonal_[diagonal_of(r, i)];
+    if constexpr (kTransposed) {
+      return {once_, of_column_[i], of_row, of_diagonal, position(r, i), products.at(r, i)};
     } else {
-      prepare</*kInside=*/false>();
-      then();
-      // Else the compiler moves the loads of both ways to where those meet, with an address each.
-      if constexpr (F::kReadsRuns) __syncwarp();
+      return {once_, of_row, of_column_[i], of_diagonal, position(r, i), products.at(r, i)};
     }
   }
 
-  template <bool kInside>
-  FMHA_DEVICE void prepare() {
+  template <class Part>
+  FMHA_DEVICE typename Part::Loaded evaluate(Position at) const {
+    return function_.part(Part{}, once_, at);
+  }
+
+  // A diagonal is evaluated at its first cell, which is inside the sequence if any of its cells is.
+  FMHA_DEVICE void start() {
     once_ = function_.once(site_.sequence.index, head_);
     FMHA_UNROLL
-    for (int n = 0; n < (kTransposed ? kPerRow : 2); ++n) {
-      of_query_[n] = function_.template of_query<kInside>(once_, position(n, n));
+    for (int r = 0; r < 2; ++r) of_row_[r] = evaluate<OfRow>(position(r, 0));
+    FMHA_UNROLL
+    for (int n = 0; n < OfColumn::kIsCostly * ceil_div(kColumns, kWarpSize); ++n) {
+      dealt_columns_[n] = evaluate<OfColumn>(position({0, n * kWarpSize + lane_index()}));
     }
     FMHA_UNROLL
-    for (int n = 0; n < (kTransposed ? 2 : kPerRow); ++n) {
-      of_key_[n] = function_.template of_key<kInside>(once_, position(n, n));
+    for (int n = 0; n < OfDiagonal::kIsCostly * ceil_div(kColumns / 8 + 1, kBlocksAtOnce); ++n) {
+      const int diagonal = n * kBlocksAtOnce * 8 + lane_index() - (kFragmentRows - 1);
+      const Cell first = n == 0 ? Cell{max(-diagonal, 0), max(diagonal, 0)} : Cell{0, diagonal};
+      dealt_diagonals_[n] = evaluate<OfDiagonal>(position(first));
     }
-    // Each at its first cell, which is inside the sequence if any of its cells is.
-    FMHA_UNROLL
-    for (int n = 0; n < kPerRow + 2; ++n) {
-      const Position first = n < 2 ? position(1, n) : position(0, n - 2);
-      of_diagonal_[n] = function_.template of_diagonal<kInside>(once_, first);
+  }
+
+  // What the lane's i-th column needs beyond those before it.
+  FMHA_DEVICE void gather(int i) {
+    if constexpr (OfColumn::kIsCostly) {
+      const int lane = i / 2 % 4 * 8 + lane_column() + i % 2;
+      of_column_[i] = from_lane(OfColumn::of(dealt_columns_[i / 8]), lane);
+    } else {
+      of_column_[i] = OfColumn::of(evaluate<OfColumn>(position(0, i)));
+    }
+    if (i < 2) gather_diagonal(1, i);
+    gather_diagonal(0, i);
+  }
+
+  FMHA_DEVICE void gather_diagonal(int r, int i) {
+    const int n = diagonal_of(r, i), block = n / 2;
+    if constexpr (OfDiagonal::kIsCostly) {
+      const int lane = block % kBlocksAtOnce * 8 + lane_column() + n % 2 - lane_row() + 7;
+      of_diagonal_[n] = from_lane(OfDiagonal::of(dealt_diagonals_[block / kBlocksAtOnce]), lane);
+    } else {
+      of_diagonal_[n] = OfDiagonal::of(evaluate<OfDiagonal>(position(r, i)));
     }
   }
 
@@ -207,7 +235,7 @@ class InPieces {
     }
     FMHA_NO_UNROLL
     for (int n = 0; n < kPieces; ++n) {
-      using Function = OnFragment<F, kWidth, kTransposed, /*kEarly=*/false>;
+      using Function = OnFragment<F, kWidth, kTransposed>;
       visit(Function(call_, site_, row_, column_ + n * kWidth), results[n], inputs[n]);
     }
     FMHA_UNROLL

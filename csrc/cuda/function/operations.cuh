@@ -55,13 +55,8 @@ struct BFloat16 {
   }
 };
 
-// A query and a key, as a lane's first and a constant step from those.
 struct Position {
-  int first_query, first_key;
-  int query_step = 0, key_step = 0;
-
-  FMHA_DEVICE int query() const { return first_query + query_step; }
-  FMHA_DEVICE int key() const { return first_key + key_step; }
+  int query, key;
 };
 
 // Integers wrap around, and offsets may be any: a kernel also evaluates what pads its tiles.
@@ -178,18 +173,23 @@ class Row {
   typename Function::OfQuery of_query_;
   int query_;
 
+  template <class Part>
+  FMHA_DEVICE Part evaluate(const Function& function, Position at) const {
+    return Part::of(function.part(Part{}, once_, at));
+  }
+
  public:
   Row() = default;
 
   FMHA_DEVICE Row(const Function& function, int sequence, int head, int query)
       : once_(function.once(sequence, head)),
-        of_query_(function.template of_query<false>(once_, {query, 0})),
+        of_query_(evaluate<typename Function::OfQuery>(function, {query, 0})),
         query_(query) {}
 
   FMHA_DEVICE float score(const Function& function, int key, float product) const {
-    return function.score({once_, of_query_, function.template of_key<false>(once_, {0, key}),
-                           function.template of_diagonal<false>(once_, {query_, key}), query_, key,
-                           product});
+    const Position at{query_, key};
+    return function.score({once_, of_query_, evaluate<typename Function::OfKey>(function, at),
+                           evaluate<typename Function::OfDiagonal>(function, at), at, product});
   }
 };
 

@@ -14,16 +14,15 @@ constexpr bool kUnitHasFunction = true;
 constexpr bool kFunctionIsBrief = function::ScoreFunction::kIsBrief;
 constexpr bool kReportsMaxScores = function::ScoreFunction::kReportsMaxScores;
 
-template <int kColumns, bool kTransposed, bool kMayBeEarly>
+template <int kColumns, bool kTransposed>
 using FragmentFunction =
     std::conditional_t<function::ScoreFunction::kIsLong,
                        function::InPieces<function::ScoreFunction, kColumns, kTransposed>,
-                       function::OnFragment<function::ScoreFunction, kColumns, kTransposed,
-                                            kMayBeEarly && function::ScoreFunction::kIsEarly>>;
+                       function::OnFragment<function::ScoreFunction, kColumns, kTransposed>>;
 #else
 constexpr bool kUnitHasFunction = false, kFunctionIsBrief = false, kReportsMaxScores = false;
 
-template <int kColumns, bool kTransposed, bool kMayBeEarly>
+template <int kColumns, bool kTransposed>
 struct FragmentFunction {
   FMHA_DEVICE FragmentFunction(Sequences, const Site&, int, int) {}
 };

@@ -222,8 +222,7 @@ class WarpScores : public Sums<Grid> {
     }
   }
 
-  FMHA_DEVICE FragmentFunction<kWidth, /*kTransposed=*/false, /*kMayBeEarly=*/false> function(
-      int f) const {
+  FMHA_DEVICE FragmentFunction<kWidth, /*kTransposed=*/false> function(int f) const {
     return {call_, site_, row_ + f * kFragmentRows, column_};
   }
 

@@ -40,7 +40,45 @@ struct KeyMask {
   }
 };
 
-// The same where the keys are a fragment's rows.
+// The same in shared memory, with 16 bits for each key. One instruction then makes a 16-bit bias
+// -inf at two keys, where a score and its predicate take three.
+template <int kKeys>
+class StagedKeyMask {
+  uint4 visible_[kKeys / 32][4];  // By the lane of a quad, and then by the block of eight keys.
+
+ public:
+  // For a whole warp, which passes the results on to `store`.
+  FMHA_DEVICE static KeyMask<32> fetch(Sequences call, const Site& site, int key) {
+    return KeyMask<32>::of(call, site, key + lane_index() / 8 * 32);
+  }
+
+  FMHA_DEVICE void store(KeyMask<32> fetched) {
+    const int lane = lane_index();
+    const uint32_t bits = fetched.words[0] >> (lane % 2 * 16 + lane / 2 % 4 * 2);
+    const auto widened = [](uint32_t pair) { return ((pair & 1) | (pair & 2) << 15) * 0xffff; };
+    if (lane < kKeys / 4) {
+      reinterpret_cast<uint2*>(visible_)[lane] = {widened(bits), widened(bits >> 8)};
+    }
+    __syncwarp();
+  }
+
+  template <class Element>
+  FMHA_DEVICE void hide(PackedFragment<kKeys>& bias) const {
+    constexpr uint32_t kHidden = kIsHalf<Element> ? 0xfc00fc00 : 0xff80ff80;
+    FMHA_UNROLL
+    for (int n = 0; n < kKeys / 32; ++n) {
+      const uint4 own = visible_[n][lane_index() % 4];
+      const uint32_t blocks[] = {own.x, own.y, own.z, own.w};
+      FMHA_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        uint32_t& word = bias.words[8 * n + i];
+        word = (word & blocks[i / 2]) | (kHidden & ~blocks[i / 2]);
+      }
+    }
+  }
+};
+
+// Where the keys are a fragment's rows.
 class KeyRowMask {
   uint32_t bits_;
 

@@ -73,11 +73,10 @@ def function_estimate(problem: Problem, direction: str, card: Card) -> Estimate:
     return Estimate(scores * max(slots - 1, 0) / (_SLOTS_RATE * card.multiprocessors), "arithmetic")
 
 
-def with_function(unit: Unit, function: Function | None, is_early: bool = False) -> Unit:
-    """With `is_early`, a kernel has the registers to prepare the function under its product."""
+def with_function(unit: Unit, function: Function | None) -> Unit:
     if function is None:
         return unit
-    prelude = _source.struct_of(*function, is_early)
+    prelude = _source.struct_of(*function)
     name = unit.name if UNIT_WORD in unit.name else unit.name + UNIT_WORD
     return unit._replace(name=name, source=prelude + unit.source)
 

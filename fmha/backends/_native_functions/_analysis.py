@@ -1,17 +1,16 @@
 """What a program costs a kernel whose lanes hold fragments."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fmha._expressions.graph import needed
-from fmha._expressions.program import INT32, INT64, Program, Varies
+from fmha._expressions.program import INT64, Program, Varies
 
 # What is spelled where it is used, and so takes no register of its own.
 LEAVES = frozenset(("number", "literal", "query", "key", "product"))
 _AFFINE = LEAVES | {"add", "sub", "neg", "mul", "cast"}
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
-_LONGEST_STEP = 4
+_FETCH_SLOTS = 3  # A shuffle also waits for shared memory, which the products keep busy.
 _BRIEF_SLOTS = 12
 # About how many issue slots an operation takes, where that is not one.
 _SLOTS = {
@@ -21,8 +20,9 @@ _SLOTS = {
     **dict.fromkeys(("log", "log2", "tanh", "erf", "quotient"), 25),
     **dict.fromkeys(("pow", "sin", "cos"), 60),
 }
-# A lane has two rows, and about half as many columns or diagonals as scores.
-_OFTEN = {Varies.KEY: 0.5, Varies.DIAGONAL: 0.5, Varies.PAIR: 1.0, Varies.SCORE: 1.0}
+# For each score of a lane: its columns or its diagonals, and those that it evaluates for its warp.
+_OWN_SHARE, _DEALT_SHARE = 0.5, 0.1
+BY_SCORE, MOVING = (Varies.PAIR, Varies.SCORE), tuple(Varies)[1:]
 
 
 class Costs(NamedTuple):
@@ -36,21 +36,34 @@ class Costs(NamedTuple):
 
 @functools.lru_cache(256)
 def costs_of(program: Program) -> Costs:
-    nodes, varies = program.nodes, program.varies
-    widths = [2 if node.kind == INT64 else 1 for node in nodes]
-    instructions = sum(
-        _SLOTS.get(node.op, 1) * width * _OFTEN.get(level, 0.0)
-        for node, level, width in zip(nodes, varies, widths, strict=True)
-    )
-    instructions += 3 * len(program.shares)
-    read = inputs_of(program, [program.score], (Varies.PAIR, Varies.SCORE))
+    varies, rates = program.varies, rates_of(program)
+    read = inputs_of(program, [program.score, *rates], BY_SCORE)
+    parts = {level: [x for x in read if varies[x] is level] for level in MOVING}
+    instructions = _slots(program, [program.score, *rates], BY_SCORE)
+    for part in parts[Varies.KEY], parts[Varies.DIAGONAL]:
+        slots = _slots(program, part)
+        if is_costly(program, part):
+            instructions += _DEALT_SHARE * slots + _OWN_SHARE * _words(program, part)
+        else:
+            instructions += _OWN_SHARE * slots
+    for place, _ in program.shares:
+        often = 1 if varies[place] in BY_SCORE else _DEALT_SHARE
+        instructions += 3 + often * _slots(program, [place])
     by_key, by_query = (
-        sum(widths[i] for i in read if varies[i] in (axis, Varies.DIAGONAL))
-        for axis in (Varies.KEY, Varies.QUERY)
+        _words(program, parts[axis] + parts[Varies.DIAGONAL]) for axis in (Varies.KEY, Varies.QUERY)
     )
     later = [program.slope, *(x for share in program.shares for x in share)]
     keeps = any(x is not None and varies[x] is Varies.SCORE for x in later)
     return Costs(instructions, by_key, by_query, keeps)
+
+
+def _words(program: Program, numbers: Iterable[int]) -> int:
+    return sum(2 if program.nodes[x].kind == INT64 else 1 for x in numbers)
+
+
+def _slots(program: Program, results: Iterable[int], levels: Iterable[Varies] = MOVING) -> float:
+    own = own_nodes(program, results, levels)
+    return sum(_SLOTS.get(program.nodes[x].op, 1) * _words(program, [x]) for x in own)
 
 
 def own_nodes(program: Program, results: Iterable[int], levels: Iterable[Varies]) -> list[int]:
@@ -77,22 +90,14 @@ def is_scattered(program: Program, place: int) -> bool:
     return any(program.nodes[x].op not in _AFFINE for x in moving)
 
 
-@functools.lru_cache(256)
-def runs_of(program: Program) -> dict[int, tuple[int, int]]:
-    """The loads of neighbouring elements, with their offset's growth by query and by key."""
-    rates: dict[int, tuple[int, int]] = {}
-    runs = {}
-    for number, (op, kind, args, _) in enumerate(program.nodes):
-        if not program.varies[number] or op in ("query", "key"):
-            rates[number] = int(op == "query"), int(op == "key")
-        elif op in _SIGNS and kind == INT32 and all(x in rates for x in args):
-            terms = list(zip(_SIGNS[op], args, strict=True))
-            by_query, by_key = (sum(sign * rates[x][i] for sign, x in terms) for i in (0, 1))
-            if max(abs(by_query), abs(by_key)) <= _LONGEST_STEP:
-                rates[number] = by_query, by_key
-        elif op == "load" and args[0] in rates and program.varies[number] < Varies.PAIR:
-            runs[number] = rates[args[0]]
-    return runs
+def is_costly(program: Program, part: Sequence[int]) -> bool:
+    """Whether a lane had better fetch these values from another than evaluate them."""
+    return _slots(program, part) > _FETCH_SLOTS * _words(program, part)
+
+
+def rates_of(program: Program) -> list[int]:
+    """The derivatives that a backward evaluates for each score."""
+    return [x for x in (program.slope, *(x.factor for x in program.shares)) if x is not None]
 
 
 def is_brief(program: Program) -> bool:

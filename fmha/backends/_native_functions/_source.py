@@ -4,21 +4,24 @@ Only this file's own words, and counts, reach the source.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from fmha._expressions.graph import BOOL, FLOAT
 from fmha._expressions.program import INT32, INT64, Program, Varies
 from fmha.backends._native_functions._analysis import (
+    BY_SCORE,
     LEAVES,
+    MOVING,
     costs_of,
     inputs_of,
     is_brief,
+    is_costly,
     is_scattered,
     numbers_of,
     own_nodes,
-    runs_of,
+    rates_of,
 )
 
 _MOST_UNROLLED = 56  # Instructions for each score. A longer function runs in a loop.
@@ -68,27 +71,24 @@ _PARTS = {
     Varies.KEY: ("OfKey", "of_key"),
     Varies.DIAGONAL: ("OfDiagonal", "of_diagonal"),
 }
-_BY_SCORE, _MOVING = (Varies.PAIR, Varies.SCORE), tuple(Varies)[1:]
 _POSITIONS = "const Once& once, Position at"
-_POSITION = (
-    "[[maybe_unused]] const int query = at.query(), key = at.key(), "
-    "first_query = at.first_query, first_key = at.first_key;"
-)
-_POINT = "const auto& [once, of_query, of_key, of_diagonal, query, key, product] = at;"
+_POSITION = "[[maybe_unused]] const int query = at.query, key = at.key;"
+_POINT = f"const auto& [once, of_query, of_key, of_diagonal, at, product] = point; {_POSITION}"
 
 
 @functools.lru_cache(256)
-def struct_of(program: Program, is_backward: bool, reports_max_scores: bool, is_early: bool) -> str:
+def struct_of(program: Program, is_backward: bool, reports_max_scores: bool) -> str:
     writer, is_long = _Writer(program), costs_of(program).instructions > _MOST_UNROLLED
     flags = {
         "IsBackward": is_backward,
-        "IsEarly": is_early,
-        "IsBrief": is_early and is_brief(program),
+        "IsBrief": is_brief(program),
         "IsLong": is_long,
         "ReportsMaxScores": reports_max_scores,
         "HasSlope": program.slope is not None,
         "HasShares": bool(program.shares),
-        "ReadsRuns": bool(runs_of(program)) and not is_long,
+        "RatesReadParts": any(
+            program.varies[x] for x in inputs_of(program, rates_of(program), BY_SCORE)
+        ),
     }
     lines = [f"static constexpr bool k{name} = {str(x).lower()};" for name, x in flags.items()]
     lines += [*writer.fields(reports_max_scores), *writer.parts(), *writer.results()]
@@ -121,20 +121,33 @@ class _Writer:
     def parts(self) -> Iterable[str]:
         """A struct for each level below the pair, and the function that fills it."""
         program = self._program
-        rates = program.slope, *(factor for _, factor in program.shares)
-        read = inputs_of(program, [program.score, *(x for x in rates if x is not None)], _BY_SCORE)
-        for level, (struct, name) in _PARTS.items():
-            held = sorted(x for x in read if program.varies[x] is level)
-            head = f"template <bool kInside> FMHA_DEVICE {struct} {name}({_POSITIONS})"
-            levels: Sequence[Varies] = _MOVING  # A diagonal's operands vary more than it does.
-            if level is Varies.NOTHING:
-                held, levels = own_nodes(program, range(len(program.nodes)), [level]), [level]
-                head = "FMHA_DEVICE Once once(int batch, int head)"
-            fields = "".join(f" {self._held_type(x)} v{x};" for x in held)
-            yield f"struct {struct} {{{fields} }};"
-            yield from self._function(head, held, levels, _POSITION if level else "")
+        fixed = own_nodes(program, range(len(program.nodes)), [Varies.NOTHING])
+        yield f"struct Once {{{self._fields(fixed, self._type)} }};"
+        head = "FMHA_DEVICE Once once(int batch, int head)"
+        yield from self._function(head, fixed, [Varies.NOTHING])
+        read = inputs_of(program, [program.score, *rates_of(program)], BY_SCORE)
+        for level in Varies.QUERY, Varies.KEY, Varies.DIAGONAL:
+            yield from self._part(
+                _PARTS[level][0], sorted(x for x in read if program.varies[x] is level)
+            )
         parts = "".join(f" {struct} {name};" for struct, name in _PARTS.values())
-        yield f"struct Point {{{parts} int query, key; float product; }};"
+        yield f"struct Point {{{parts} Position at; float product; }};"
+
+    def _part(self, struct: str, held: Sequence[int]) -> Iterable[str]:
+        """It is evaluated as `Loaded`, which does not wait for its loads, and widened by `of`."""
+        widened = ", ".join(f"{self._type(x)}(loaded.v{x})" for x in held)
+        yield f"struct {struct} {{{self._fields(held, self._type)}"
+        yield f"  static constexpr bool kIsCostly = {str(is_costly(self._program, held)).lower()};"
+        yield f"  struct Loaded {{{self._fields(held, self._loaded_type)} }};"
+        yield f"  FMHA_DEVICE static {struct} of(const Loaded& loaded) {{ return {{{widened}}}; }}"
+        yield "};"
+        head = f"FMHA_DEVICE {struct}::Loaded part({struct}, {_POSITIONS})"
+        # A diagonal's operands vary more than it does.
+        yield from self._function(head, held, MOVING, _POSITION, is_part=True)
+
+    @staticmethod
+    def _fields(numbers: Sequence[int], type_of: Callable[[int], str]) -> str:
+        return "".join(f" {type_of(x)} v{x};" for x in numbers)
 
     def results(self) -> Iterable[str]:
         program, visits = self._program, ""
@@ -145,69 +158,64 @@ class _Writer:
             share = f"Share<{number}, Varies({program.varies[place]:d}), {', '.join(flags)}>"
             kind = _TYPES[program.nodes[place].kind]
             head = f"FMHA_DEVICE {kind} place({share}, {_POSITIONS}, float product)"
-            yield from self._function(head, [place], _MOVING, _POSITION)
+            yield from self._function(head, [place], MOVING, _POSITION)
             yield from self._at_point(f"factor({share}, ", factor)
             visits += f" visit({share}{{}});"
         yield f"template <class Visit> FMHA_DEVICE static void for_each_share(Visit visit) {{{visits} }}"  # noqa: E501
 
     def _at_point(self, start: str, result: int | None) -> Iterable[str]:
-        head = f"FMHA_DEVICE float {start}const Point& at)"
+        head = f"FMHA_DEVICE float {start}const Point& point)"
         if result is None:
             return [f"{head} const {{ return 1.f; }}"]
-        return self._function(head, [result], _BY_SCORE, first=_POINT)
+        return self._function(head, [result], BY_SCORE, first=_POINT)
 
     def _function(
-        self, head: str, results: Sequence[int], levels: Sequence[Varies], first: str = ""
+        self,
+        head: str,
+        results: Sequence[int],
+        levels: Sequence[Varies],
+        first: str = "",
+        is_part: bool = False,
     ) -> Iterable[str]:
         """It evaluates the nodes of `levels`, and reads all others from their parts."""
-        program = self._program
-        own = own_nodes(program, results, levels)
-        runs = {x: rates for x, rates in runs_of(program).items() if x in own and "kInside" in head}
-        at_first = own_nodes(program, [program.nodes[x].args[0] for x in runs], levels)
+        own = own_nodes(self._program, results, levels)
         yield f"{head} const {{ {first}".rstrip()
-        for number in at_first:
-            yield f"  const int32_t first_v{number} = {self._value(number, own, 'first_')};"
         for number in own:
-            _, _, args, tensor = program.nodes[number]
-            value, held = self._value(number, own), self._held_type(number)
-            if number in runs:
-                start = f"(captured{tensor:d} + {self._name(args[0], own, 'first_')})"
-                step = "{} * at.query_step + {} * at.key_step".format(*runs[number])
-                value = f"kInside ? {held}({start}[{step}]) : {value}"
-            yield f"  const {held} v{number} = {value};"
-        is_part = "kInside" in head
+            yield f"  const {self._loaded_type(number)} v{number} = {self._value(number, own)};"
         names = (f"v{x}" if is_part else self._name(x, own) for x in results)
         yield f"  return {{{', '.join(names)}}};"
         yield "}"
 
-    def _held_type(self, number: int) -> str:
+    def _type(self, number: int) -> str:
+        return _TYPES[self._program.nodes[number].kind]
+
+    def _loaded_type(self, number: int) -> str:
         """A 16-bit float stays as it was loaded until it is used. Widening would wait for it."""
         op, kind, _, tensor = self._program.nodes[number]
         is_moving = op == "load" and self._program.varies[number] is not Varies.NOTHING
         dtype = self._program.dtypes[tensor] if is_moving else None
         return ITEMS[dtype] if dtype in (torch.float16, torch.bfloat16) else _TYPES[kind]
 
-    def _name(self, number: int, own: Sequence[int], prefix: str = "") -> str:
-        """With a `prefix`, for the lane's first position."""
+    def _name(self, number: int, own: Sequence[int]) -> str:
         op, kind, _, value = self._program.nodes[number]
         if op == "number":
             return f"{_NUMBERS[kind]}[{numbers_of(self._program, kind).index(value)}]"
         if op == "literal":
             return '__builtin_nanf("")' if value != value else f"{_TYPES[kind]}({int(value)})"
         if op in LEAVES:
-            return prefix + _INPUTS[op]
-        where = prefix if number in own else f"{_PARTS[self._program.varies[number]][1]}."
-        name = f"{where}v{number}"
-        return name if self._held_type(number) == _TYPES[kind] else f"float({name})"
+            return _INPUTS[op]
+        if number not in own:
+            return f"{_PARTS[self._program.varies[number]][1]}.v{number}"
+        return f"v{number}" if self._loaded_type(number) == _TYPES[kind] else f"float(v{number})"
 
-    def _value(self, number: int, own: Sequence[int], prefix: str = "") -> str:
+    def _value(self, number: int, own: Sequence[int]) -> str:
         nodes = self._program.nodes
         op, kind, args, value = nodes[number]
-        names = [self._name(x, own, prefix) for x in args]
+        names = [self._name(x, own) for x in args]
         if op in _INPUTS:
             return _INPUTS[op]
         if op == "load":
-            return f"{self._held_type(number)}(load(captured{value:d}, {names[0]}, {names[1]}))"
+            return f"{self._loaded_type(number)}(load(captured{value:d}, {names[0]}, {names[1]}))"
         if op == "cast" and nodes[args[0]].kind == FLOAT:
             return f"truncated({names[0]})"
         return _SPELLINGS[kind][op].format(*names, type=_TYPES[kind])

@@ -8,7 +8,6 @@
 #include "cuda/common/dropout.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
-#include "cuda/sm90/key_mask.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace fmha::sm90::forward {
@@ -17,13 +16,14 @@ template <class C>
 class Consumer {
   using Element = typename C::Element;
   using Scores = Fragment<C::kTileKeys>;
+  using OwnKeyBias = KeyBias<Element, C::kTileKeys>;
   using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain,
                                 /*kMayCoast=*/!kReportsMaxScores>;
   // A search runs under P V, where there are registers for that.
   static constexpr bool kSearchesEarly = !C::kDropout;
   // A function's loads start between the products, unless the others would wait for that turn.
   static constexpr bool kPreparesInTurn =
-      C::kScores == kFunction && !C::kSparse && kFunctionIsBrief;
+      C::kScores == kFunction && !C::kSparse && C::kWarpgroups == 2 && kFunctionIsBrief;
 
   // What may hide some of the warp's scores in a tile.
   struct Edges {
@@ -45,9 +45,12 @@ class Consumer {
   Cursor<Shared<C>::kWorkSlots> work_at_;
 
   // The current work. What is rarely needed is read from its slot, to save registers.
-  Step step_;
+  Step step_, next_step_;
+  int row_;  // As `first_row()`.
+  SparseMask::Strip mask_strip_;
   SparseMask::Words mask_words_;
-  KeyBias<Element, C::kTileKeys> key_bias_;
+  typename OwnKeyBias::Source key_bias_source_;
+  OwnKeyBias key_bias_;
   Range unmasked_;
   Softmax softmax_;
   PackedFragment<C::kTileKeys> probabilities_;
@@ -88,7 +91,7 @@ class Consumer {
     start_scores(scores);
     SoftmaxWay way;
     const Edges edges = await_scores</*kPending=*/1>(scores, [&] {
-      way = softmax_.choose();
+      way = softmax_.choose(step_.last());
       start_output();
       turns_.pass();
     });
@@ -159,6 +162,11 @@ class Consumer {
 
   FMHA_DEVICE const Seat& seat() const { return shared_.seats[tile_row_ / kFragmentRows]; }
   FMHA_DEVICE Site site() const { return seat().site(params_.problem, work()); }
+  // Few branches of the modifiers need it, so they read it from shared memory.
+  FMHA_DEVICE const Site& posted_site() const {
+    if constexpr (C::kPostsSites) return shared_.sites[tile_row_ / kFragmentRows];
+    return work().site;
+  }
   FMHA_DEVICE int first_row() const { return work().rows.begin + seat().row; }
   FMHA_DEVICE int own_rows() const { return seat().rows(params_.problem, work()); }
   // Heads share a tile only if they share this mask.
@@ -166,6 +174,11 @@ class Consumer {
 
   FMHA_DEVICE bool receive_work() {
     shared_.queries.wait(query_at_);
+    if constexpr (C::kPostsSites) {
+      __syncwarp();
+      if (lane_index() == 0) shared_.sites[tile_row_ / kFragmentRows] = site();
+      __syncwarp();
+    }
     Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
     if constexpr (C::kCache) unmasked.begin = max(unmasked.begin, work().first_key);
     unmasked_ = {warp_uniform(unmasked.begin), warp_uniform(own_rows() > 0 ? unmasked.end : 0)};
@@ -179,6 +192,7 @@ class Consumer {
         scores, rows_of(shared_.q[query_at_.stage()], warpgroup_ * kWarpgroupRows),
         rows_of(shared_.k[key_at_.stage()]));
     step_ = Step(shared_.steps[key_at_.stage()]);
+    if constexpr (C::kFetchesAhead) next_step_ = Step(shared_.steps[key_at_.stage()] + 1);
   }
 
   // Modifies the scores, and applies a key mask but no other. What they need from memory is fetched
@@ -186,18 +200,15 @@ class Consumer {
   template <int kPending, bool kFirst = false, class EndTurn>
   FMHA_DEVICE Edges await_scores(Scores& scores, EndTurn end_turn) {
     if constexpr (!kPreparesInTurn) end_turn();
-    const int row = first_row(), key = step_.key();
+    if (kFirst || !C::kFetchesAhead) start_fetching();
+    const int key = step_.key();
     const bool partial = C::kSparse && step_.partial();
-    if (kFirst || !C::kFetchesAhead) fetch(step_);
-    const Site own_site = site();
-    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), own_site, row, key,
+    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), posted_site(), row_, key,
                                                            key_bias_);
     if constexpr (kPreparesInTurn) end_turn();
     auto keep = KeepBits<C::kTileKeys>::all();
-    if (partial) keep = sparse().template keep_bits<C::kTileKeys>(row, key, mask_words_);
-    if (C::kFetchesAhead && !step_.last()) fetch(Step(shared_.steps[key_at_.stage()] + 1));
-    KeyMask<C::kKeyMask ? C::kTileKeys : 32> key_mask;
-    if constexpr (C::kKeyMask) key_mask = key_mask.of(params_.call(), own_site, key);
+    if (partial) keep = sparse().template keep_bits<C::kTileKeys>(mask_strip_, key, mask_words_);
+    if constexpr (C::kFetchesAhead) fetch(next_step_);
     if constexpr (C::kStagesBias) shared_.biases.wait(bias_at_);
 
     await<kPending>(scores);
@@ -206,25 +217,34 @@ class Consumer {
     shared_.queries.release_if(step_.last(), query_at_);
     if constexpr (C::kStagesBias) {
       shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
+      if constexpr (C::kKeyMask) {
+        shared_.key_masks[bias_at_.stage()].template hide<Element>(modifiers.staged_bias);
+      }
       shared_.biases.release(bias_at_, modifiers.staged_bias);
       bias_at_.advance();
     }
     modifiers.apply(scores);
-    if constexpr (C::kKeyMask) key_mask.hide(scores);
     return {!unmasked_.contains(key), partial, keep};
   }
 
   // Returns false, and leaves the scores, if the warp sees none of them.
-  FMHA_DEVICE bool mask(Scores& scores, Edges edges) const {
+  FMHA_DEVICE bool mask(Scores& scores, Edges edges) {
     if (!FMHA_RARELY(edges.of_band | edges.of_sparse_mask)) return true;
     if (edges.of_band) {
+      if (warp_uniform(own_rows()) <= 0) return false;  // Then no tile is unmasked.
       edges.keep &= work().mask.template keep_bits<C::kTileKeys>(first_row(), step_.key());
       if constexpr (C::kCache) {
         const int first = work().first_key - step_.key();
         edges.keep &= keep_columns<C::kTileKeys>({first, C::kTileKeys}, {first, C::kTileKeys});
       }
     }
-    if (warp_uniform(own_rows()) <= 0 || !edges.keep.any()) return false;
+    if constexpr (C::kSparse) {
+      const int hidden = edges.keep.count_hidden();
+      if (hidden == kFragmentRows * C::kTileKeys) return false;
+      softmax_.discount(hidden);
+    } else if (!edges.keep.any()) {
+      return false;
+    }
     hide(scores, edges.keep, -kInfinity);
     return true;
   }
@@ -236,12 +256,27 @@ class Consumer {
     for (uint32_t& word : probabilities_.words) word = zero;
   }
 
+  // Finds where the warp's bias and mask lie, and starts the loads for this step.
+  FMHA_DEVICE void start_fetching() {
+    row_ = first_row();
+    if constexpr (has_terms(C::kScores)) {
+      key_bias_source_ = OwnKeyBias::Source::of(params_.call(), posted_site());
+    }
+    mask_strip_ = {}, mask_words_ = {};
+    if (C::kSparse && (C::kFetchesAhead || step_.partial())) {
+      mask_strip_ = sparse().strip(row_);
+      mask_words_ = sparse().fetch_first(mask_strip_);
+    }
+    fetch(step_);
+  }
+
+  // A step after the last loads nothing outside the tensors.
   FMHA_DEVICE void fetch(Step step) {
-    if constexpr (has_terms(C::kScores))
-      key_bias_ = {params_.call(), site(), first_row(), step.key()};
-    mask_words_ = C::kSparse && step.partial()
-                      ? sparse().template fetch<C::kTileKeys>(first_row(), step.key())
-                      : SparseMask::Words{};
+    if constexpr (has_terms(C::kScores)) key_bias_ = {params_.call(), key_bias_source_, step.key()};
+    if constexpr (C::kSparse) {
+      sparse().template fetch_next<C::kTileKeys>(mask_words_, mask_strip_, step.key(),
+                                                 step.partial());
+    }
   }
 
   FMHA_DEVICE void drop() {

@@ -7,6 +7,7 @@
 #include "cuda/common/sparse_mask.cuh"
 #include "cuda/sm90/cache_map.cuh"
 #include "cuda/sm90/crew.cuh"
+#include "cuda/sm90/key_mask.cuh"
 
 namespace fmha::sm90::forward {
 
@@ -22,6 +23,7 @@ struct Config : Variant {
       consumer_registers(Variant::kWarpgroups, kProducerRegisters);
   // Two warpgroups cannot hide a load from global memory, so they start those of the next step.
   static constexpr bool kFetchesAhead = Variant::kSparse && Variant::kWarpgroups == 2;
+  static constexpr bool kPostsSites = Variant::kScores >= kAnyTerms;
   static constexpr float kWorkSteps = 1.f;
   static constexpr bool kStagesBias = Variant::kScores == kStagedBias;
 
@@ -96,13 +98,15 @@ struct Shared {
   typename C::ValueTile v[C::kKeyStages];
   [[no_unique_address]] Optional<C::kStagesBias, typename C::BiasTile[C::kBiasStages]> bias;
   Optional<C::kStagesOutput, typename C::OutputTile> out;
+  Optional<C::kKeyMask, StagedKeyMask<C::kTileKeys>[C::kBiasStages]> key_masks;
   Pipeline<C::kQueryStages> queries;
   Pipeline<C::kKeyStages> keys;
   Pipeline<C::kKeyStages> values;
   Pipeline<C::kBiasStages> biases;
-  Step steps[C::kKeyStages][2];  // That of the stage, and the one after it unless it is the last.
+  Step steps[C::kKeyStages][2];  // That of the stage, and the one after it.
   Work work[kWorkSlots];
   Seat seats[C::kConsumerWarps];  // Here to save registers.
+  Optional<C::kPostsSites, Site[C::kConsumerWarps]> sites;
   Optional<C::kCache, Crew<kWorkSlots>> crew;
 };
 

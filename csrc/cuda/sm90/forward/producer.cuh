@@ -106,6 +106,10 @@ class Producer {
     if (C::kSparse && step.partial()) {
       SparseMask{call(), work.site}.prefetch<C::kTileQueries>(work.rows.begin, step.key());
     }
+    KeyMask<32> key_mask;
+    if constexpr (C::kKeyMask) {
+      key_mask = StagedKeyMask<C::kTileKeys>::fetch(call(), work.site, step.key());
+    }
     shared_.keys.produce(
         key_at_, C::KeyTile::kBytes,
         [&](int stage) {
@@ -113,6 +117,10 @@ class Producer {
           if (C::kFetchesAhead) shared_.steps[stage][1] = next;
         },
         [&](int stage, uint64_t* barrier) { params_.k.load(shared_.k[stage], at, barrier); });
+    if constexpr (C::kKeyMask) {
+      shared_.biases.acquire(bias_at_);
+      shared_.key_masks[bias_at_.stage()].store(key_mask);
+    }
     if constexpr (C::kStagesBias) {
       shared_.biases.produce(bias_at_, C::BiasTile::kBytes, [&](int stage, uint64_t* barrier) {
         params_.bias.load(shared_.bias[stage],

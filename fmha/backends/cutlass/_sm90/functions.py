@@ -1,7 +1,6 @@
 """Tile shapes for a score function, by the registers that it takes.
 
-Each choice also says whether the kernel prepares the function under its product. With `is_crowded`,
-a variant has a sparse mask, dropout or other terms.
+With `is_crowded`, a variant has a sparse mask, dropout or other terms.
 """
 
 from fmha.backends._native_functions import Costs
@@ -14,37 +13,30 @@ _LONG = 24
 _LIGHT = 10  # With more, a backward would spill in its tall tile.
 _SMALL_HEAD = 64
 # What a consumer's registers leave for fragments: of two warpgroups, and of three.
-_ROOM = {2: 204, 3: 132}
+_ROOM = {2: 204, 3: 140}
 _CROWD = 16
 
 
-def forward(costs: Costs, sizes: tuple[int, int], is_crowded: bool) -> tuple[ForwardTuning, bool]:
+def forward(costs: Costs, sizes: tuple[int, int], is_crowded: bool) -> ForwardTuning:
     usual = tuning.FORWARD_WITH_SPARE_REGISTERS[sizes][0]
-    rows = [usual, usual._replace(tile_keys=64)]
-    if costs.instructions > _LONG:
-        del rows[0]
-    elif max(sizes) <= _SMALL_HEAD and not is_crowded:
-        rows.insert(
-            0, ForwardTuning(3, 128, key_stages=4)
-        )  # With fewer keys, two groups do better.
+    rows = [] if costs.instructions > _LONG else [usual]
+    if rows and max(sizes) <= _SMALL_HEAD and not is_crowded:
+        rows.insert(0, ForwardTuning(3, 128, key_stages=4))
     for row in rows:
-        held = 3 * row.tile_keys // 4 + sizes[1] // 2 + costs.words_by_key * _columns(row.tile_keys)
+        held = 3 * row.tile_keys // 4 + sizes[1] // 2 + costs.words_by_key * _dealt(row.tile_keys)
         if held + _CROWD * is_crowded <= _ROOM[row.warpgroups]:
-            return row, True
-    return rows[-1], False
+            return row
+    return usual._replace(tile_keys=64)
 
 
-def backward(costs: Costs, sizes: tuple[int, int], is_crowded: bool) -> tuple[BackwardTuning, bool]:
+def backward(costs: Costs, sizes: tuple[int, int], is_crowded: bool) -> BackwardTuning:
     row = tuning.BACKWARD_WITH_SOFTCAP[sizes]
-    if not row.is_narrow:
-        return row, False
     is_light = not (is_crowded or costs.keeps_products or costs.instructions > _LIGHT)
-    if is_light and costs.words_by_query <= 1:
-        row = tuning.BACKWARD_WITH_SPARE_REGISTERS[sizes]
-    held = row.tile_queries + sum(sizes) // 2 + costs.words_by_query * _columns(row.tile_queries)
-    return row, held + _CROWD * is_crowded <= _ROOM[2] + _CROWD
+    if row.is_narrow and is_light and costs.words_by_query <= 1:
+        return tuning.BACKWARD_WITH_SPARE_REGISTERS[sizes]
+    return row
 
 
-def _columns(tile: int) -> int:
-    """A lane's columns, or its diagonals, which are two more."""
-    return tile // 4 + 2
+def _dealt(tile: int) -> int:
+    """How many of a tile's diagonals a lane evaluates for its warp. Columns are fewer."""
+    return tile // 24 + 1

@@ -59,7 +59,7 @@ class Variant(NamedTuple):
     @property
     def forward_tunings(self) -> Sequence[ForwardTuning]:
         if self.function is not None:
-            return (self._for_function(functions.forward)[0],)
+            return (self._for_function(functions.forward),)
         table = tuning.FORWARD_OVER_A_CACHE if self.cache else tuning.FORWARD
         if self.scores is ScoreKind.STAGED_BIAS:
             table = tuning.FORWARD_WITH_STAGED_BIAS
@@ -72,7 +72,7 @@ class Variant(NamedTuple):
     @property
     def backward_tuning(self) -> BackwardTuning:
         if self.function is not None:
-            return self._for_function(functions.backward)[0]
+            return self._for_function(functions.backward)
         table = tuning.BACKWARD
         if self.scores is ScoreKind.STAGED_BIAS:
             table = tuning.BACKWARD_WITH_STAGED_BIAS
@@ -86,13 +86,11 @@ class Variant(NamedTuple):
 
     def forward_unit(self) -> Unit:
         own = self._replace(sparse=self.sparse and not self.cache)
-        is_early = self.function is not None and self._for_function(functions.forward)[1]
-        return _unit(own, "forward", tuple(self.forward_tunings), is_early)
+        return _unit(own, "forward", tuple(self.forward_tunings))
 
     def backward_unit(self, deterministic: bool = False) -> Unit:
         """One kernel serves both modes."""
-        is_early = self.function is not None and self._for_function(functions.backward)[1]
-        return _unit(self._replace(cache=False), "backward", (self.backward_tuning,), is_early)
+        return _unit(self._replace(cache=False), "backward", (self.backward_tuning,))
 
     def _for_function(self, choose: Callable[[Costs, tuple[int, int], bool], _T]) -> _T:
         assert self.function is not None
@@ -121,7 +119,6 @@ def _unit(
     variant: Variant,
     direction: str,
     tunings: Sequence[ForwardTuning | BackwardTuning],
-    is_early: bool,
 ) -> Unit:
     header, function = f"sm90/{direction}/kernel.cuh", f"sm90::{direction}::run<{{}}>"
     entries = []
@@ -136,7 +133,7 @@ def _unit(
     name += f"-{variant.scores.name.lower()}" * bool(variant.scores)
     name += "-sparse" * variant.sparse + "-dropout" * variant.dropout + "-cache" * variant.cache
     name += "-key-mask" * variant.key_mask
-    unit = with_function(unit_of(name, "90a", entries), variant.function, is_early)
+    unit = with_function(unit_of(name, "90a", entries), variant.function)
     # This loop would spill the addresses of a bias; see csrc/cuda/common/base.cuh.
     is_tall = direction == "backward" and tunings[0].tile_queries > tuning.WARPGROUP_ROWS
     if is_tall and variant.scores.has_terms:
