@@ -15,6 +15,8 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 44, 64, 128)
 MOST_SPLITS = max(_SPLITS)
 # Splits stop at this many works for each multiprocessor, which also bounds their workspace.
 MOST_ROUNDS = 6
+_MOST_LATE_ROUNDS = 2  # The same, where only the last works are split.
+_PIECE_STARTS = 3  # Such a work also writes a piece, and finds no keys in the L2 cache.
 _STRIP = 16  # A warp's rows.
 _MERGE_STEP = 0.05  # Microseconds that a merge takes for each split of a row.
 _CLEARLY_FASTER = 0.98  # A way must beat a simpler one by this factor.
@@ -55,6 +57,7 @@ class Division(NamedTuple):
     packed_heads: int = 1  # That share a tile of queries.
     splits: int = 1  # Blocks that share the walk of one tile.
     whole_strands: int = 0  # So many first groups of the batch are not split.
+    split_queries: int = 0  # Unless 0, a forward splits only so many first ones of each sequence.
 
 
 def shares_sparse_mask(problem: Problem) -> bool:
@@ -63,9 +66,10 @@ def shares_sparse_mask(problem: Problem) -> bool:
     return not any(addressing.steps(x)[2] for x in tensors)
 
 
-def piece_rows(problem: Problem, splits: int) -> int:
+def piece_rows(problem: Problem, splits: int, split_queries: int = 0) -> int:
     """Of a forward that splits every sequence alike."""
-    return splits * problem.q.shape[:2].numel() if splits > 1 else 0
+    batch, queries = problem.q.shape[:2]
+    return splits * batch * (split_queries or queries) if splits > 1 else 0
 
 
 def piece_bytes(problem: Problem, rows: int) -> int:
@@ -93,13 +97,47 @@ def by_queries(
             own = pace._replace(step=step * (1 - empty * (1 - pace.rates.idle)))
             for splits in _worth_trying(works, min(walk.longest, most_splits), card):
                 estimate = estimate_of(works, walk, splits, own, card, traffic)
-                if splits > 1:  # Each leaves float32 results, which another kernel reads.
-                    pieces = card.memory(4 * (splits + 0.5) * rows * call.value_dim)
-                    merge = Estimate(cost.LAUNCH + splits * _MERGE_STEP, "launches")
-                    estimate = estimate.then(pieces).then(merge)
+                if splits > 1:
+                    estimate = _then_merged(estimate, splits, rows * call.value_dim, card)
                 yield Division(estimate, pack, splits)
 
     return functools.reduce(_faster, ways())
+
+
+@functools.lru_cache(64)
+def with_last_round_filled(way: Division, call: Extents, card: Card, pace: Pace) -> Division:
+    """Equal works of a forward may leave their last round half empty. This splits just those."""
+    tile_rows, processors = pace.queries // way.packed_heads, card.multiprocessors
+    strands = call.batch * call.groups * math.ceil(call.heads / way.packed_heads)
+    tiles, steps = math.ceil(call.queries / tile_rows), math.ceil(call.keys / pace.keys)
+    late = math.ceil(strands * tiles % processors / strands)  # Tiles of each strand.
+    if way.splits > 1 or not 0 < late < tiles:
+        return way
+    work, whole = pace.rates.start + steps * pace.step, strands * (tiles - late)
+    rounds = math.ceil(whole / processors)
+    # Tiles are laid from the last strip back.
+    queries = math.ceil(call.queries / _STRIP) * _STRIP - (tiles - late) * tile_rows
+    values = call.batch * queries * call.groups * call.heads * call.value_dim
+
+    def ways() -> Iterator[Division]:
+        yield way
+        for splits in range(2, min(_MOST_LATE_ROUNDS * processors // (strands * late), steps) + 1):
+            piece = _PIECE_STARTS * pace.rates.start + math.ceil(steps / splits) * pace.step
+            early = (rounds * processors - whole) * (work // piece)
+            after = math.ceil(max(strands * late * splits - early, 0) / processors) * piece
+            saved = (math.ceil(strands * tiles / processors) - rounds) * work - after
+            estimate = way.estimate._replace(microseconds=way.estimate.microseconds - saved)
+            estimate = _then_merged(estimate, splits, values, card)
+            yield way._replace(estimate=estimate, splits=splits, split_queries=queries)
+
+    fastest = min(ways(), key=lambda x: x.estimate.microseconds)
+    return _faster(way, fastest)
+
+
+def _then_merged(estimate: Estimate, splits: int, values: int, card: Card) -> Estimate:
+    """Each split leaves float32 results, which another kernel reads."""
+    pieces = card.memory(4 * (splits + 0.5) * values)
+    return estimate.then(pieces).then(Estimate(cost.LAUNCH + splits * _MERGE_STEP, "launches"))
 
 
 @functools.lru_cache(64)

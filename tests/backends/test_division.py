@@ -4,7 +4,7 @@ import cases
 import pytest
 import torch
 from cases import CAUSAL, check, packed, qkv, randn
-from families import held_to
+from families import held_to, with_a_split_last_round
 
 import fmha
 from fmha import attn_bias as ab
@@ -35,6 +35,7 @@ def divide(monkeypatch):
     def forget():
         _division.by_queries.cache_clear()
         _division.by_keys.cache_clear()
+        _division.with_last_round_filled.cache_clear()
 
     def force(pack, splits):
         def fuller(first, second):
@@ -133,6 +134,17 @@ def test_only_the_last_strands_are_split(head, monkeypatch):
     check(held_to("hopper"), *qkv(2, 300, 140, (3, 1), head, dtype=torch.bfloat16))
 
 
+@pytest.mark.parametrize(
+    ("batch", "queries", "heads", "head"),
+    [(1, 1050, (3, 1), 64), (2, 500, (1, 5), 128), (1, 1900, (1, 1), 256)],
+)
+def test_only_the_last_round_of_a_forward_is_split(batch, queries, heads, head):
+    inputs = qkv(batch, queries, 520, heads, head, dtype=torch.bfloat16)
+    with with_a_split_last_round() as ways:
+        check(held_to("hopper"), *inputs, through_lse=True)
+    assert 0 < min(ways).split_queries < queries
+
+
 def problem(batch, queries, keys, groups, heads, bias=None):
     q, k = (
         torch.empty(batch, n, groups, h, 128, dtype=torch.bfloat16, device="meta")
@@ -168,3 +180,10 @@ def test_plans_fill_the_card_and_leave_a_full_one_alone(target):
     one_key_head = divisions(problem(1, 8192, 8192, 1, 16, CAUSAL), target)
     assert all(way.splits > 1 for way in one_key_head[1::2])
     assert all(way.splits == 1 for way in divisions(problem(8, 4096, 4096, 32, 1, CAUSAL), target))
+
+
+def test_a_forward_splits_a_last_round_that_would_be_nearly_empty():
+    """Its pieces are those of about one work for each multiprocessor, however long the call."""
+    ways = [divisions(problem(1, n, n, 24, 1), "h100")[0] for n in range(3072, 8192, 256)]
+    late = [way for way in ways if way.splits > 1]
+    assert late and all(0 < way.splits * way.split_queries * 24 <= 2 * 132 * 192 for way in late)

@@ -7,6 +7,10 @@ from families import held_to
 
 import fmha
 from fmha import attn_bias as ab
+from fmha._spec import cost
+from fmha.backends._division import Division
+from fmha.backends.cutlass import _bias_grad
+from fmha.backends.cutlass._sm90 import backward
 
 BF16 = torch.bfloat16
 
@@ -23,6 +27,30 @@ def test_a_key_mask_beside_a_pair_bias(head, base, shift):
     if shift:  # So that the bias decides nothing that the mask should.
         q = q * 0
     check(held_to("hopper"), q, k, v, ab.MaskedBias(kept, bias, base=base))
+
+
+@pytest.mark.parametrize("head", [32, 64])
+def test_dq_is_narrowed_beside_the_gradient_of_the_bias(head, monkeypatch):
+    """Each of two blocks takes many tiles, of which some are short."""
+    asked = []
+    monkeypatch.setattr(_bias_grad, "multiprocessors_for_dq", lambda *_: asked.append(2) or 2)
+    monkeypatch.setattr(backward, "by_keys", lambda *_: Division(cost.launches(1)))
+    q, k, v = qkv(5, 140, 72, (1, 2), head, dtype=BF16)
+    check(held_to("hopper"), q, k, v, randn(1, 1, 2, 140, 72, dtype=BF16).requires_grad_())
+    assert asked
+
+
+def test_the_bias_under_a_hidden_key_does_not_matter():
+    q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=torch.float16)
+    kept = torch.rand(1, 1, 1, 1, 136, device=DEVICE) < 0.7
+    bias = randn(1, 1, 2, 70, 136, dtype=q.dtype)
+    clean, *spoiled = (
+        fmha.memory_efficient_attention(
+            q, k, v, ab.MaskedBias(kept, bias.where(kept, x)), op=held_to("hopper")
+        )
+        for x in (0, torch.nan, torch.inf)
+    )
+    assert all(torch.equal(out, clean) for out in spoiled)
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,12 @@ import paths
 import pytest
 import torch
 from cases import LAYOUTS, MASKS, qkv, randn
-from families import held_to
+from families import held_to, with_a_split_last_round
 from functions import Function
 
 import fmha
 from fmha import attn_bias as ab
+from fmha.backends.cutlass import _bias_grad
 from fmha.backends.cutlass._sm90_wide import forward as wide_forward
 from fmha.backends.cutlass._sm90_wide.variants import Pairing
 from fmha.native._folder import cache_root
@@ -82,12 +83,15 @@ def few_tiles(_, head, dtype):
     """Heads share a tile, and blocks share the keys."""
     for name in "hopper", "mma-sync":
         cases.run(held_to(name), *qkv(1, 21, 4500, (1, 7), head, dtype=dtype))
+    with with_a_split_last_round():
+        cases.run(held_to("hopper"), *qkv(1, 1050, 520, (3,), head, dtype=dtype))
 
 
 def shared_bias(op, head, dtype):
     inputs, bias = qkv(70, 370, 330, (2,), head, dtype=dtype), randn(370, 330).requires_grad_()
     cases.run(op, *inputs, bias)
-    cases.run(op, *inputs, ab.MaskedBias(randn(70, 1, 1, 330) > -1, bias))
+    with mock.patch.object(_bias_grad, "multiprocessors_for_dq", return_value=12):
+        cases.run(op, *inputs, ab.MaskedBias(randn(70, 1, 1, 330) > -1, bias))
 
 
 def decoding_caches(op, head, dtype):

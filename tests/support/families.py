@@ -1,7 +1,9 @@
 """`cutlass` held to one family of kernels: on this GPU, or without one on a simulated Hopper."""
 
+import contextlib
 import functools
 import shutil
+from unittest import mock
 
 import cases
 import pytest
@@ -9,7 +11,9 @@ import warps_on_cpu
 
 import fmha
 from fmha._spec.target import target_of
+from fmha.backends import _division
 from fmha.backends.cutlass import _families
+from fmha.backends.cutlass._sm90 import forward
 
 FAMILIES = {
     "hopper": _families.HOPPER,
@@ -36,3 +40,18 @@ def held_to(name):
             return own or super()._choice(problem, target, direction)
 
     return tuple(type(op)(op.__name__, (Held, op), {"NAME": name + op.NAME[-1]}) for op in ops)
+
+
+@contextlib.contextmanager
+def with_a_split_last_round():
+    """Hopper's forward plans as for seven slow multiprocessors. It gives the ways that it finds."""
+    ways = []
+
+    def on_few(way, call, card, pace):
+        way = _division.Division(way.estimate._replace(microseconds=0), way.packed_heads)
+        slow = pace._replace(step=1000)
+        ways.append(_division.with_last_round_filled(way, call, card.for_workers(7), slow))
+        return ways[-1]
+
+    with mock.patch.object(forward, "with_last_round_filled", on_few):
+        yield ways

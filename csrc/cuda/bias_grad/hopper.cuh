@@ -266,12 +266,15 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  // Where the previous kernel narrows dQ aside, it starts after this one's inputs are complete, and
+  // neither touches the other's results. One warp waits at the end, for the kernels that follow.
+  if (params.problem.dq_multiprocessors == 0) wait_for_previous_kernel();
   if (params.problem.grad_bias_splits > 1) let_next_kernel_start();
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
     if (warp == 0) Producer<C>(params, shared).run();
+    if (warp == 0 && blockIdx.x == 0) wait_for_previous_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
     Consumer<C>(params, shared, warp - kWarpgroupWarps).run();

@@ -137,8 +137,9 @@ __global__ void __launch_bounds__(kMergeThreads, kMergeResident)
   const fmha_problem& problem = params.problem;
   const unsigned thread = blockIdx.x * kMergeThreads + threadIdx.x;
   const unsigned row_threads = params.row_threads(kPlaces);
-  const unsigned row = thread / row_threads, rows = problem.batch * problem.queries;
-  const int batch = row / problem.queries, query = row % problem.queries;
+  const unsigned row = thread / row_threads, split_rows = Pieces{params.call()}.split_rows();
+  const unsigned rows = problem.batch * split_rows;
+  const int batch = row / split_rows, query = row % split_rows;
   Merge<kPlaces> merge(params, thread % row_threads);
   wait_for_previous_kernel();
   if (row >= rows) return;
@@ -148,12 +149,12 @@ __global__ void __launch_bounds__(kMergeThreads, kMergeResident)
   merge.template write<Element>({batch, batch, {0, problem.queries}}, query);
 }
 
-// Follows a forward, if that was split. Only small calls are.
+// Follows a forward, if that was split.
 template <class Element>
 Error merge_pieces(const MergeParams& params, cudaStream_t stream, bool overlaps_previous = false) {
   const fmha_problem& problem = params.problem;
   if (problem.key_splits <= 1) return nullptr;
-  const int rows = problem.batch * problem.queries;
+  const int rows = problem.batch * Pieces{params.call()}.split_rows();
   const bool is_broad = params.is_broad(rows);
   const unsigned blocks = ceil_div(rows * params.row_threads(is_broad ? kBroad : 1), kMergeThreads);
   return launch(

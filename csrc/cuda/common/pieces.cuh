@@ -16,11 +16,15 @@ struct Pieces {
 
   Sequences call;
 
-  // Where the host has split every sequence alike.
+  // Where the host has split every sequence alike: how many first rows of each batch entry.
+  FMHA_HOST_DEVICE int split_rows() const {
+    return call.problem.split_queries ? call.problem.split_queries : call.problem.queries;
+  }
+
   FMHA_DEVICE int of(const Sequence& sequence, int split) const {
     const fmha_problem& p = call.problem;
     return p.key_splits > 1
-               ? (split * p.batch + sequence.batch) * p.queries + sequence.queries.start
+               ? (split * p.batch + sequence.batch) * split_rows() + sequence.queries.start
                : kWhole;
   }
 

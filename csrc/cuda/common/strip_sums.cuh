@@ -56,6 +56,14 @@ struct StripSums {
     return fragment;
   }
 
+  // Into the L2 cache. A lane takes one line.
+  FMHA_DEVICE void prefetch() const {
+    constexpr int kLineValues = 32;
+    static_assert(kFragmentRows * kWidth <= kWarpSize * kLineValues);
+    const int own = lane_index() * kLineValues;
+    if (own < min(rows, kFragmentRows) * kWidth) prefetch_line(first + own);
+  }
+
   FMHA_DEVICE void clear() const {
     const int runs = min(rows, kFragmentRows) * (kWidth / 4);
     FMHA_UNROLL

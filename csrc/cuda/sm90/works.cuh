@@ -51,9 +51,12 @@ struct alignas(16) Work {
   }
 };
 
-// What the host says of the works.
+// What the host says of the works. Equal ones may leave their last round nearly empty. Then only
+// the last few places of each head are split, and all whole works go first.
 struct Dealing {
   Schedule schedule;
+  Schedule whole;
+  int whole_works;
   Divisor tile_rows;  // Of each head in a tile.
   Divisor key_splits;
 
@@ -62,16 +65,19 @@ struct Dealing {
     const int tile_rows = tile_queries / problem.packed_heads;
     const int packs = ceil_div(problem.heads, problem.packed_heads);
     const int splits = std::max(problem.key_splits, 1);
-    Dealing dealing{Schedule::of(call, problem.groups * splits * packs, packs,
-                                 ceil_div(problem.max_queries, tile_rows)),
-                    tile_rows, splits};
+    const int tiles = ceil_div(problem.max_queries, tile_rows);
+    const int whole =
+        problem.split_queries ? tiles - ceil_div(problem.split_queries, tile_rows) : 0;
+    Dealing dealing{Schedule::of(call, problem.groups * splits * packs, packs, tiles - whole),
+                    Schedule::of(call, problem.groups * packs, packs, whole),
+                    problem.batch * problem.groups * packs * whole, tile_rows, splits};
     if (call.buffers.agenda) dealing.schedule.counters = cache::Agenda{call}.summary()->counters;
     return dealing;
   }
 
   // Of so many that could run at once, those that may have work.
   unsigned workers(Sequences call, unsigned most) const {
-    return call.buffers.agenda ? most : std::min(schedule.blocks(call.problem), most);
+    return call.buffers.agenda ? most : std::min(whole_works + schedule.blocks(call.problem), most);
   }
 
   FMHA_DEVICE int tiles_of(int rows) const { return tile_rows.divide(rows + tile_rows - 1); }
@@ -120,18 +126,24 @@ class Dealer {
 
   // The same in two steps, where the host has divided the call.
   FMHA_DEVICE Assignment assign(int ticket) {
-    return tickets_.assign(dealing_.schedule, ticket, [&](int index) {
-      return dealing_.tiles_of(call_.queries(index).length);
-    });
+    const bool is_whole = warp_uniform(ticket) < dealing_.whole_works;
+    Assignment assignment =
+        tickets_.assign(is_whole ? dealing_.whole : dealing_.schedule,
+                        is_whole ? ticket : ticket - dealing_.whole_works,
+                        [&](int index) { return dealing_.tiles_of(call_.queries(index).length); });
+    if (!is_whole) assignment.place += dealing_.whole.tiles;
+    return assignment;
   }
 
   FMHA_DEVICE Work describe(const Assignment& assignment, bool from_first_row) const {
     const Sequence sequence = without_leading_keys(call_, assignment.sequence);
+    const bool is_whole = assignment.place < dealing_.whole.tiles;
     const int section = packs().divide(assignment.head);
-    const int group = dealing_.key_splits.divide(section);
+    const int group = is_whole ? section : dealing_.key_splits.divide(section);
     Work work = tile_of(sequence, assignment, section, group, from_first_row);
-    work.split = section - group * dealing_.key_splits, work.splits = dealing_.key_splits;
-    work.piece = Pieces{call_}.of(sequence, work.split);
+    work.splits = is_whole ? 1 : int(dealing_.key_splits);
+    work.split = section - group * work.splits;
+    work.piece = is_whole ? Pieces::kWhole : Pieces{call_}.of(sequence, work.split);
     return work;
   }
 

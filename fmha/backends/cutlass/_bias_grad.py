@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,10 @@ from fmha.native._source import Entry, symbol, unit_of
 _BLOCK_OVERHEAD_STEPS = 2
 # With this many rounds of blocks the last one is a small part, and splits gain nothing.
 _ENOUGH_ROUNDS = 6
+# Measured on an H100, for a microsecond of one multiprocessor: the scores that the Hopper kernel
+# gets through, and the bytes of dQ that it narrows while the others leave memory idle.
+_SCORES_RATE, _NARROWING_RATE = 11_500, 45_000
+_ASIDE_COUNTS = (2, 4, 6, 8, 12, 16, 22, 33)
 
 
 class Tuning(NamedTuple):
@@ -134,6 +139,7 @@ class Reduction(NamedTuple):
     summed: tuple[bool, ...]  # For keys, queries, heads, groups and sequences, as in steps.cuh.
     splits: int
     accumulates: bool  # Sequences that share keys add to the same entries.
+    steps: int  # That the busiest block takes.
 
 
 def divide(problem: Problem, row: Tuning | HopperTuning, machine: Machine) -> Reduction:
@@ -157,7 +163,28 @@ def divide(problem: Problem, row: Tuning | HopperTuning, machine: Machine) -> Re
     if layout is not None and not summed[0] and not summed[1]:
         splits = 1  # Each would take a whole gradient, which is far larger than its tiles.
     accumulates = MaskPart.GAPPY in problem.mask.parts and summed[1] and not summed[0]
-    return Reduction(tuple(summed), splits, accumulates)
+    return Reduction(tuple(summed), splits, accumulates, time(splits))
+
+
+def multiprocessors_for_dq(problem: Problem, machine: Machine) -> int:
+    """How many should narrow dQ while the rest run the Hopper kernel; 0 for one after the other.
+
+    The first is bound by memory and the second by its exponentials, so together they take less.
+    """
+    call, size = Extents.of(problem), max(problem.q.shape[-1], problem.v.shape[-1])
+    row = tuning_for(problem.q.dtype, size, score_kind(problem), machine, is_short=False)
+    if not isinstance(row, HopperTuning):
+        return 0
+    step = row.tile_queries * row.tile_keys * min(call.visible_keys / call.keys, 1) / _SCORES_RATE
+    moved = (4 + 2) * problem.q.numel()
+
+    def time(aside: int) -> float:
+        gradient = divide(problem, row, machine.without(aside)).steps * step
+        if aside:
+            return max(gradient, moved / (aside * _NARROWING_RATE))
+        return gradient + machine.card.memory(moved).microseconds
+
+    return min([0, *(x for x in _ASIDE_COUNTS if 2 * x <= machine.multiprocessors)], key=time)
 
 
 def workspace_bytes(problem: Problem, machine: Machine, is_short: bool = False) -> int:
@@ -167,7 +194,7 @@ def workspace_bytes(problem: Problem, machine: Machine, is_short: bool = False) 
     row = tuning_for(
         problem.q.dtype, size, score_kind(problem, problem.score_mod is not None), machine, is_short
     )
-    _, splits, accumulates = divide(problem, row, machine)
+    _, splits, accumulates, _ = divide(problem, row, machine)
     return 4 * bias.numel() * (splits + 1 if splits > 1 else accumulates)
 
 
@@ -176,6 +203,14 @@ def plan(draft: Draft, problem: Problem, machine: Machine, is_short: bool = Fals
 
     `problem` has the bias that the gradient is shaped as, and the draft the one that is read.
     """
+    allocate(draft, problem, machine, is_short)()
+
+
+def allocate(
+    draft: Draft, problem: Problem, machine: Machine, is_short: bool = False, aside: int = 0
+) -> Callable[[], None]:
+    """The first half of `plan`, which returns the second. `aside` multiprocessors narrow dQ."""
+    machine = machine.without(aside)
     bias, read = problem.mask.bias, draft.examples["bias"]
     function = Function.of(problem, "backward")
     scores = score_kind(problem, function is not None)
@@ -184,13 +219,14 @@ def plan(draft: Draft, problem: Problem, machine: Machine, is_short: bool = Fals
     if scores is ScoreKind.STAGED_BIAS and (dtype == torch.float32 or must_copy_bias(read, scores)):
         scores = ScoreKind.ANY_TERMS
     row = tuning_for(dtype, size, scores, machine, is_short)
-    summed, splits, accumulates = divide(problem, row, machine)
+    summed, splits, accumulates, _ = divide(problem, row, machine)
     # On Hopper the launch also adds up the splits' shares.
     writes_gradient = splits == 1 or isinstance(row, HopperTuning)
     is_ragged = problem.mask.layout is not None  # Then no block writes between the sequences.
     pointers: dict[str, Source] = dict.fromkeys(("out", "lse", "grad_lse", "dq", "dk", "dv"))
+    pointers["workspace"] = "dbias_shares" if splits > 1 else None
     if splits > 1:
-        draft.allocate("workspace", (splits, *bias.shape), torch.float32, zeroed=is_ragged)
+        draft.allocate("dbias_shares", (splits, *bias.shape), torch.float32, zeroed=is_ragged)
     if writes_gradient:
         kind = torch.float32 if accumulates else bias.dtype
         pointers["grad_bias"] = draft.allocate("dbias", bias.shape, kind, zeroed=is_ragged).name
@@ -200,14 +236,19 @@ def plan(draft: Draft, problem: Problem, machine: Machine, is_short: bool = Fals
         grad_bias_summed=sum(is_summed << axis for axis, is_summed in enumerate(summed)),
         grad_bias_splits=splits,
         accumulate_grad_bias=accumulates,
+        dq_multiprocessors=aside,
         **bound_limits(Extents.of(problem)),
     )
     unit = unit_for(dtype, size, problem.p > 0, scores, machine, is_short, function)
-    launch(draft, unit, symbol(), params, pointers, function=arguments_of(draft, function))
-    if writes_gradient:
-        draft.finish_as("dbias", bias.dtype)
-    else:
-        draft.finish("dbias", functools.partial(_sum_of_shares, bias.dtype), "workspace")
+
+    def add_launch() -> None:
+        launch(draft, unit, symbol(), params, pointers, function=arguments_of(draft, function))
+        if writes_gradient:
+            draft.finish_as("dbias", bias.dtype)
+        else:
+            draft.finish("dbias", functools.partial(_sum_of_shares, bias.dtype), "dbias_shares")
+
+    return add_launch
 
 
 def _sum_of_shares(dtype: torch.dtype, shares: torch.Tensor) -> torch.Tensor:

@@ -38,6 +38,10 @@ class Machine(NamedTuple):
     def multiprocessors(self) -> int:
         return self.card.multiprocessors
 
+    def without(self, multiprocessors: int) -> "Machine":
+        left = self.multiprocessors - multiprocessors
+        return self._replace(card=self.card._replace(multiprocessors=left))
+
     @staticmethod
     @functools.cache
     def of(target: Target) -> "Machine":

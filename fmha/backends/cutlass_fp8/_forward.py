@@ -70,7 +70,7 @@ def plan(draft: Draft, machine: Machine) -> None:
         agenda.allocate(draft)
         row, fields = agenda.tiling.entry, dict[str, object](agenda.fields)
     else:
-        (_, packed_heads, splits, _), row = _divide(problem, variant, machine)
+        (_, packed_heads, splits, *_), row = _divide(problem, variant, machine)
         if rows := piece_rows(problem, splits):
             draft.allocate("workspace", [piece_bytes(problem, rows)], torch.uint8)
         fields = {"packed_heads": packed_heads, "key_splits": splits, "piece_rows": rows}

@@ -17,7 +17,7 @@ inline struct {
 
 namespace warps_on_cpu {
 
-constexpr unsigned kMaxThreads = 640, kMaxCopies = 512;
+constexpr unsigned kMaxThreads = 1024, kMaxCopies = 512;
 constexpr size_t kStackBytes = 128 * 1024;
 enum State { kUnborn, kReady, kCollective, kWaiting, kEnded };
 

@@ -93,6 +93,12 @@ Error run(const fmha_problem& problem, const fmha_buffers& buffers, cudaStream_t
   }
   row_shape.shared_bytes = 0;
   row_shape.overlaps_previous = on_device <= problem.multiprocessors;
+  if constexpr (C::kStagesBias && !C::kSparse && C::kKeyDim <= 64) {
+    if (const unsigned aside = problem.dq_multiprocessors) {
+      return launch(attention_finish_dq_aside<C>, row_params,
+                    {aside, kAsideThreads, 0, row_shape.overlaps_previous}, stream);
+    }
+  }
   if (C::Scratch::keeps_sums_in_dq(problem)) {
     LaunchShape shape = row_shape;
     shape.blocks = key_pass_blocks(row_params);

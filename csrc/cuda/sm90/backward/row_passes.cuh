@@ -12,6 +12,7 @@
 namespace fmha::sm90::backward {
 
 constexpr int kRowPassThreads = kWarpgroups * kWarpgroupThreads;
+constexpr int kAsideThreads = 1024;
 // Keeps the recount from taking more registers than reading the output does, unless it is common.
 template <class C, class Output>
 constexpr int kRowPassResidentBlocks =
@@ -74,11 +75,15 @@ struct QueryTileOfBlock {
   }
 
   // The calling warp's. Each warpgroup of the block takes a half.
+  FMHA_DEVICE static int own_half() { return threadIdx.x / kWarpgroupThreads % kWarpgroups; }
+  FMHA_DEVICE static int own_strip() {
+    return threadIdx.x / kWarpSize % kWarpgroupWarps * kFragmentRows;
+  }
+
   FMHA_DEVICE auto own_sums(const RowPassParams<C>& params) const {
-    const int half = threadIdx.x / kWarpgroupThreads;
+    const int half = own_half();
     float* const sums = params.workspace.dq_half(site.lse_index(params.problem, first_row), half);
-    return C::Dq::strip(sums, rows - C::Dq::first_row(half),
-                        threadIdx.x / kWarpSize % kWarpgroupWarps * kFragmentRows);
+    return C::Dq::strip(sums, rows - C::Dq::first_row(half), own_strip());
   }
 
   FMHA_DEVICE int64_t offset(const fmha_strides& strides, int row) const {
@@ -158,7 +163,7 @@ FMHA_DEVICE void recount(const RowPassParams<C>& params, const QueryTileOfBlock<
 template <class C, class Output>
 __global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<C, Output>)
     attention_row_statistics(const __grid_constant__ RowPassParams<C> params) {
-  constexpr int kRowLanes = 8;
+  constexpr int kRowLanes = C::kValueDim <= 32 ? 4 : 8;  // Each takes eight columns at a time.
   constexpr int kRowsAtOnce = kRowPassThreads / kRowLanes;
   constexpr int kPasses = C::kTileQueries / kRowsAtOnce;
   const fmha_problem& problem = params.problem;
@@ -175,7 +180,7 @@ __global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<C, Out
   if (threadIdx.x < kWarpgroups) params.workspace.progress[tile.index][threadIdx.x] = zeroes;
   if (zeroes) tile.own_sums(params).clear();
 
-  // Lane `pass` of each eight finishes the row of that pass.
+  // Lane `pass` among those of a row finishes the row of that pass.
   const int lane = threadIdx.x % kRowLanes;
   const int own_row = lane * kRowsAtOnce + threadIdx.x / kRowLanes;
   const int64_t own = tile.site.lse_index(problem, tile.first_row + own_row);
@@ -201,8 +206,8 @@ __global__ void __launch_bounds__(kRowPassThreads, kRowPassResidentBlocks<C, Out
   }
   FMHA_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
-    const float half = quad_sum(dots[pass]);
-    const float dot = half + __shfl_xor_sync(kAllLanes, half, 4);
+    float dot = quad_sum(dots[pass]);
+    if constexpr (kRowLanes > 4) dot += __shfl_xor_sync(kAllLanes, dot, 4);
     if (lane == pass) delta += dot;
   }
 
@@ -249,19 +254,12 @@ __global__ void __launch_bounds__(kRowPassThreads)
   narrow_key_sums(params);
 }
 
-// Scales and narrows the accumulated dQ, and any sums for dK and dV that are not in its way.
+// For one warp: scales and narrows its strip of the accumulated dQ.
 template <class C>
-__global__ void __launch_bounds__(kRowPassThreads)
-    attention_finish_dq(const __grid_constant__ RowPassParams<C> params) {
+FMHA_DEVICE void narrow_dq(const RowPassParams<C>& params, const QueryTileOfBlock<C>& tile) {
   using Dq = typename C::Dq;
   const fmha_problem& problem = params.problem;
-  wait_for_previous_kernel();
-  UnownedRows({problem, params.buffers}, threadIdx.x, kRowPassThreads)
-      .clear_gradients<typename C::Element>();
-  if (!C::Scratch::keeps_sums_in_dq(problem)) narrow_key_sums(params);
-  const QueryTileOfBlock<C> tile(params, gridDim.x - 1 - blockIdx.x);  // The last are still in L2.
-  const int half = threadIdx.x / kWarpgroupThreads, thread = threadIdx.x % kWarpgroupThreads;
-  const int row = Dq::first_row(half) + thread / kWarpSize * kFragmentRows;
+  const int half = tile.own_half(), row = Dq::first_row(half) + tile.own_strip();
   if (row >= tile.rows) return;
 
   Fragment<Dq::kColumns> dq = tile.own_sums(params).read();
@@ -272,6 +270,40 @@ __global__ void __launch_bounds__(kRowPassThreads)
       narrow<typename C::Element>(dq),
       query_destination(problem, params.buffers.dq, problem.key_dim, tile.site,
                         tile.first_row + row, Dq::first_column(half)));
+}
+
+// Narrows dQ, and any sums for dK and dV that are not in its way.
+template <class C>
+__global__ void __launch_bounds__(kRowPassThreads)
+    attention_finish_dq(const __grid_constant__ RowPassParams<C> params) {
+  const fmha_problem& problem = params.problem;
+  wait_for_previous_kernel();
+  UnownedRows({problem, params.buffers}, threadIdx.x, kRowPassThreads)
+      .clear_gradients<typename C::Element>();
+  if (!C::Scratch::keeps_sums_in_dq(problem)) narrow_key_sums(params);
+  narrow_dq(params, {params, gridDim.x - 1 - blockIdx.x});  // The last are still in L2.
+}
+
+// The same on a few multiprocessors, one block each, while a bias gets its gradient on the others.
+// Only for batched sequences whose dK and dV have no sums.
+template <class C>
+__global__ void __launch_bounds__(kAsideThreads, 1)
+    attention_finish_dq_aside(const __grid_constant__ RowPassParams<C> params) {
+  constexpr int kTilesAtOnce = kAsideThreads / kRowPassThreads;
+  const fmha_problem& problem = params.problem;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  int left = problem.groups * problem.heads * problem.query_tiles - 1 -
+             (blockIdx.x * kTilesAtOnce + threadIdx.x / kRowPassThreads);
+  QueryTileOfBlock<C> next(params, max(left, 0));
+  FMHA_NO_UNROLL
+  while (left >= 0) {
+    const QueryTileOfBlock<C> tile = next;
+    left -= gridDim.x * kTilesAtOnce;
+    next = {params, unsigned(max(left, 0))};
+    next.own_sums(params).prefetch();
+    narrow_dq(params, tile);
+  }
 }
 
 }  // namespace fmha::sm90::backward

@@ -53,7 +53,7 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         agenda = _agenda_of(draft.problem, variant, machine)
         fields, sizes = agenda.fields, agenda.sizes
     else:
-        _, packed_heads, splits, _ = divide(draft.problem, variant, machine)
+        _, packed_heads, splits, *_ = divide(draft.problem, variant, machine)
         rows = piece_rows(draft.problem, splits)
         fields = {"packed_heads": packed_heads, "key_splits": splits, "piece_rows": rows}
         sizes = {"workspace": piece_bytes(draft.problem, rows)} if rows else {}

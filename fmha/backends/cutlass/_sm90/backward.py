@@ -17,6 +17,7 @@ from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
 from fmha.backends._native_training import (
     MAX_LENGTH,
+    ScoreKind,
     bound_limits,
     params_of,
     prepare_inputs,
@@ -119,6 +120,7 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
     drain_tiles = drain_rounds(problem.mask) * processors * splits
     if problem.deterministic and not head_by_head:
         drain_tiles = _bundle_tiles(problem, variant, processors)
+    aside = _dq_multiprocessors(problem, variant, machine, division) if fields else 0
     params = params_of(
         draft,
         processors,
@@ -129,24 +131,40 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         accumulate_dkv=accumulates,
         query_tiles=_query_tiles(problem, variant),
         head_by_head=head_by_head,
+        dq_multiprocessors=aside,
         **fields,
     )
     pointers = {"counters": "counters", **sources(draft)}
     function = arguments_of(draft, variant.function)
+    # Kernels that run side by side must not be given memory that the other has just freed.
+    launch_bias_grad = _bias_grad.allocate(draft, problem, machine, aside=aside) if aside else None
     launch(draft, variant.backward_unit(), symbol(), params, pointers, function=function)
-    if fields:
+    if launch_bias_grad:
+        launch_bias_grad()
+    elif fields:
         draft.release("workspace")
-    if bias is not None and "grad_key_bias" in draft.operands:
-        draft.finish("dbias", functools.partial(torch.Tensor.to, dtype=bias.dtype), "grad_key_bias")
-    elif draft.needs_bias_grad:
         _bias_grad.plan(draft, problem, machine)
+    elif bias is not None and draft.needs_bias_grad:
+        draft.finish("dbias", functools.partial(torch.Tensor.to, dtype=bias.dtype), "grad_key_bias")
 
 
 def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources:
-    total = _workspace_bytes(problem, variant, divide(problem, variant, machine))
+    division = divide(problem, variant, machine)
+    total = _workspace_bytes(problem, variant, division)
     if problem.mask.needs_gradient and not _sums_key_bias(problem, variant):
-        total += _bias_grad.workspace_bytes(problem, machine)
+        aside = _dq_multiprocessors(problem, variant, machine, division)
+        total += _bias_grad.workspace_bytes(problem, machine.without(aside))
     return Resources(workspace_bytes=total)
+
+
+def _dq_multiprocessors(
+    problem: Problem, variant: Variant, machine: Machine, division: Division
+) -> int:
+    """Under a sparse mask, only the device knows how long the bias's gradient will take."""
+    is_dense = variant.scores is ScoreKind.STAGED_BIAS and not variant.sparse
+    if not is_dense or _accumulates(problem, division):
+        return 0
+    return _bias_grad.multiprocessors_for_dq(problem, machine)
 
 
 def _accumulates(problem: Problem, division: Division) -> bool:

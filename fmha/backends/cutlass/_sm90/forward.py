@@ -19,6 +19,7 @@ from fmha.backends._division import (
     piece_bytes,
     piece_rows,
     shares_sparse_mask,
+    with_last_round_filled,
 )
 from fmha.backends._native_functions import arguments_of
 from fmha.backends._native_launch import launch
@@ -63,10 +64,11 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
         agenda.allocate(draft)
         row, fields = agenda.tiling.entry, agenda.fields
     else:
-        (_, packed_heads, splits, _), row = divide(problem, variant, machine)
-        if rows := piece_rows(problem, splits):
+        (_, packed_heads, splits, _, split_queries), row = divide(problem, variant, machine)
+        if rows := piece_rows(problem, splits, split_queries):
             draft.allocate("workspace", [piece_bytes(problem, rows)], torch.uint8)
         fields = {"packed_heads": packed_heads, "key_splits": splits, "piece_rows": rows}
+        fields["split_queries"] = split_queries
         pointers["counters"], drain = "counters", drain * splits
     params = params_of(draft, processors, scale=abs(scale) or 1.0, drain_tiles=drain, **fields)
     unit, function = variant.forward_unit(), arguments_of(draft, variant.function)
@@ -78,7 +80,8 @@ def resources(problem: Problem, variant: Variant, machine: Machine) -> Resources
     if variant.cache:
         agenda = _agenda.of(problem, machine, _tilings(problem, variant, machine))
         return Resources(copies, agenda.workspace_bytes)
-    rows = piece_rows(problem, divide(problem, variant, machine)[0].splits)
+    way = divide(problem, variant, machine)[0]
+    rows = piece_rows(problem, way.splits, way.split_queries)
     return Resources(copies, piece_bytes(problem, rows))
 
 
@@ -122,7 +125,8 @@ def _divide_for(
 ) -> Division:
     call, pace = Extents.of(problem), _pace(problem, variant, row, machine)
     traffic, packs = Traffic.of(call, 2).forward, _packs(problem, variant, row)
-    return by_queries(call, machine.card, pace, traffic, packs, MOST_SPLITS)
+    way = by_queries(call, machine.card, pace, traffic, packs, MOST_SPLITS)
+    return way if problem.mask.parts else with_last_round_filled(way, call, machine.card, pace)
 
 
 def _tilings(problem: Problem, variant: Variant, machine: Machine) -> Iterator[Tiling]:
