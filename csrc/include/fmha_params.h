@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
   fmha_strides q, k, v, grad_out;
   fmha_strides out; /* The HIP forward, and any over ragged sequences, needs it contiguous. */
-  fmha_score_strides bias;
+  fmha_score_strides bias, key_mask;
   fmha_strides grad_key_bias;
   /* A sparse mask's tensors, as fmha/_spec/mask.py lays them out; 0 along broadcast axes. */
   fmha_strides cells, by_query, by_key, slots, ranges, range_bounds, range_reach;
@@ -81,6 +81,7 @@ typedef struct {
   /* Each of these may be null. */
   const void* bias;
   const float *alibi_slopes, *sinks; /* [sequences or 1, groups, heads] and [groups, heads] */
+  const uint8_t* key_mask; /* Booleans, which a Hopper forward may take in place of their bits. */
   const uint8_t* cells;
   const uint32_t *by_query, *by_key;
   const int32_t* slots; /* With these, the two before are a pool of cells. */

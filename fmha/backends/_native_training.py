@@ -135,6 +135,8 @@ def params_of(draft: Draft, multiprocessors: int, p: float | None = None, **fiel
         own["batch_fastest"] = (
             not bias.steps[0] and stored * bias.dtype.itemsize > _CACHED_BIAS_BYTES
         )
+    if key_mask := operands.get("key_mask"):
+        own["key_mask"] = (*_by_head(key_mask), key_mask.steps[4])
     if slopes := operands.get("alibi_slopes"):
         own["alibi_sequence_stride"] = slopes.steps[0]
     if start := operands.get("range_start"):

@@ -40,6 +40,17 @@ def test_dq_is_narrowed_beside_the_gradient_of_the_bias(head, monkeypatch):
     assert asked
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [ab.TileMask.from_dense, lambda x: x.repeat_interleave(3, -1)[..., ::3], lambda x: x[..., :1]],
+    ids=["tiles", "strided", "one-column"],
+)
+def test_other_spellings_of_a_key_mask(spell):
+    q, k, v = qkv(3, 70, 136, (2, 2), 32, dtype=BF16)
+    kept = torch.rand(3, 2, 1, 1, 136, device=DEVICE) < 0.7
+    check(held_to("hopper"), q, k, v, ab.MaskedBias(spell(kept), randn(70, 136, dtype=BF16)))
+
+
 def test_the_bias_under_a_hidden_key_does_not_matter():
     q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=torch.float16)
     kept = torch.rand(1, 1, 1, 1, 136, device=DEVICE) < 0.7

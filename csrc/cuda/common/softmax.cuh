@@ -82,11 +82,8 @@ class OnlineSoftmax {
   FMHA_DEVICE void discount(int hidden_scores) { hidden_ += hidden_scores; }
 
   // The way for the next tile. This needs none of its scores, and can fill the wait for them.
-  // For a row's last tile alone, the question is not worth asking.
-  FMHA_DEVICE Way choose(bool is_last = false) {
-    if (FMHA_RARELY(way_ == Way::kUndecided)) {
-      way_ = !is_last && may_coast() ? Way::kCoast : way_to_search();
-    }
+  FMHA_DEVICE Way choose() {
+    if (FMHA_RARELY(way_ == Way::kUndecided)) way_ = may_coast() ? Way::kCoast : way_to_search();
     return way_;
   }
 

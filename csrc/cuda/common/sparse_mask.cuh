@@ -112,35 +112,11 @@ struct SparseMask {
     if (FMHA_RARELY(column % 32 != 0)) load(words.next, own_index<kColumns>(column) + 1);
   }
 
-  // Starts the loads for `keep_bits`. Rows are queries or, if kTransposed, keys.
-  template <int kColumns, bool kTransposed = false>
-  FMHA_DEVICE Words fetch(int row, int column) const {
-    to_tensor_rows<kTransposed>(row, column);
-    if (call.buffers.cells == nullptr) return fetch_ranges<kTransposed>(kTransposed ? column : row);
-    Words words;
-    const int index = own_index<kColumns>(column);
-    const auto load = [&](const auto& bits) {
-      FMHA_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const int own_row = row + lane_row() + 8 * r;
-        words.own[r] = __ldg(bits.word(own_row, index));
-        if (column % 32 != 0) words.next[r] = __ldg(bits.word(own_row, index + 1));
-      }
-    };
-    call.buffers.slots == nullptr ? load(bit_matrix<kTransposed>()) : load(pool<kTransposed>());
-    return words;
-  }
-
-  // For a whole warp.
+  // For a whole warp. Rows are queries or, if kTransposed, keys.
   template <int kColumns, bool kTransposed = false>
   FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column) const {
-    return keep_bits<kColumns, kTransposed>(row, column, fetch<kColumns, kTransposed>(row, column));
-  }
-
-  template <int kColumns, bool kTransposed = false>
-  FMHA_DEVICE KeepBits<kColumns> keep_bits(int row, int column, const Words& fetched) const {
     to_tensor_rows<kTransposed>(row, column);
-    return bits_at<kColumns, kTransposed>(row, column, fetched);
+    return bits_at<kColumns, kTransposed>(row, column, fetch<kColumns, kTransposed>(row, column));
   }
 
   template <int kColumns>
@@ -206,6 +182,23 @@ struct SparseMask {
   FMHA_DEVICE static int own_index(int column) {
     static_assert(kColumns <= 128, "each lane of a quad fetches one word of its rows");
     return (column >> 5) + min(own_word(), (kColumns - 1) / 32);
+  }
+
+  template <int kColumns, bool kTransposed>
+  FMHA_DEVICE Words fetch(int row, int column) const {
+    if (call.buffers.cells == nullptr) return fetch_ranges<kTransposed>(kTransposed ? column : row);
+    Words words;
+    const int index = own_index<kColumns>(column);
+    const auto load = [&](const auto& bits) {
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const int own_row = row + lane_row() + 8 * r;
+        words.own[r] = __ldg(bits.word(own_row, index));
+        if (column % 32 != 0) words.next[r] = __ldg(bits.word(own_row, index + 1));
+      }
+    };
+    call.buffers.slots == nullptr ? load(bit_matrix<kTransposed>()) : load(pool<kTransposed>());
+    return words;
   }
 
   template <int kColumns, bool kTransposed>

@@ -47,17 +47,37 @@ class StagedKeyMask {
   uint4 visible_[kKeys / 32][4];  // By the lane of a quad, and then by the block of eight keys.
 
  public:
+  // A lane's part: two pairs of keys, eight apart. Each is 0 if that key is hidden.
+  struct Fetched {
+    uint32_t keys[4];
+  };
+
   // For a whole warp, which passes the results on to `store`.
-  FMHA_DEVICE static KeyMask<32> fetch(Sequences call, const Site& site, int key) {
-    return KeyMask<32>::of(call, site, key + lane_index() / 8 * 32);
+  FMHA_DEVICE static Fetched fetch(Sequences call, const Site& site, int key) {
+    const int lane = lane_index(), word = key + lane / 8 * 32;
+    const auto bit = [&](int i) { return lane % 2 * 16 + lane / 2 % 4 * 2 + i / 2 * 8 + i % 2; };
+    Fetched fetched;
+    if (const uint8_t* const bytes = call.buffers.key_mask) {
+      const uint8_t* const row = bytes + site.offset(call.problem.key_mask);
+      FMHA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int own = min(word + bit(i), call.problem.keys - 1);
+        fetched.keys[i] = __ldg(indexed(row, own, call.problem.key_mask.column));
+      }
+    } else {
+      const uint32_t bits = KeyMask<32>::of(call, site, word).words[0];
+      FMHA_UNROLL
+      for (int i = 0; i < 4; ++i) fetched.keys[i] = bits >> bit(i) & 1;
+    }
+    return fetched;
   }
 
-  FMHA_DEVICE void store(KeyMask<32> fetched) {
-    const int lane = lane_index();
-    const uint32_t bits = fetched.words[0] >> (lane % 2 * 16 + lane / 2 % 4 * 2);
-    const auto widened = [](uint32_t pair) { return ((pair & 1) | (pair & 2) << 15) * 0xffff; };
-    if (lane < kKeys / 4) {
-      reinterpret_cast<uint2*>(visible_)[lane] = {widened(bits), widened(bits >> 8)};
+  FMHA_DEVICE void store(const Fetched& fetched) {
+    const auto pair = [&](int i) {
+      return (fetched.keys[i] ? 0xffff : 0) | (fetched.keys[i + 1] ? 0xffff0000 : 0);
+    };
+    if (lane_index() < kKeys / 4) {
+      reinterpret_cast<uint2*>(visible_)[lane_index()] = {pair(0), pair(2)};
     }
     __syncwarp();
   }

@@ -91,7 +91,7 @@ class Consumer {
     start_scores(scores);
     SoftmaxWay way;
     const Edges edges = await_scores</*kPending=*/1>(scores, [&] {
-      way = softmax_.choose(step_.last());
+      way = softmax_.choose();
       start_output();
       turns_.pass();
     });
@@ -207,8 +207,12 @@ class Consumer {
                                                            key_bias_);
     if constexpr (kPreparesInTurn) end_turn();
     auto keep = KeepBits<C::kTileKeys>::all();
-    if (partial) keep = sparse().template keep_bits<C::kTileKeys>(mask_strip_, key, mask_words_);
-    if constexpr (C::kFetchesAhead) fetch(next_step_);
+    if constexpr (C::kFetchesAhead) {
+      if (partial) keep = sparse().template keep_bits<C::kTileKeys>(mask_strip_, key, mask_words_);
+      fetch(next_step_);
+    } else if (partial) {
+      keep = sparse().template keep_bits<C::kTileKeys>(row_, key);
+    }
     if constexpr (C::kStagesBias) shared_.biases.wait(bias_at_);
 
     await<kPending>(scores);
@@ -238,7 +242,7 @@ class Consumer {
         edges.keep &= keep_columns<C::kTileKeys>({first, C::kTileKeys}, {first, C::kTileKeys});
       }
     }
-    if constexpr (C::kSparse) {
+    if constexpr (C::kFetchesAhead) {  // More warpgroups hide a search, but not this count.
       const int hidden = edges.keep.count_hidden();
       if (hidden == kFragmentRows * C::kTileKeys) return false;
       softmax_.discount(hidden);
@@ -262,8 +266,7 @@ class Consumer {
     if constexpr (has_terms(C::kScores)) {
       key_bias_source_ = OwnKeyBias::Source::of(params_.call(), posted_site());
     }
-    mask_strip_ = {}, mask_words_ = {};
-    if (C::kSparse && (C::kFetchesAhead || step_.partial())) {
+    if constexpr (C::kFetchesAhead) {
       mask_strip_ = sparse().strip(row_);
       mask_words_ = sparse().fetch_first(mask_strip_);
     }
@@ -273,7 +276,7 @@ class Consumer {
   // A step after the last loads nothing outside the tensors.
   FMHA_DEVICE void fetch(Step step) {
     if constexpr (has_terms(C::kScores)) key_bias_ = {params_.call(), key_bias_source_, step.key()};
-    if constexpr (C::kSparse) {
+    if constexpr (C::kFetchesAhead) {
       sparse().template fetch_next<C::kTileKeys>(mask_words_, mask_strip_, step.key(),
                                                  step.partial());
     }

@@ -106,10 +106,9 @@ class Producer {
     if (C::kSparse && step.partial()) {
       SparseMask{call(), work.site}.prefetch<C::kTileQueries>(work.rows.begin, step.key());
     }
-    KeyMask<32> key_mask;
-    if constexpr (C::kKeyMask) {
-      key_mask = StagedKeyMask<C::kTileKeys>::fetch(call(), work.site, step.key());
-    }
+    using Staged = StagedKeyMask<C::kTileKeys>;
+    typename Staged::Fetched key_mask;
+    if constexpr (C::kKeyMask) key_mask = Staged::fetch(call(), work.site, step.key());
     shared_.keys.produce(
         key_at_, C::KeyTile::kBytes,
         [&](int stage) {

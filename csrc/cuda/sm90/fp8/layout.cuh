@@ -20,7 +20,7 @@ struct Config : forward::Config<Variant> {
       consumer_registers(Variant::kWarpgroups, kProducerRegisters);
   static constexpr int kCopyingWarps = Variant::kCache ? kSpareWarp : 1;
   static constexpr int kTransposingWarps = kWarpgroupWarps - kCopyingWarps;
-  static constexpr bool kFetchesAhead = false, kDropout = false;
+  static constexpr bool kFetchesAhead = false, kDropout = false, kKeyMask = false;
   static constexpr int kBiasStages = 1;
 
   using QueryTile = HeadTile<Variant::kWarpgroups * kWarpgroupRows, Variant::kKeyDim / 2>;

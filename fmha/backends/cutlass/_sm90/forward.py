@@ -55,6 +55,8 @@ def plan(draft: Draft, variant: Variant, machine: Machine) -> None:
     if _moves_sign(draft.problem, variant):
         # The kernel takes the maximum before it scales. Moving the sign into q is exact.
         draft.prepare("q", torch.neg if scale else lambda q: q * 0)
+    if variant.key_mask and "dense" in draft.operands:  # That saves the launch which makes bits.
+        draft.derive(lambda dense: {"key_mask": dense}, "dense")
     prepare_inputs(draft, variant.scores)
     problem = draft.problem
     draft.allocate_results(problem.v.shape[-1], any_strides=True)
