@@ -15,7 +15,7 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 44, 64, 128)
 MOST_SPLITS = max(_SPLITS)
 # Splits stop at this many works for each multiprocessor, which also bounds their workspace.
 MOST_ROUNDS = 6
-_MOST_LATE_ROUNDS = 2  # The same, where only the last works are split.
+_MOST_LATE_ROUNDS, _MOST_LATE_SPLITS = 2, 16  # The same, where only the last works are split.
 _PIECE_STARTS = 3  # Such a work also writes a piece, and finds no keys in the L2 cache.
 _STRIP = 16  # A warp's rows.
 _MERGE_STEP = 0.05  # Microseconds that a merge takes for each split of a row.
@@ -121,7 +121,8 @@ def with_last_round_filled(way: Division, call: Extents, card: Card, pace: Pace)
 
     def ways() -> Iterator[Division]:
         yield way
-        for splits in range(2, min(_MOST_LATE_ROUNDS * processors // (strands * late), steps) + 1):
+        most = min(_MOST_LATE_ROUNDS * processors // (strands * late), _MOST_LATE_SPLITS, steps)
+        for splits in range(2, most + 1):
             piece = _PIECE_STARTS * pace.rates.start + math.ceil(steps / splits) * pace.step
             early = (rounds * processors - whole) * (work // piece)
             after = math.ceil(max(strands * late * splits - early, 0) / processors) * piece

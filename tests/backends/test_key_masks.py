@@ -1,4 +1,4 @@
-"""A pair bias with a mask for each batch entry's keys, as triangle attention has, on Hopper."""
+"""A pair bias on Hopper: its gradient, and a key mask beside it, as triangle attention has."""
 
 import pytest
 import torch
@@ -38,6 +38,33 @@ def test_dq_is_narrowed_beside_the_gradient_of_the_bias(head, monkeypatch):
     q, k, v = qkv(5, 140, 72, (1, 2), head, dtype=BF16)
     check(held_to("hopper"), q, k, v, randn(1, 1, 2, 140, 72, dtype=BF16).requires_grad_())
     assert asked
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("aside", [2, 33])
+def test_neither_of_the_two_is_overtaken(aside, deterministic, monkeypatch):
+    """With two multiprocessors dQ ends last, and with many the bias's gradient does."""
+    monkeypatch.setattr(_bias_grad, "multiprocessors_for_dq", lambda *_: aside)
+    op, bias = held_to("hopper"), randn(1, 1, 4, 384, 384, dtype=BF16).requires_grad_()
+    q, k, v = qkv(96, 384, 384, (1, 4), 32, dtype=BF16)
+    leaves, gain = [*(x.requires_grad_() for x in (q, k, v)), bias], torch.ones_like(q)
+
+    def step():  # Its last kernels read both results at once.
+        out = fmha.memory_efficient_attention(q, k, v, bias, op=op)
+        dq, _, _, dbias = torch.autograd.grad(out, leaves, gain)
+        return dq.clone(), dbias.clone()
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = step()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    for factor in (2, 1) * 10:
+        gain.fill_(factor)
+        graph.replay()
+        for found in step(), replayed:
+            torch.testing.assert_close([x / factor for x in found], [*expected], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

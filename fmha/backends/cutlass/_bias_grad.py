@@ -175,7 +175,8 @@ def multiprocessors_for_dq(problem: Problem, machine: Machine) -> int:
     row = tuning_for(problem.q.dtype, size, score_kind(problem), machine, is_short=False)
     if not isinstance(row, HopperTuning):
         return 0
-    step = row.tile_queries * row.tile_keys * min(call.visible_keys / call.keys, 1) / _SCORES_RATE
+    visible = min(call.visible_keys / max(call.keys, 1), 1)
+    step = row.tile_queries * row.tile_keys * visible / _SCORES_RATE
     moved = (4 + 2) * problem.q.numel()
 
     def time(aside: int) -> float:
