@@ -176,7 +176,7 @@ class Consumer {
     shared_.queries.wait(query_at_);
     if constexpr (C::kPostsSites) {
       __syncwarp();
-      if (lane_index() == 0) shared_.sites[tile_row_ / kFragmentRows] = site();
+      if (cute::elect_one_sync()) shared_.sites[tile_row_ / kFragmentRows] = site();
       __syncwarp();
     }
     Range unmasked = work().mask.template unmasked<C::kTileKeys>(first_row());
@@ -235,7 +235,8 @@ class Consumer {
   FMHA_DEVICE bool mask(Scores& scores, Edges edges) {
     if (!FMHA_RARELY(edges.of_band | edges.of_sparse_mask)) return true;
     if (edges.of_band) {
-      if (warp_uniform(own_rows()) <= 0) return false;  // Then no tile is unmasked.
+      // A warp without rows has no tile that is clear of the band.
+      if (C::kFetchesAhead && warp_uniform(own_rows()) <= 0) return false;
       edges.keep &= work().mask.template keep_bits<C::kTileKeys>(first_row(), step_.key());
       if constexpr (C::kCache) {
         const int first = work().first_key - step_.key();
@@ -246,7 +247,7 @@ class Consumer {
       const int hidden = edges.keep.count_hidden();
       if (hidden == kFragmentRows * C::kTileKeys) return false;
       softmax_.discount(hidden);
-    } else if (!edges.keep.any()) {
+    } else if (warp_uniform(own_rows()) <= 0 || !edges.keep.any()) {
       return false;
     }
     hide(scores, edges.keep, -kInfinity);

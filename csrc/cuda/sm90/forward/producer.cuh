@@ -116,15 +116,16 @@ class Producer {
           if (C::kFetchesAhead) shared_.steps[stage][1] = next;
         },
         [&](int stage, uint64_t* barrier) { params_.k.load(shared_.k[stage], at, barrier); });
-    if constexpr (C::kKeyMask) {
-      shared_.biases.acquire(bias_at_);
-      shared_.key_masks[bias_at_.stage()].store(key_mask);
-    }
     if constexpr (C::kStagesBias) {
+      const auto bias_at = bias_at_;
       shared_.biases.produce(bias_at_, C::BiasTile::kBytes, [&](int stage, uint64_t* barrier) {
         params_.bias.load(shared_.bias[stage],
                           TilePosition::of_bias(work.site, work.rows.begin, step.key()), barrier);
       });
+      if constexpr (C::kKeyMask) {
+        shared_.key_masks[bias_at.stage()].store(key_mask);
+        shared_.biases.publish(bias_at);
+      }
     }
   }
 
