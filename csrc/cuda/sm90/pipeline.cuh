@@ -59,9 +59,10 @@ struct Pipeline {
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  FMHA_DEVICE void init(int producer_warps, int consumer_warps) {
+  // A stage also waits for `publishing_warps`, which store into it beside the producer's copy.
+  FMHA_DEVICE void init(int producer_warps, int consumer_warps, int publishing_warps = 0) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(max(producer_warps * kWarpArrivals, 1));
+      full[stage].init(max(producer_warps * kWarpArrivals, 1) + publishing_warps * kWarpArrivals);
       empty[stage].init(max(consumer_warps * kWarpArrivals, 1));
     }
   }

@@ -25,10 +25,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     shared.queries.init(kOneThread, C::kConsumerWarps);
     shared.keys.init(kOneThread, C::kConsumerWarps);
     shared.values.init(kOneThread, C::kConsumerWarps);
-    shared.biases.init(kOneThread, C::kConsumerWarps);
-    if constexpr (C::kKeyMask) {  // A stage is full when the warp has also stored its mask.
-      for (Barrier& full : shared.biases.full) full.init(1 + kWarpArrivals);
-    }
+    shared.biases.init(kOneThread, C::kConsumerWarps, /*publishing_warps=*/C::kKeyMask);
     if constexpr (C::kCache) shared.crew.init();
     cutlass::arch::fence_barrier_init();
   }
