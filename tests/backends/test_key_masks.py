@@ -78,13 +78,17 @@ def test_other_spellings_of_a_key_mask(spell):
     check(held_to("hopper"), q, k, v, ab.MaskedBias(spell(kept), randn(70, 136, dtype=BF16)))
 
 
-def test_the_bias_under_a_hidden_key_does_not_matter():
+def test_neither_a_hidden_key_nor_its_bias_matters():
     q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=torch.float16)
     kept = torch.rand(1, 1, 1, 1, 136, device=DEVICE) < 0.7
     bias = randn(1, 1, 2, 70, 136, dtype=q.dtype)
     clean, *spoiled = (
         fmha.memory_efficient_attention(
-            q, k, v, ab.MaskedBias(kept, bias.where(kept, x)), op=held_to("hopper")
+            q,
+            k.where(kept.view(1, -1, 1, 1, 1), x),
+            v,
+            ab.MaskedBias(kept, bias.where(kept, x)),
+            op=held_to("hopper"),
         )
         for x in (0, torch.nan, torch.inf)
     )

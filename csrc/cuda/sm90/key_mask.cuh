@@ -40,8 +40,8 @@ struct KeyMask {
   }
 };
 
-// The same in shared memory, with 16 bits for each key. One instruction then makes a 16-bit bias
-// -inf at two keys, where a score and its predicate take three.
+// The same in shared memory, with 16 bits for each key. At a hidden key it makes the product 0 and
+// the bias -inf, since either might be NaN.
 template <int kKeys>
 class StagedKeyMask {
   uint4 visible_[kKeys / 32][4];  // By the lane of a quad, and then by the block of eight keys.
@@ -83,7 +83,7 @@ class StagedKeyMask {
   }
 
   template <class Element>
-  FMHA_DEVICE void hide(PackedFragment<kKeys>& bias) const {
+  FMHA_DEVICE void hide(Fragment<kKeys>& products, PackedFragment<kKeys>& bias) const {
     constexpr uint32_t kHidden = kIsHalf<Element> ? 0xfc00fc00 : 0xff80ff80;
     FMHA_UNROLL
     for (int n = 0; n < kKeys / 32; ++n) {
@@ -93,6 +93,9 @@ class StagedKeyMask {
       for (int i = 0; i < 8; ++i) {
         uint32_t& word = bias.words[8 * n + i];
         word = (word & blocks[i / 2]) | (kHidden & ~blocks[i / 2]);
+        float* const pair = products.values + 2 * (8 * n + i);
+        pair[0] = blocks[i / 2] & 1 ? pair[0] : 0.f;
+        pair[1] = blocks[i / 2] >> 31 ? pair[1] : 0.f;
       }
     }
   }

@@ -222,7 +222,7 @@ class Consumer {
     if constexpr (C::kStagesBias) {
       shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
       if constexpr (C::kKeyMask) {
-        shared_.key_masks[bias_at_.stage()].template hide<Element>(modifiers.staged_bias);
+        shared_.key_masks[bias_at_.stage()].template hide<Element>(scores, modifiers.staged_bias);
       }
       shared_.biases.release(bias_at_, modifiers.staged_bias);
       bias_at_.advance();
