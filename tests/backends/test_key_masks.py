@@ -78,8 +78,9 @@ def test_other_spellings_of_a_key_mask(spell):
     check(held_to("hopper"), q, k, v, ab.MaskedBias(spell(kept), randn(70, 136, dtype=BF16)))
 
 
-def test_neither_a_hidden_key_nor_its_bias_matters():
-    q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=torch.float16)
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_neither_a_hidden_key_nor_its_bias_matters(dtype):
+    q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=dtype)
     kept = torch.rand(1, 1, 1, 1, 136, device=DEVICE) < 0.7
     bias = randn(1, 1, 2, 70, 136, dtype=q.dtype)
     clean, *spoiled = (
@@ -93,6 +94,7 @@ def test_neither_a_hidden_key_nor_its_bias_matters():
         for x in (0, torch.nan, torch.inf)
     )
     assert all(torch.equal(out, clean) for out in spoiled)
+    check(held_to("hopper"), q, k, v, ab.MaskedBias(kept, bias))
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ class Consumer {
   using Element = typename C::Element;
   using Scores = Fragment<C::kTileKeys>;
   using OwnKeyBias = KeyBias<Element, C::kTileKeys>;
+  using OwnModifiers = Modifiers<Element, C::kScores, C::kTileKeys>;
+  // The rows of a key mask are too short to repay the registers that coasting takes.
   using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain,
-                                /*kMayCoast=*/!kReportsMaxScores>;
+                                /*kMayCoast=*/!kReportsMaxScores && !C::kKeyMask>;
   // A search runs under P V, where there are registers for that.
   static constexpr bool kSearchesEarly = !C::kDropout;
   // A function's loads start between the products, unless the others would wait for that turn.
@@ -203,8 +205,7 @@ class Consumer {
     if (kFirst || !C::kFetchesAhead) start_fetching();
     const int key = step_.key();
     const bool partial = C::kSparse && step_.partial();
-    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), posted_site(), row_, key,
-                                                           key_bias_);
+    OwnModifiers modifiers(params_.call(), posted_site(), row_, key, key_bias_);
     if constexpr (kPreparesInTurn) end_turn();
     auto keep = KeepBits<C::kTileKeys>::all();
     if constexpr (C::kFetchesAhead) {
@@ -219,16 +220,22 @@ class Consumer {
     shared_.keys.release(key_at_);
     key_at_.advance();
     shared_.queries.release_if(step_.last(), query_at_);
-    if constexpr (C::kStagesBias) {
+    modify(scores, modifiers);
+    return {!unmasked_.contains(key), partial, keep};
+  }
+
+  FMHA_DEVICE void modify(Scores& scores, OwnModifiers& modifiers) {
+    if constexpr (C::kKeyMask) {
+      shared_.key_masks[bias_at_.stage()].template scale_and_add<Element>(
+          scores, params_.problem.scale, shared_.bias[bias_at_.stage()], tile_row_);
+      shared_.biases.release(bias_at_, scores);
+      return bias_at_.advance();
+    } else if constexpr (C::kStagesBias) {
       shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
-      if constexpr (C::kKeyMask) {
-        shared_.key_masks[bias_at_.stage()].template hide<Element>(scores, modifiers.staged_bias);
-      }
       shared_.biases.release(bias_at_, modifiers.staged_bias);
       bias_at_.advance();
     }
     modifiers.apply(scores);
-    return {!unmasked_.contains(key), partial, keep};
   }
 
   // Returns false, and leaves the scores, if the warp sees none of them.

@@ -7,7 +7,7 @@
 #include "cuda/common/sparse_mask.cuh"
 #include "cuda/sm90/cache_map.cuh"
 #include "cuda/sm90/crew.cuh"
-#include "cuda/sm90/key_mask.cuh"
+#include "cuda/sm90/forward/staged_key_mask.cuh"
 
 namespace fmha::sm90::forward {
 
