@@ -198,6 +198,20 @@ def test_bias_may_hold_anything_where_the_mask_hides_it(op, shape):
     torch.testing.assert_close(results, clean, atol=4 * torch.finfo(tensor.dtype).eps, rtol=2e-3)
 
 
+@every_op_or_its_simulation
+@pytest.mark.parametrize("rows", [1, M // 2], ids=["padding", "dense"])
+@pytest.mark.parametrize("keywords", [{}, {"softcap": 5.0}], ids=["plain", "softcap"])
+def test_a_hidden_key_never_reaches_the_output(op, rows, keywords):
+    q, k, v = qkv(1, M // 2, N, (1,))
+    is_kept = torch.arange(N, device=DEVICE) % 3 != 1
+    mask = is_kept.repeat(rows, 1)
+    cases.require(op, q, k, v, mask, **keywords)
+    spoiled = k.clone()
+    spoiled[:, 1::6], spoiled[:, 4::6] = torch.nan, torch.inf
+    out = fmha.memory_efficient_attention(q, spoiled, v, mask, op=op, **keywords)
+    oracle.assert_accurate({"out": out}, q, k, v, mask, **keywords)
+
+
 @every_op
 @pytest.mark.parametrize("shape", [(1, 1, M // 2, N), (2, 1, 1, N)], ids=["shared", "per-key"])
 def test_only_the_bias_is_trained(op, shape):

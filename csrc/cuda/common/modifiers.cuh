@@ -94,9 +94,20 @@ class KeyBias {
 
   // scores = scores * factor + bias
   FMHA_DEVICE void scale_and_add(Sequences call, Fragment<kColumns>& scores, float factor) const {
-    float values[kValues];  // Widened first, so that the loop below has no branch.
+    float values[kValues];  // Widened first, so that the loops below have no branch.
     FMHA_UNROLL
     for (int i = 0; i < kValues; ++i) values[i] = value(call, i);
+    if (FMHA_RARELY(call.problem.bias_is_mask)) {  // A hidden key's product might be NaN.
+      for_each(scores, values, [](float& score, float bias) { score = bias == 0.f ? score : 0.f; });
+    }
+    for_each(scores, values, [&](float& score, float bias) { score = fmaf(score, factor, bias); });
+  }
+
+ private:
+  // Visits each score with the value of its key.
+  template <class Visit>
+  FMHA_DEVICE static void for_each(Fragment<kColumns>& scores, const float (&values)[kValues],
+                                   Visit visit) {
     FMHA_UNROLL
     for (int i = 0; i < scores.kPerRow; ++i) {
       float bias[2];
@@ -108,11 +119,10 @@ class KeyBias {
         bias[0] = bias[1] = __shfl_sync(kAllLanes, values[i / 16 * 2 + i % 2], holder);
       }
       FMHA_UNROLL
-      for (int r = 0; r < 2; ++r) scores.at(r, i) = fmaf(scores.at(r, i), factor, bias[r]);
+      for (int r = 0; r < 2; ++r) visit(scores.at(r, i), bias[r]);
     }
   }
 
- private:
   // Keys past the sequence's end are hidden, so any value serves for them.
   template <class Bits>
   FMHA_DEVICE void fetch(Sequences call, Source source, int key) {
