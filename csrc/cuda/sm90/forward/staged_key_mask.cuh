@@ -10,7 +10,6 @@ namespace fmha::sm90::forward {
 
 template <int kKeys>
 class StagedKeyMask {
-  static_assert(kKeys <= 4 * kWarpSize);
   // Of a pair of biases and -inf, what is to be the upper half of a word.
   static constexpr uint32_t kLow = 0x1044, kHigh = 0x3244, kHidden = 0x7644;
 
@@ -45,6 +44,7 @@ class StagedKeyMask {
   }
 
   FMHA_DEVICE void store(const Fetched& fetched) {
+    static_assert(kKeys <= 4 * kWarpSize);
     const int lane = lane_index();
     uint32_t visible = 0, selectors[4];
     FMHA_UNROLL
