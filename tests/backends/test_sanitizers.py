@@ -238,6 +238,8 @@ def test_the_sanitizer_finds_nothing(family, tool):
 if __name__ == "__main__":
     calls, *arguments = FAMILIES[sys.argv[1]]
     torch.manual_seed(0)
+    # Autograd's own thread can abort a process that ends just after a backward in Python.
+    torch.autograd.set_multithreading_enabled(False)
     calls(*arguments)
     torch.cuda.synchronize()
     print("every call returned")

@@ -25,7 +25,8 @@ def test_ten_times_the_length_takes_about_ten_times_the_memory(op, head):
     def peak(length):
         inputs = *qkv(1, length, length, (1,), head), bias
         gc.collect()  # What is freed during the measurement would count against it.
-        return peak_bytes(lambda: cases.run(op, *inputs), cases.DEVICE)
+        with torch.autograd.set_multithreading_enabled(False):  # Its thread frees gradients late.
+            return peak_bytes(lambda: cases.run(op, *inputs), cases.DEVICE)
 
     length = sized(4096, 128)
     assert peak(10 * length) <= 12 * peak(length)
