@@ -148,15 +148,15 @@ def unpool(draft: Draft) -> None:
 
 
 def summarize(draft: Draft) -> None:
-    """Adds "range_bounds" and "range_reach" to key ranges, whose two tensors get equal strides."""
-    keys = key_rows(draft.problem)
+    """Gives the two tensors of key ranges equal strides, and adds their `RangeSummary`."""
+    keys, is_backward = key_rows(draft.problem), "grad_out" in draft.examples
 
     def with_summary(start: Tensor, end: Tensor) -> Tensors:
         if start.stride() != end.stride():
             start, end = start.contiguous(), end.contiguous()
-        bounds, reach = _tiles.summarize(Ranges(start, end), keys)
-        summary = {"range_bounds": bounds.flatten(-2), "range_reach": reach}
-        return {"range_start": start, "range_end": end, **summary}
+        bounds, reach = _tiles.summarize(Ranges(start, end), keys, with_reach=is_backward)
+        found = {"range_start": start, "range_end": end, "range_bounds": bounds.flatten(-2)}
+        return found if reach is None else {**found, "range_reach": reach}
 
     if draft.problem.mask.ranges is not None:
         draft.derive(with_summary, *RANGE_TENSORS)

@@ -30,7 +30,7 @@ def classify(dense: torch.Tensor, queries: int, keys: int) -> Tiles:
     return _run("classify", (dense,))
 
 
-def summarize(ranges: Ranges, keys: int) -> RangeSummary:
+def summarize(ranges: Ranges, keys: int, with_reach: bool = True) -> RangeSummary:
     """Ranges are cut to ``0:keys`` first, so the summary is in bounds whatever they hold."""
     start, end = ranges
     if start.shape != end.shape:
@@ -39,7 +39,9 @@ def summarize(ranges: Ranges, keys: int) -> RangeSummary:
     if start.shape[:-2] != leading:
         stored = tuple(slice(size) for size in leading)
         start, end = start[stored], end[stored]
-    return _run("summarize", (start, end), keys) if keys else pytorch.summarize(start, end, keys)
+    if not keys:
+        return pytorch.summarize(start, end, keys, with_reach)
+    return _run("summarize", (start, end), keys, with_reach)
 
 
 def _stored_sizes(x: torch.Tensor) -> list[int]:

@@ -19,11 +19,12 @@ class RangeSummary(NamedTuple):
     queries sees, and the second holds the keys that all of them see.
 
     ``reach`` is ``[..., ceil(N/64), 2]``. For each 64 keys, it holds the first and one past the
-    last group of 64 queries whose enclosing bounds touch them (0 and 0 if none does).
+    last group of 64 queries whose enclosing bounds touch them (0 and 0 if none does). Only a
+    backward needs it.
     """
 
     bounds: torch.Tensor
-    reach: torch.Tensor
+    reach: torch.Tensor | None = None
 
 
 def cells_in(size: int) -> int:

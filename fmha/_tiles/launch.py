@@ -38,12 +38,13 @@ def classify(dense: Tensor) -> Tiles:
     return Tiles(**tensors)
 
 
-def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:
+def summarize(start: Tensor, end: Tensor, keys: int, with_reach: bool) -> RangeSummary:
     if Operand.of("", start).steps != Operand.of("", end).steps:
         start, end = start.contiguous(), end.contiguous()
     results, launches = plan_summarize(Operand.of("start", start), Operand.of("end", end), keys)
-    tensors = _allocate(start, results)
-    for launch in launches:
+    count = 2 if with_reach else 1
+    tensors = _allocate(start, results[:count])
+    for launch in launches[:count]:
         run(launch, {"start": start, "end": end, **tensors})
     return RangeSummary(**tensors)
 
@@ -92,6 +93,7 @@ def plan_classify(dense: Operand) -> tuple[tuple[Operand, ...], Launch]:
 def plan_summarize(
     start: Operand, end: Operand, keys: int
 ) -> tuple[tuple[Operand, ...], list[Launch]]:
+    """The bounds and the reach, and the launch that fills each."""
     (batch, groups, heads), strides = _in_rank_five(start)
     *leading, queries, ranges = start.shape
     planes, query_cells, key_cells = batch * groups * heads, cells_in(queries), cells_in(keys)

@@ -62,8 +62,10 @@ def bound(start: Tensor, end: Tensor, keys: int) -> Tensor:
     return torch.stack([low, high, _by_cell(start, 0).amax(-2), _by_cell(end, keys).amin(-2)], -1)
 
 
-def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:
-    bounds = bound(start, end, keys)
+def summarize(start: Tensor, end: Tensor, keys: int, with_reach: bool) -> RangeSummary:
+    bounds = bound(start, end, keys).contiguous()
+    if not with_reach:
+        return RangeSummary(bounds)
     low, high = bounds[..., 0], bounds[..., 1]
     # Whether each cell of queries touches each cell of keys takes a byte for 4096 scores.
     first_key = torch.arange(cells_in(keys), device=start.device)[:, None, None] * CELL
@@ -71,7 +73,7 @@ def summarize(start: Tensor, end: Tensor, keys: int) -> RangeSummary:
     touches = pad(touches, (1, 0)).byte()  # Where no other does, this one is the first and last.
     last = touches.shape[-1] - 1 - touches.flip(-1).argmax(-1)
     reach = torch.stack([touches.argmax(-1) - 1, last], -1) * touches.amax(-1, keepdim=True)
-    return RangeSummary(bounds.contiguous(), reach.int().contiguous())
+    return RangeSummary(bounds, reach.int().contiguous())
 
 
 def _by_cell(x: Tensor, neutral: int) -> Tensor:

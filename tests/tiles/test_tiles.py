@@ -154,7 +154,10 @@ def assert_summarizes(summary, ranges, keys):
 )
 def test_summarize(implementation, device, shape, keys):
     ranges = random_ranges(*shape, keys=keys, device=device)
-    assert_summarizes(_tiles.summarize(ranges, keys), ranges, keys)
+    summary = _tiles.summarize(ranges, keys)
+    assert_summarizes(summary, ranges, keys)
+    bounds, reach = _tiles.summarize(ranges, keys, with_reach=False)
+    assert torch.equal(bounds, summary.bounds) and reach is None
 
 
 def test_summarize_stores_only_axes_along_which_a_bound_varies(implementation, device):

@@ -38,7 +38,7 @@ class KeyRanges(NamedTuple):
     start: Table
     end: Table
     bounds: Table
-    reach: Table
+    reach: Table | Any = None
 
 
 class Slopes(NamedTuple):
