@@ -56,13 +56,13 @@ typedef struct {
   int32_t split_queries; /* On Hopper, if not 0, only so many first ones are split: whole tiles. */
   int32_t piece_rows;    /* How many rows, each of all heads, the pieces have room for. */
   int32_t packed_heads;  /* Of one group, in a forward's tile of queries. 0 counts as 1. */
+  int32_t dq_multiprocessors; /* On Hopper, so many narrow dQ while others write `grad_bias`. */
   /* Of csrc/cuda/short_keys: the warps that serve a group of a sequence, and the keys they hold. */
   int32_t team_warps, team_keys;
   /* Of csrc/cuda/bias_grad, which writes `grad_bias`. */
   int32_t grad_bias_summed;     /* A bit for each axis that it sums over, from keys to sequences. */
   int32_t grad_bias_splits;     /* Above 1, each writes a float32 share in `workspace`. */
   int32_t accumulate_grad_bias; /* It is zeroed float32, and is added to. */
-  int32_t dq_multiprocessors;   /* On Hopper, so many others narrow dQ meanwhile. */
   /* A sequence with more is broken: it overflows its slot, or a grid. 0 is no limit. */
   int32_t query_limit, key_limit;
   /* Read only with `pages`. So many first keys may be the same pages in several sequences. */

@@ -19,7 +19,7 @@ from fmha.native._triton import AlignedStride, Launch, Rows, Stride, run
 Tensor = torch.Tensor
 _KERNELS = "fmha._tiles.row_kernels:"
 _BLOCK_BYTES, _MOST_ROWS, _MOST_COLUMNS = 8192, 256, 128
-_SCAN_BLOCK, _SCAN_WARPS = 2048, 8
+_SCAN_BLOCK, _SCAN_WARPS = 4096, 16
 
 
 class Compaction(NamedTuple):

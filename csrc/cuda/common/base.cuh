@@ -66,6 +66,12 @@ FMHA_DEVICE void prefetch_line(const void* byte) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(byte));
 }
 
+// fmaxf would drop a NaN.
+FMHA_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // One instruction; exp2f adds three more to handle subnormal results.
 FMHA_DEVICE float fast_exp2(float x) {
   float result;

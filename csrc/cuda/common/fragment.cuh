@@ -104,15 +104,21 @@ FMHA_DEVICE float quad_max(float value) {
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
+template <bool kKeepsNan>
+FMHA_DEVICE float larger(float a, float b) {
+  return kKeepsNan ? max_or_nan(a, b) : fmaxf(a, b);
+}
+
 // Of `least` and the lane's values in one of its rows.
-template <int kColumns>
+template <bool kKeepsNan = false, int kColumns>
 FMHA_DEVICE float lane_max(Fragment<kColumns>& fragment, int row, float least) {
   float peaks[2] = {least, -kInfinity};  // Separate chains hide the latency.
   FMHA_UNROLL
   for (int i = 0; i < fragment.kPerRow; ++i) {
-    peaks[i % 2] = i == 1 ? fragment.at(row, i) : fmaxf(peaks[i % 2], fragment.at(row, i));
+    const float value = fragment.at(row, i);
+    peaks[i % 2] = i == 1 ? value : larger<kKeepsNan>(peaks[i % 2], value);
   }
-  return fmaxf(peaks[0], peaks[1]);
+  return larger<kKeepsNan>(peaks[0], peaks[1]);
 }
 
 // The same where the sign bit of `least` is clear. Floats then compare as integers, of which Hopper

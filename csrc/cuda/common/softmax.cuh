@@ -117,6 +117,18 @@ class OnlineSoftmax {
     return raise(scores, log2_scale, {fmaxf(peak_[0], upper), fmaxf(peak_[1], lower)});
   }
 
+  // The same where a hidden score may have become NaN or +inf. If any score is, `hide()` runs
+  // first.
+  template <class Hide>
+  FMHA_DEVICE Found search_or_hide(Scores& scores, float log2_scale, Hide hide) {
+    float peaks[2];
+    FMHA_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      peaks[row] = lane_max</*kKeepsNan=*/true>(scores, row, peak_[row]);
+    }
+    return raise(scores, log2_scale, peaks, hide);
+  }
+
   // Adds a tile that has been searched.
   FMHA_DEVICE void add(Scores& scores, const Found& found, float log2_scale,
                        Probabilities& probabilities) {
@@ -158,15 +170,20 @@ class OnlineSoftmax {
                                                               : Way::kSearch;
   }
 
+  template <bool kKeepsNan = false>
   FMHA_DEVICE static bool are_small(const float (&peaks)[2], float log2_scale) {
-    const float largest = fmaxf(fabsf(peaks[0]), fabsf(peaks[1])) * to_base_two(log2_scale);
+    const float largest =
+        larger<kKeepsNan>(fabsf(peaks[0]), fabsf(peaks[1])) * to_base_two(log2_scale);
     return __all_sync(kAllLanes, largest < (kPacks ? kSmallScore<Element> : kInfinity));
   }
 
   // Takes each lane's new peaks. The vote on those need not wait for the quad's shuffles.
-  FMHA_DEVICE Found raise(Scores& scores, float log2_scale, const float (&lane_peaks)[2]) {
+  template <class Hide = std::nullptr_t>
+  FMHA_DEVICE Found raise(Scores& scores, float log2_scale, const float (&lane_peaks)[2],
+                          Hide hide = nullptr) {
+    constexpr bool kMayHide = !std::is_null_pointer_v<Hide>;
     Found found;
-    found.is_ordinary = are_small(lane_peaks, log2_scale);
+    found.is_ordinary = are_small</*kKeepsNan=*/kMayHide>(lane_peaks, log2_scale);
     const float previous[] = {peak_[0], peak_[1]};
     const auto find_factors = [&] {
       FMHA_UNROLL
@@ -183,6 +200,14 @@ class OnlineSoftmax {
     // not rescale the output between the exponentials.
     find_factors();
     if (FMHA_RARELY(!found.is_ordinary)) {
+      if constexpr (kMayHide) {
+        if (!__all_sync(kAllLanes, max_or_nan(lane_peaks[0], lane_peaks[1]) < kInfinity)) {
+          hide();
+          FMHA_UNROLL
+          for (int row = 0; row < 2; ++row)
+            peak_[row] = quad_max(lane_max(scores, row, previous[row]));
+        }
+      }
       found.is_ordinary = are_small(peak_, log2_scale);
       FMHA_UNROLL
       for (int row = 0; row < 2; ++row) {

@@ -76,14 +76,17 @@ struct SparseMask {
   FMHA_DEVICE Strip strip(int query) const {
     Strip strip{{}, {}, site.sequence.queries.start + query, site.sequence.keys.start};
     if (call.buffers.cells == nullptr) return strip;
-    FMHA_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int row = strip.first_query + lane_row() + 8 * r;
-      if (call.buffers.slots == nullptr) {
-        strip.words[r] = bit_matrix</*kTransposed=*/false>().word(row, 0);
-      } else {
-        const Pool cells = pool</*kTransposed=*/false>();
-        strip.words[r] = cells.in_first_slot(row), strip.slots[r] = cells.slots_of(row);
+    const int row = strip.first_query + lane_row();
+    if (call.buffers.slots == nullptr) {
+      const BitMatrix bits = bit_matrix</*kTransposed=*/false>();
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) strip.words[r] = bits.first_word(row + 8 * r);
+    } else {
+      const Pool cells = pool</*kTransposed=*/false>();
+      FMHA_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        strip.words[r] = cells.in_first_slot(row + 8 * r);
+        strip.slots[r] = cells.slots_of(row + 8 * r);
       }
     }
     return strip;
@@ -149,6 +152,10 @@ struct SparseMask {
   struct BitMatrix {
     const uint32_t* words;
     int row_stride, rows, row_words;
+
+    FMHA_DEVICE const uint32_t* first_word(int row) const {
+      return indexed(words, min(row, rows - 1), row_stride);
+    }
 
     FMHA_DEVICE const uint32_t* word(int row, int index) const {
       return indexed(indexed(words, min(index, row_words - 1)), min(row, rows - 1), row_stride);

@@ -77,20 +77,9 @@ struct Pipeline {
   // may be any, is picked by what they return.
   template <int kColumns>
   FMHA_DEVICE void release(Cursor<kStages> at, const PackedFragment<kColumns>& loaded) {
-    release_after<4>(at, loaded.words);
-  }
-
-  // Likewise, where each load has gone into eight of `sums`.
-  template <int kColumns>
-  FMHA_DEVICE void release(Cursor<kStages> at, const Fragment<kColumns>& sums) {
-    release_after<8>(at, sums.values);
-  }
-
-  template <int kStep, class Word, int kWords>
-  FMHA_DEVICE void release_after(Cursor<kStages> at, const Word (&words)[kWords]) {
     uint32_t mixed = 0;
     FMHA_UNROLL
-    for (int i = 0; i < kWords; i += kStep) mixed |= reinterpret_cast<const uint32_t&>(words[i]);
+    for (int i = 0; i < loaded.kSize; i += 4) mixed |= loaded.words[i];
     const int lane = __ballot_sync(kAllLanes, mixed != 0) % kWarpSize;
     arrive_in_lane(kWarpArrivals > 1 ? lane_index() : lane, empty[at.stage()]);
   }

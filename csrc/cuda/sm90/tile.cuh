@@ -53,16 +53,13 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  // Reads one, at multiples of 16.
   template <int kColumns>
-  FMHA_DEVICE void load(PackedFragment<kColumns>& fragment, int row, int column = 0) {
+  FMHA_DEVICE void load(PackedFragment<kColumns>& fragment, int row) {
     uint32_t* words = fragment.words;
     FMHA_UNROLL
-    for (int i = 0; i < kColumns / 16; ++i, words += 4, column += 16) {
-      // Added after the swizzle, the panel's offset is an immediate and takes no register.
-      const auto* const in_first = &chunk(row, column % kPanelColumns + lane_index() / 16 * 8);
-      cute::SM75_U32x4_LDSM_N::copy(in_first[column / kPanelColumns * kPanelBytes / 16], words[0],
-                                    words[1], words[2], words[3]);
+    for (int i = 0; i < kColumns / 16; ++i, words += 4) {
+      cute::SM75_U32x4_LDSM_N::copy(chunk(row, i * 16 + lane_index() / 16 * 8), words[0], words[1],
+                                    words[2], words[3]);
     }
   }
 

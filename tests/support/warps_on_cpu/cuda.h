@@ -119,8 +119,9 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) >> shift % 32;
 }
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t result;
-  warps_on_cpu::ptx::prmt_b32(result, low, high, selector & 0x7777);
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
 }
 inline void __vibmax_u16x2(uint32_t a, uint32_t b, bool* high, bool* low) {

@@ -148,14 +148,6 @@ inline void rcp_approx_ftz_f32(float& result, float x) { result = 1 / x; }
 inline void cvt_f32_f16(float& result, uint16_t bits) { result = from_half(bits); }
 inline void min_NaN_f32(float& a, float b) { a = a < b || a != a ? a : b; }
 inline void max_NaN_f32(float& a, float b) { a = a > b || a != a ? a : b; }
-inline void prmt_b32(uint32_t& result, uint32_t low, uint32_t high, uint32_t selector) {
-  const uint64_t bytes = uint64_t{high} << 32 | low;
-  result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-}
-inline void fma_rn_f32(float& sum, uint32_t is_due, float x, float factor) {
-  if (is_due) sum = fmaf(x, factor, sum);
-}
 inline void tanh_approx_f32(float& result, float x) { result = tanhf(x); }
 inline void prefetch_global_L2(const void*) {}
 

@@ -17,7 +17,6 @@ class Consumer {
   using Element = typename C::Element;
   using Scores = Fragment<C::kTileKeys>;
   using OwnKeyBias = KeyBias<Element, C::kTileKeys>;
-  using OwnModifiers = Modifiers<Element, C::kScores, C::kTileKeys>;
   // The rows of a key mask are too short to repay the registers that coasting takes.
   using Softmax = OnlineSoftmax<Element, C::kTileKeys, /*kNatural=*/C::kScores != kPlain,
                                 /*kMayCoast=*/!kReportsMaxScores && !C::kKeyMask>;
@@ -114,7 +113,7 @@ class Consumer {
       if (softmax_.try_add(scores, log2_scale, probabilities_)) return;
     }
     if constexpr (!kSearchesEarly) await<0>(output_);
-    const auto found = softmax_.search(scores, log2_scale, way);
+    const auto found = search(scores, way);
     await<0>(output_);
     shared_.values.release_if(way != SoftmaxWay::kCoast, value_at_);
     output_.scale_rows(found.factors);
@@ -149,7 +148,7 @@ class Consumer {
       make_room();
       return clear_probabilities();
     }
-    const auto found = softmax_.search(scores, params_.log2_scale);
+    const auto found = search(scores);
     make_room();
     softmax_.add(scores, found, params_.log2_scale, probabilities_);
     drop();
@@ -193,19 +192,24 @@ class Consumer {
     multiply<Element, C::kKeyDim, Into::kNew>(
         scores, rows_of(shared_.q[query_at_.stage()], warpgroup_ * kWarpgroupRows),
         rows_of(shared_.k[key_at_.stage()]));
+    if constexpr (C::kKeyMask) {
+      const auto& mask = shared_.key_mask;
+      multiply<Element, kKeyMaskTerms, Into::kSum>(scores, rows_of(mask.ones),
+                                                   rows_of(mask.by_key[key_at_.stage()]));
+    }
     step_ = Step(shared_.steps[key_at_.stage()]);
     if constexpr (C::kFetchesAhead) next_step_ = Step(shared_.steps[key_at_.stage()] + 1);
   }
 
-  // Modifies the scores, and applies a key mask but no other. What they need from memory is fetched
-  // while they run.
+  // Modifies the scores, but masks none. What they need from memory is fetched while they run.
   template <int kPending, bool kFirst = false, class EndTurn>
   FMHA_DEVICE Edges await_scores(Scores& scores, EndTurn end_turn) {
     if constexpr (!kPreparesInTurn) end_turn();
     if (kFirst || !C::kFetchesAhead) start_fetching();
     const int key = step_.key();
     const bool partial = C::kSparse && step_.partial();
-    OwnModifiers modifiers(params_.call(), posted_site(), row_, key, key_bias_);
+    Modifiers<Element, C::kScores, C::kTileKeys> modifiers(params_.call(), posted_site(), row_, key,
+                                                           key_bias_);
     if constexpr (kPreparesInTurn) end_turn();
     auto keep = KeepBits<C::kTileKeys>::all();
     if constexpr (C::kFetchesAhead) {
@@ -220,22 +224,23 @@ class Consumer {
     shared_.keys.release(key_at_);
     key_at_.advance();
     shared_.queries.release_if(step_.last(), query_at_);
-    modify(scores, modifiers);
-    return {!unmasked_.contains(key), partial, keep};
-  }
-
-  FMHA_DEVICE void modify(Scores& scores, OwnModifiers& modifiers) {
-    if constexpr (C::kKeyMask) {
-      shared_.key_masks[bias_at_.stage()].template scale_and_add<Element>(
-          scores, params_.problem.scale, shared_.bias[bias_at_.stage()], tile_row_);
-      shared_.biases.release(bias_at_, scores);
-      return bias_at_.advance();
-    } else if constexpr (C::kStagesBias) {
+    if constexpr (C::kStagesBias) {
       shared_.bias[bias_at_.stage()].load(modifiers.staged_bias, tile_row_);
       shared_.biases.release(bias_at_, modifiers.staged_bias);
       bias_at_.advance();
     }
     modifiers.apply(scores);
+    return {!unmasked_.contains(key), partial, keep};
+  }
+
+  FMHA_DEVICE auto search(Scores& scores, SoftmaxWay way = SoftmaxWay::kSearch) {
+    if constexpr (C::kKeyMask) {
+      return softmax_.search_or_hide(scores, params_.log2_scale, [&] {
+        KeptKeys<C::kTileKeys>::of(params_.call(), work().site, step_.key()).hide(scores);
+      });
+    } else {
+      return softmax_.search(scores, params_.log2_scale, way);
+    }
   }
 
   // Returns false, and leaves the scores, if the warp sees none of them.
@@ -251,9 +256,8 @@ class Consumer {
       }
     }
     if constexpr (C::kFetchesAhead) {  // More warpgroups hide a search, but not this count.
-      const int hidden = edges.keep.count_hidden();
-      if (hidden == kFragmentRows * C::kTileKeys) return false;
-      softmax_.discount(hidden);
+      if (!edges.keep.any()) return false;
+      softmax_.discount(edges.keep.count_hidden());
     } else if (warp_uniform(own_rows()) <= 0 || !edges.keep.any()) {
       return false;
     }

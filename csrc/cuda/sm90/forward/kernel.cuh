@@ -23,9 +23,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     params.k.prefetch_map();
     params.v.prefetch_map();
     shared.queries.init(kOneThread, C::kConsumerWarps);
-    shared.keys.init(kOneThread, C::kConsumerWarps);
+    shared.keys.init(kOneThread, C::kConsumerWarps, /*publishing_warps=*/C::kKeyMask);
     shared.values.init(kOneThread, C::kConsumerWarps);
-    shared.biases.init(kOneThread, C::kConsumerWarps, /*publishing_warps=*/C::kKeyMask);
+    shared.biases.init(kOneThread, C::kConsumerWarps);
     if constexpr (C::kCache) shared.crew.init();
     cutlass::arch::fence_barrier_init();
   }

@@ -98,7 +98,7 @@ struct Shared {
   typename C::ValueTile v[C::kKeyStages];
   [[no_unique_address]] Optional<C::kStagesBias, typename C::BiasTile[C::kBiasStages]> bias;
   Optional<C::kStagesOutput, typename C::OutputTile> out;
-  Optional<C::kKeyMask, StagedKeyMask<C::kTileKeys>[C::kBiasStages]> key_masks;
+  Optional<C::kKeyMask, StagedKeyMask<typename C::Element, C::kTileKeys, C::kKeyStages>> key_mask;
   Pipeline<C::kQueryStages> queries;
   Pipeline<C::kKeyStages> keys;
   Pipeline<C::kKeyStages> values;

@@ -26,6 +26,7 @@ class Producer {
 
   // Loads in the order of use: values trail keys by one tile, from one work into the next.
   FMHA_DEVICE void run() {
+    if constexpr (C::kKeyMask) shared_.key_mask.init();
     int drawn = blockIdx.x - gridDim.x;   // A block's first ticket is its index.
     TilePosition values{0, /*head=*/-1};  // None yet.
     // Under a sparse mask, tiles keep to its cells.
@@ -106,9 +107,9 @@ class Producer {
     if (C::kSparse && step.partial()) {
       SparseMask{call(), work.site}.prefetch<C::kTileQueries>(work.rows.begin, step.key());
     }
-    using Staged = StagedKeyMask<C::kTileKeys>;
-    typename Staged::Fetched key_mask;
-    if constexpr (C::kKeyMask) key_mask = Staged::fetch(call(), work.site, step.key());
+    const auto key_at = key_at_;
+    KeptKeys<C::kTileKeys> kept;
+    if constexpr (C::kKeyMask) kept = KeptKeys<C::kTileKeys>::of(call(), work.site, step.key());
     shared_.keys.produce(
         key_at_, C::KeyTile::kBytes,
         [&](int stage) {
@@ -117,15 +118,14 @@ class Producer {
         },
         [&](int stage, uint64_t* barrier) { params_.k.load(shared_.k[stage], at, barrier); });
     if constexpr (C::kStagesBias) {
-      const auto bias_at = bias_at_;
       shared_.biases.produce(bias_at_, C::BiasTile::kBytes, [&](int stage, uint64_t* barrier) {
         params_.bias.load(shared_.bias[stage],
                           TilePosition::of_bias(work.site, work.rows.begin, step.key()), barrier);
       });
-      if constexpr (C::kKeyMask) {
-        shared_.key_masks[bias_at.stage()].store(key_mask);
-        shared_.biases.publish(bias_at);
-      }
+    }
+    if constexpr (C::kKeyMask) {
+      shared_.key_mask.store(key_at.stage(), kept);
+      shared_.keys.publish(key_at);
     }
   }
 
