@@ -36,7 +36,9 @@ def _move(
             if sums:
                 total += x.to(wide)
             else:
-                tl.store(_head_of(target, batch, group, head) + place, x, is_inside)
+                # The targets outgrow the L2 cache, and would only push the queries out of it.
+                own = _head_of(target, batch, group, head) + place
+                tl.store(own, x, is_inside, eviction_policy="evict_first")
         if sums:
             tl.store(_head_of(target, batch, group, 0) + place, total, is_inside)
 

@@ -78,9 +78,9 @@ def test_other_spellings_of_a_key_mask(spell):
     check(held_to("hopper"), q, k, v, ab.MaskedBias(spell(kept), randn(70, 136, dtype=BF16)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, BF16])
-def test_neither_a_hidden_key_nor_its_bias_matters(dtype):
-    q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=dtype)
+@pytest.mark.parametrize(("dtype", "head"), [(torch.float16, 32), (BF16, 32), (BF16, 64)])
+def test_neither_a_hidden_key_nor_its_bias_matters(dtype, head):
+    q, k, v = qkv(2, 70, 136, (1, 2), head, dtype=dtype)
     kept = torch.rand(1, 1, 1, 1, 136, device=DEVICE) < 0.7
     bias = randn(1, 1, 2, 70, 136, dtype=q.dtype)
     clean, *spoiled = (
@@ -95,6 +95,25 @@ def test_neither_a_hidden_key_nor_its_bias_matters(dtype):
     )
     assert all(torch.equal(out, clean) for out in spoiled)
     check(held_to("hopper"), q, k, v, ab.MaskedBias(kept, bias))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_a_key_mask_hides_under_any_scale(scale):
+    q, k, v = qkv(2, 70, 136, (1, 2), 32, dtype=BF16)
+    kept = torch.rand(2, 1, 1, 1, 136, device=DEVICE) < 0.7
+    bias = ab.MaskedBias(kept, randn(70, 136, dtype=BF16))
+    check(held_to("hopper"), q, k, v, bias, scale=scale)
+
+
+def test_a_kept_nan_stays_in_its_own_rows():
+    q, k, v = qkv(2, 70, 264, (1, 2), 32, dtype=BF16)
+    kept = torch.arange(264, device=DEVICE).expand(2, 1, 1, 1, -1) % 5 != 2
+    bias, op = randn(70, 264, dtype=BF16), held_to("hopper")
+    clean = fmha.memory_efficient_attention(q, k, v, ab.MaskedBias(kept, bias), op=op)
+    k[0, 130], k[1, 132], bias[3, 9] = torch.nan, torch.nan, torch.nan
+    out = fmha.memory_efficient_attention(q, k, v, ab.MaskedBias(kept, bias), op=op)
+    clean[0], clean[1, 3] = torch.nan, torch.nan
+    torch.testing.assert_close(out, clean, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
