@@ -1,6 +1,7 @@
 // Stands in for CUDA's headers: their types, intrinsics and launch.
 #pragma once
 
+#include <cstddef>
 #include <type_traits>
 #include <utility>
 
